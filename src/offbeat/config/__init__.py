@@ -1,0 +1,21 @@
+"""The configuration: typed, frozen and validated. Nothing here imports a heavy library."""
+
+from offbeat.config.loading import load_config, merge, parse_overrides, read_yaml, to_plain
+from offbeat.config.schema import Algorithm, Config, Data, Lora, Mel, Optim, Reward, Schedule, Source
+
+__all__ = [
+    "Algorithm",
+    "Config",
+    "Data",
+    "Lora",
+    "Mel",
+    "Optim",
+    "Reward",
+    "Schedule",
+    "Source",
+    "load_config",
+    "merge",
+    "parse_overrides",
+    "read_yaml",
+    "to_plain",
+]

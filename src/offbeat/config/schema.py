@@ -1,0 +1,302 @@
+"""Every key of the config. docs/config.md is generated from this file."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, Literal, Self
+
+from offbeat.config.fields import Section, setting, shown, suggest
+from offbeat.config.presets import PRESETS
+from offbeat.errors import InputError
+from offbeat.plugins import split_plugin
+
+# A file, folder, hub id or built-in task; {path, name, split} on the hub; or rows in memory.
+Source = str | dict[str, str] | list[dict[str, Any]]
+
+# How config.yaml records a function that was passed in from Python, and so cannot be loaded again.
+FROM_PYTHON = "python:"
+
+
+def _name_or_function(*names: str) -> Callable[[Any, str], Any]:
+    def parse(value: Any, key: str) -> Any:
+        if callable(value) or value in names or split_plugin(value) or str(value).startswith(FROM_PYTHON):
+            return value
+        raise InputError(
+            f"{key} cannot be {shown(value)}. {suggest(value, names)} Your own goes as my_file.py:function."
+        )
+
+    return parse
+
+
+def _parse_source(value: Any, key: str) -> Source | None:
+    if value is None or isinstance(value, str | os.PathLike):
+        return value and os.fspath(value) or None
+    if isinstance(value, Mapping):
+        if "path" in value and set(value) <= {"path", "name", "split"}:
+            return {name: str(part) for name, part in value.items() if part is not None}
+    elif isinstance(value, Iterable):
+        rows = list(value)
+        if all(isinstance(row, Mapping) for row in rows):
+            return rows
+    raise InputError(
+        f"{key} is {shown(value)}, but must be a file, a folder, a built-in task, "
+        "{path, name, split} of a hub set, or a list of rows that are dicts."
+    )
+
+
+def _set_name(source: Source) -> str:
+    """`math500/test.jsonl` is "math500", `held_out.csv` is "held_out", and rows are "eval"."""
+    if isinstance(source, list):
+        return "eval"
+    path = PurePath(source if isinstance(source, str) else source["path"])
+    stem = path.name.split(".")[0]
+    generic = stem in ("test", "eval", "dev", "val", "valid", "validation", "train", "data")
+    return (path.parent.name.strip(".") if generic else "") or stem or "eval"
+
+
+def _parse_eval_sets(value: Any, key: str) -> dict[str, Source]:
+    if isinstance(value, Mapping) and "path" not in value:
+        named = {str(name): _parse_source(item, f"{key}.{name}") for name, item in value.items()}
+        if any("/" in name or "\\" in name for name in named):
+            raise InputError(f"{key}: the name of a set cannot hold a slash. Write {{name: path}}.")
+        return {name: source for name, source in named.items() if source is not None}
+    several = isinstance(value, list | tuple) and all(
+        not isinstance(item, Mapping) or ("path" in item and set(item) <= {"path", "name", "split"})
+        for item in value
+    )
+    sets: dict[str, Source] = {}
+    for item in value if several else [value]:
+        if (source := _parse_source(item, key)) is not None:
+            name = _set_name(source)
+            sets[f"{name}-{len(sets) + 1}" if name in sets else name] = source
+    return sets
+
+
+@dataclass(frozen=True)
+class Data(Section):
+    KEY = "data."
+    train: Source | None = setting(
+        None, "A file, folder, hub set `{path, name, split}`, `arithmetic`, or rows.", parse=_parse_source
+    )
+    eval: dict[str, Source] = setting(
+        dict, "One source, a list of them, or `{name: source}`.", parse=_parse_eval_sets
+    )
+    rollouts: str | None = setting(None, "Train offline on this rollout file instead of sampling.")
+    holdout: float = setting(0.0, "Share of `train` set aside as the eval set `holdout`.", at_least=0, below=1)
+    template: str | None = setting(None, "Builds the prompt from columns: `Pick one. {subject} {body}`.")
+    prompt_key: str | None = setting(None, "The prompt's column. Detected when null.")
+    answer_key: str | None = setting(None, "The gold answer's column; dots go inside. Detected when null.")
+    system_prompt: str | None = setting(None, "A system message for rows that have none.")
+    chat_template_kwargs: dict[str, Any] = setting(dict, "For the chat template, such as `enable_thinking`.")
+
+    def validate(self) -> None:
+        if self.train is not None and self.rollouts is not None:
+            raise InputError("data.train and data.rollouts are both set. Keep one: add data.train=null.")
+
+
+@dataclass(frozen=True)
+class Reward(Section):
+    KEY = "reward."
+    fn: str | Callable[..., Any] = setting(
+        "math",
+        "`math`, `exact`, `tool_call`, `my_file.py:function`, or a function.",
+        parse=_name_or_function("math", "exact", "tool_call"),
+    )
+    weight: float = setting(1.0, "Its weight in the sum.")
+    timeout: float = setting(300.0, "Seconds that one call of your own function may take.", above=0)
+
+
+def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not items:
+        raise InputError(f"{key} is an empty list. Name at least one, such as math.")
+    return tuple(Reward.parse(item if isinstance(item, Mapping | Reward) else {"fn": item}) for item in items)
+
+
+@dataclass(frozen=True)
+class Algorithm(Section):
+    KEY = "algorithm."
+    name: str = setting("rec-oneside-nois", "The preset that fills in the fields below.")
+    advantage: str | Callable[..., Any] = setting(
+        "mean",
+        "`mean`, `standardised`, `leave-one-out`, `batch-standardised`, `red-weight`, `red-drop` or your own.",
+        parse=_name_or_function(
+            "mean", "standardised", "leave-one-out", "batch-standardised", "red-weight", "red-drop"
+        ),
+    )
+    weight: str | Callable[..., Any] = setting(
+        "one", "`one`, `ratio`, `capped-ratio` or your own.", parse=_name_or_function("one", "ratio", "capped-ratio")
+    )
+    mask: str | Callable[..., Any] = setting(
+        "none",
+        "`none`, `one-side`, `two-side`, `ring` or your own.",
+        parse=_name_or_function("none", "one-side", "two-side", "ring"),
+    )
+    ratio: Literal["token", "sequence"] = setting("token", "`sequence`: a completion's geometric mean ratio.")
+    normaliser: Literal["tokens", "completions", "max-tokens"] = setting("tokens", "What the loss divides by.")
+    eps_low: float = setting(0.2, "The mask's lower bound is 1 − `eps_low`.", at_least=0)
+    eps_high: float = setting(0.2, "The mask's upper bound, and the weight's cap, is 1 + `eps_high`.", at_least=0)
+    outer_low: float = setting(0.6, "The ring lets A > 0 back in below 1 − `outer_low`.", at_least=0)
+    outer_high: float = setting(2.0, "The ring lets A < 0 back in above 1 + `outer_high`.", at_least=0)
+    tau: float = setting(1.0, "RED-Weight's temperature.", above=0)
+    std: Literal["population", "sample"] = setting("population", "The kind of standard deviation.")
+    std_eps: float = setting(1e-6, "Added to the standard deviation.", at_least=0)
+    drift_coef: float = setting(0.0, "Weight of (logp − old)², OPMD's regulariser.", at_least=0)
+    likelihood_coef: float = setting(0.0, "Weight of −logp, AsymRE's regulariser.")
+    kl_coef: float = setting(0.0, "Weight of the k3 estimate of the KL from the starting model.", at_least=0)
+    entropy_coef: float = setting(0.0, "Weight of the entropy bonus (maximum-entropy RL).")
+    refill_tries: int = setting(0, "Rounds that replace equal-reward groups with fresh prompts.", at_least=0)
+    skip_truncated: bool = setting(False, "Leave completions that hit `max_tokens` out of the loss and of N.")
+    options: dict[str, Any] = setting(dict, "Keywords for your own advantage, mask or weight.")
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        given = {"name": value} if isinstance(value, str) else value
+        if isinstance(given, Mapping):
+            name = given.get("name", cls.name)
+            if not isinstance(name, str) or name not in PRESETS:
+                raise InputError(f"algorithm.name cannot be {shown(name)}. {suggest(name, PRESETS)}")
+            given = PRESETS[name] | dict(given)
+        return super().parse(given)
+
+    @property
+    def regularised(self) -> bool:
+        """Whether a completion with zero advantage still has a gradient."""
+        return any((self.drift_coef, self.likelihood_coef, self.kl_coef, self.entropy_coef))
+
+
+@dataclass(frozen=True)
+class Schedule(Section):
+    KEY = "schedule."
+    sync_interval: int = setting(1, "The sampler takes new weights every this many steps.", at_least=1)
+    sync_offset: int = setting(0, "Batches are used this many steps later still.", at_least=0)
+    offline: bool = setting(False, "The starting model samples every batch.")
+
+
+@dataclass(frozen=True)
+class Rollout(Section):
+    KEY = "rollout."
+    prompts: int = setting(8, "Prompts per step.", at_least=1)
+    group_size: int = setting(8, "Completions per prompt.", at_least=1)
+    max_tokens: int = setting(512, "The longest completion, end token included.", at_least=1)
+    temperature: float = setting(1.0, "For sampling, and for the log-probs that are trained.", above=0)
+    stop: tuple[str, ...] = setting((), "Texts that end a completion.")
+    cache_gib: float | None = setting(None, "Memory for the sampler's cache. Chosen for you when null.", above=0)
+
+    def validate(self) -> None:
+        if "" in self.stop:
+            raise InputError("rollout.stop holds an empty text, which would end every completion. Remove it.")
+
+
+@dataclass(frozen=True)
+class Optim(Section):
+    KEY = "optim."
+    lr: float | None = setting(None, "The learning rate: 1e-6, or 1e-5 with `lora`.", at_least=0)
+    warmup_steps: int = setting(0, "Steps over which the rate rises linearly.", at_least=0)
+    decay: Literal["constant", "linear", "cosine"] = setting("constant", "How the rate falls towards `steps`.")
+    weight_decay: float = setting(0.01, "AdamW's weight decay.", at_least=0)
+    grad_clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", at_least=0)
+    micro_batch_tokens: int | None = setting(
+        None, "Tokens per pass; it changes memory, not the gradient. Chosen for you when null.", at_least=1
+    )
+    gradient_checkpointing: Literal["auto", True, False] = setting(
+        "auto", "Recompute layers to save memory. `auto`: for a pass longer than `micro_batch_tokens`."
+    )
+
+
+@dataclass(frozen=True)
+class Lora(Section):
+    KEY = "lora."
+    rank: int = setting(16, "The adapters' rank.", at_least=1)
+    alpha: float = setting(32.0, "The update is scaled by `alpha` / `rank`.", above=0)
+    targets: tuple[str, ...] = setting(("all-linear",), "Names of the layers to adapt.")
+
+
+@dataclass(frozen=True)
+class Mel(Section):
+    KEY = "mel."
+    pairs: int = setting(1, "(right, wrong) pairs analysed per mixed group.", at_least=1)
+    weight: float = setting(1.0, "Weight of the lessons' negative log-likelihood.", at_least=0)
+    max_tokens: int = setting(1024, "The longest lesson.", at_least=1)
+    prompts: str | None = setting(None, "A YAML file with your own `analysis` and `replay` prompts.")
+    drop_leaks: bool = setting(False, "Reject lessons that state the gold answer.")
+    analyst: str | None = setting(None, "A frozen model that writes the lessons. The policy itself when null.")
+    control: bool = setting(False, "Also replay with another problem's lesson, as a baseline.")
+
+
+@dataclass(frozen=True)
+class Eval(Section):
+    KEY = "eval."
+    every: int = setting(20, "Steps between evaluations; 0 means only before and after.", at_least=0)
+    limit: int | None = setting(None, "Use only the first this many problems of each set.", at_least=1)
+    samples: int = setting(1, "Above 1, also draw this many samples for avg@k and pass@k.", at_least=1)
+    temperature: float | None = setting(None, "For those samples. `rollout.temperature` when null.", above=0)
+    max_tokens: int | None = setting(None, "The longest answer. `rollout.max_tokens` when null.", at_least=1)
+
+
+@dataclass(frozen=True)
+class Checkpoint(Section):
+    KEY = "checkpoint."
+    every: int = setting(20, "Steps between checkpoints; 0 means only at the end or when stopped.", at_least=0)
+    keep: int = setting(2, "How many of the newest to keep.", at_least=1)
+
+
+@dataclass(frozen=True)
+class Log(Section):
+    KEY = "log."
+    kl_share: float = setting(
+        1 / 16, "Share of completions that measure `kl` and `entropy`; 0 is off.", at_least=0, at_most=1
+    )
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "`tensorboard`, `wandb` or both.")
+
+
+@dataclass(frozen=True)
+class Speed(Section):
+    KEY = "speed."
+    path: Literal["auto", "plain"] = setting("auto", "`plain` uses only the model's own forward pass.")
+    cuda_graphs: bool = setting(False, "Replay decoding steps as CUDA graphs. Never run on a GPU.")
+    varlen_attention: bool = setting(False, "One attention kernel per pass, in bf16. Never run on a GPU.")
+
+
+def _parse_cluster(value: Any, key: str) -> None:
+    if value is not None:
+        raise InputError(f"{key}: this version of offbeat trains in one process. Remove the block.")
+
+
+@dataclass(frozen=True)
+class Config(Section):
+    """Everything that defines a run. Sections may be given as dicts: `Config(rollout={"prompts": 4})`."""
+
+    model: str | None = setting(None, "A hub id or a folder.")
+    trust_remote_code: bool = setting(False, "Run the Python code that comes with the model.")
+    data: Data = setting(Data, "The problems.")
+    reward: tuple[Reward, ...] = setting("math", "One reward, or a list to add up.", parse=_parse_rewards)
+    correct_at: float = setting(1.0, "An answer is right when the first reward is at least this.")
+    algorithm: Algorithm = setting(dict, "A preset's name, or its name and the fields to change.")
+    schedule: Schedule = setting(Schedule, "Which weights sample which step.")
+    rollout: Rollout = setting(Rollout, "Sampling.")
+    optim: Optim = setting(Optim, "The optimiser.")
+    lora: Lora | None = setting(None, "Train adapters instead of every weight.")
+    mel: Mel | None = setting(None, "Add Meta-Experience Learning to the method.")
+    eval: Eval = setting(Eval, "Evaluation.")
+    checkpoint: Checkpoint = setting(Checkpoint, "Checkpoints.")
+    log: Log = setting(Log, "Metrics.")
+    speed: Speed = setting(Speed, "Kernels.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "`mps` takes the plain path.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Of the arithmetic; trained weights stay float32. `auto`: bf16 where the hardware has it."
+    )
+    cluster: None = setting(None, "Reserved.", parse=_parse_cluster)
+    steps: int = setting(100, "Optimiser steps.", at_least=1)
+    seed: int = setting(0, "Names every random draw.", at_least=0)
+    output: str | None = setting(None, "The run folder. A new one under `runs/` when null.")
+
+    def validate(self) -> None:
+        if self.optim.lr is None:
+            object.__setattr__(self, "optim", dataclasses.replace(self.optim, lr=1e-5 if self.lora else 1e-6))
+        if self.algorithm.name == "mel" and self.mel is None:
+            object.__setattr__(self, "mel", Mel())
+        if self.data.rollouts and self.mel:
+            raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")

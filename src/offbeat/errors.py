@@ -1,0 +1,13 @@
+"""The failures that reach users as a message instead of a traceback."""
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file, row or key, and the fix. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a cause that the message explains. The command exits with 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped a run, and its state is saved. The command exits with 130."""

@@ -1,0 +1,51 @@
+"""Load a user's own function, named as `file.py:function`."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from offbeat.errors import InputError
+from offbeat.seeds import derive_seed
+
+
+def split_plugin(spec: object) -> tuple[Path, str] | None:
+    """`"mine.py:band"` gives `(Path("mine.py"), "band")`; anything else gives None."""
+    if not isinstance(spec, str):
+        return None
+    file, _, name = spec.rpartition(":")
+    return (Path(file).expanduser(), name) if file.endswith(".py") and name.isidentifier() else None
+
+
+def load_plugin(spec: str, key: str) -> Callable[..., Any]:
+    """Import the function. `key` is the config key that named it, for the error message."""
+    parts = split_plugin(spec)
+    if parts is None:
+        raise InputError(f"{key}: {spec!r} should look like my_file.py:my_function.")
+    path, name = parts
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}. Paths start from the current folder.")
+    function = getattr(_import_file(path.resolve(), key), name, None)
+    if not callable(function):
+        raise InputError(f"{key}: {path} defines no function called {name}.")
+    return function
+
+
+def _import_file(path: Path, key: str) -> Any:
+    source = path.read_bytes()
+    # Two functions from one file share a module, and an edited file is imported afresh.
+    module_name = f"offbeat_plugin_{derive_seed(str(path), source.hex()):x}"
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that the file can import its neighbours
+    try:
+        exec(compile(source, path, "exec"), module.__dict__)
+    except Exception as error:
+        del sys.modules[module_name]
+        raise InputError(f"{key}: importing {path} failed with {type(error).__name__}: {error}") from error
+    return module

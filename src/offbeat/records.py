@@ -1,0 +1,145 @@
+"""The records that travel between the parts, in the order that a step makes them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]  # {"role": ..., "content": ...}
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One row of a data set, before any chat template."""
+
+    prompt: str | list[Message]
+    answer: str | None = None  # the gold answer
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the raw row, for users' rewards
+    origin: str = ""  # such as "train.jsonl line 7", for messages
+    tools: list[dict[str, Any]] | None = None  # JSON schemas of the functions that may be called
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A problem as the model sees it."""
+
+    problem: Problem
+    ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Asks a sampler for one completion of the prompt per seed. Temperature 0 is greedy."""
+
+    prompt_ids: list[int]
+    seeds: list[int]
+    max_tokens: int
+    temperature: float
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """What a sampler drew. The end token is included."""
+
+    token_ids: list[int]
+    logprobs: list[float]  # at the sampling temperature
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """What a reward looks at."""
+
+    problem: Problem
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What the rewards said of one attempt. None means that there is no reward, which is not 0."""
+
+    reward: float | None  # the weighted sum
+    correct: bool = False  # the first reward reached `correct_at`
+    parts: Mapping[str, float | None] = field(default_factory=dict)  # each reward by name, unweighted
+    extra: Mapping[str, Any] = field(default_factory=dict)  # what a user's function logged about it
+    error: str | None = None  # why a reward failed
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    sample: Sample
+    text: str
+    score: Score
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """One prompt's completions."""
+
+    prompt: Prompt
+    completions: list[Completion]
+
+    @property
+    def rewards(self) -> list[float | None]:
+        return [completion.score.reward for completion in self.completions]
+
+    @property
+    def has_signal(self) -> bool:
+        return len(set(self.rewards) - {None}) > 1
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    """A MEL candidate: an analysis of one right and one wrong completion, and how its replay went."""
+
+    group: int
+    right: int  # positions in the group
+    wrong: int
+    verdict: str  # kept | failed_replay | leaked | empty | too_long
+    prompt_ids: list[int] = field(default_factory=list)  # the analysis prompt
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    leaks: bool = False
+    replay: str | None = None
+    replay_correct: bool | None = None
+    control_correct: bool | None = None  # the replay with another problem's lesson
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Everything that one step learns from."""
+
+    step: int
+    version: int  # of the weights that sampled it
+    groups: list[Group]
+    lessons: list[Lesson] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)  # measured while it was made
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A sequence to learn from. Every method, normaliser and MEL are only numbers here.
+
+    Token t adds `scale · (−advantage · weight · mask · logp + regulariser) − likelihood · logp` to the loss.
+    """
+
+    token_ids: list[int]
+    old_logprobs: list[float] | None = None
+    advantage: float = 0.0
+    scale: float = 0.0  # 1 / N
+    likelihood: float = 0.0
+    temperature: float = 1.0
+    loss_mask: list[bool] | None = None  # False on tokens that the model did not write
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """Targets that follow the same prompt, which is then computed once."""
+
+    prompt_ids: list[int]
+    targets: list[Target]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt_ids) + sum(len(target.token_ids) for target in self.targets)
