@@ -1,0 +1,81 @@
+"""What every reader shares: the shape of a row, its limits, and how bytes become lines."""
+
+import gzip
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from offbeat.errors import InputError
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]  # each with its origin, such as "train.jsonl line 7"
+
+MAX_ROW_CHARS = 10_000_000
+MAX_NESTING = 64
+
+
+def too_long(origin: str) -> InputError:
+    return InputError(
+        f"{origin} is over the limit of {MAX_ROW_CHARS:,} characters a row. Split or remove it."
+    )
+
+
+def too_deep(origin: str) -> InputError:
+    return InputError(f"{origin} nests deeper than the limit of {MAX_NESTING} levels. Flatten or remove it.")
+
+
+def check_limits(row: Row, origin: str) -> None:
+    """Walks level by level, so that neither depth nor a cycle can exhaust the stack."""
+    size = 0
+    level: list[Any] = [row]
+    for _ in range(MAX_NESTING):
+        below = []
+        for container in level:
+            size += len(container)
+            for item in container.values() if isinstance(container, dict) else container:
+                if isinstance(item, str | bytes):
+                    size += len(item)
+                elif isinstance(item, dict | list | tuple):
+                    below.append(item)
+            if size > MAX_ROW_CHARS:
+                raise too_long(origin)
+        if not below:
+            return
+        level = below
+    raise too_deep(origin)
+
+
+def is_blank(cell: Any) -> bool:
+    """None, spaces, or the NaN that pandas puts in empty cells."""
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def column_name(header: str) -> str:
+    """A header as it is compared: " Final Answer" and "finalAnswer" are both "final_answer"."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", header.strip())
+    return re.sub(r"[\s_-]+", "_", words).casefold()
+
+
+def open_text(path: Path) -> TextIO:
+    """UTF-8, -16 or -32, gzipped or not, with any line ending read as a newline."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    raw = opener(path, "rb")
+    try:
+        return io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)[:4]))
+    except BaseException:
+        raw.close()
+        raise
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Stops reading at the limit, so that a huge line is refused without being held."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 2), ""), 1):
+            if len(line) > MAX_ROW_CHARS + 1:
+                raise too_long(f"{path.name} line {number}")
+            yield line.removeprefix("\ufeff")  # files joined with `cat` keep a byte-order mark each
