@@ -1,0 +1,1 @@
+"""Users' reward functions, in TRL's or verl's convention."""

@@ -1,0 +1,149 @@
+"""The keywords that TRL and verl pass to a reward function, and what they take back."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from offbeat.errors import InputError
+from offbeat.records import Attempt, Problem
+from offbeat.rewards.outcome import Context, Outcome
+
+
+class BadCall(Exception):
+    """The function cannot be called on these rows, or what it returned cannot be matched to them."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    named: frozenset[str]
+    required: frozenset[str]
+    takes_any: bool  # it has **kwargs
+
+    @property
+    def is_verl(self) -> bool:
+        return "solution_str" in self.named
+
+    def select(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        if missing := self.required - set(offered):
+            raise BadCall(f"it needs {', '.join(sorted(missing))}, but there is only {', '.join(offered)}")
+        return {key: value for key, value in offered.items() if self.takes_any or key in self.named}
+
+
+def read_signature(function: Callable[..., Any], name: str) -> Signature:
+    """Refuses a function that follows neither convention."""
+    advice = (
+        f"Write {name}(completions, answer, **columns) and return a list, as for TRL, "
+        f"or {name}(data_source, solution_str, ground_truth, extra_info) and return a number, as for verl."
+    )
+    if inspect.isclass(function):
+        raise InputError(f"reward: {name} is a class. Pass an instance of it, or a function. {advice}")
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise InputError(f"reward: the parameters of {name} cannot be read. {advice}") from None
+    if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
+        raise InputError(f"reward: {name} has positional-only parameters, but is called by keyword. {advice}")
+    keywords = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    signature = Signature(
+        named=frozenset(p.name for p in keywords),
+        required=frozenset(p.name for p in keywords if p.default is p.empty),
+        takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
+    )
+    is_trl = signature.takes_any or signature.named & {"completions", "completion_ids"}
+    if not (is_trl or signature.is_verl):
+        raise InputError(f"reward: {name} takes neither `completions` nor `solution_str`. {advice}")
+    unknown = signature.required - set(verl_keywords(Attempt(Problem(""), "")))
+    if signature.is_verl and unknown:
+        raise InputError(
+            f"reward: {name} needs {', '.join(sorted(unknown))}, which verl does not pass. {advice}"
+        )
+    return signature
+
+
+def verl_keywords(attempt: Attempt) -> dict[str, Any]:
+    """Rows in verl's own layout give their raw `ground_truth` and `extra_info`. Others give the gold and row."""
+    columns = attempt.problem.columns
+    reward_model, extra_info = columns.get("reward_model"), columns.get("extra_info")
+    raw = reward_model if isinstance(reward_model, Mapping) else {}
+    return {
+        "data_source": columns.get("data_source", ""),
+        "solution_str": attempt.text,
+        "ground_truth": raw.get("ground_truth", attempt.problem.answer),
+        "extra_info": dict(extra_info if isinstance(extra_info, Mapping) else columns),
+    }
+
+
+def trl_keywords(attempts: Sequence[Attempt], context: Context, signature: Signature) -> dict[str, Any]:
+    problems = [attempt.problem for attempt in attempts]
+    names = dict.fromkeys(name for problem in problems for name in problem.columns)
+    keywords: dict[str, Any] = {
+        name: [problem.columns.get(name) for problem in problems]
+        for name in names
+        if isinstance(name, str) and name not in ("prompt", "completion")
+    }
+    keywords |= {
+        "answer": [problem.columns.get("answer", problem.answer) for problem in problems],
+        "prompts": [problem.prompt for problem in problems],
+        "completions": [_as_completion(attempt) for attempt in attempts],
+        "completion_ids": [list(attempt.token_ids) for attempt in attempts],  # copies: these are trained on
+        "trainer_state": SimpleNamespace(global_step=context.step, max_steps=context.total_steps),
+    }
+    if "processing_class" in signature.named:  # TRL does not pass it, so only those who ask get it
+        keywords["processing_class"] = context.tokenizer
+    return keywords
+
+
+def _as_completion(attempt: Attempt) -> str | list[dict[str, str]]:
+    is_chat = not isinstance(attempt.problem.prompt, str)
+    return [{"role": "assistant", "content": attempt.text}] if is_chat else attempt.text
+
+
+def read_trl_result(result: Any, count: int, extra: Mapping[str, Sequence[Any]]) -> list[Outcome]:
+    values = _plain(result)
+    if not isinstance(values, list | tuple):
+        raise BadCall(f"it returned {_brief(result)}, not a list with one reward per completion")
+    if len(values) != count:
+        raise BadCall(f"it returned {len(values)} rewards for {count} completions")
+    for column, logged in extra.items():
+        if len(logged) != count:
+            raise BadCall(f"log_extra({column!r}) got {len(logged)} values for {count} completions")
+    return [
+        _outcome(value, {column: logged[index] for column, logged in extra.items()})
+        for index, value in enumerate(values)
+    ]
+
+
+def read_verl_result(result: Any) -> Outcome:
+    if isinstance(result, Mapping):
+        if "score" not in result:
+            return Outcome(None, f"it returned {_brief(result)}, which has no `score`")
+        return _outcome(result["score"], {key: value for key, value in result.items() if key != "score"})
+    if result is None:  # verl has no "does not apply", so this is a forgotten `return`
+        return Outcome(None, "it returned None, not a number")
+    return _outcome(result, {})
+
+
+def _outcome(value: Any, extra: Mapping[str, Any]) -> Outcome:
+    extra = {str(key): _plain(item) for key, item in extra.items()}
+    if value is None:
+        return Outcome(None, extra=extra)
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        return Outcome(None, f"it returned {_brief(value)}, not a finite number", extra)
+    return Outcome(number, extra=extra)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tensors become lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

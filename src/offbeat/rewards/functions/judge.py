@@ -1,0 +1,113 @@
+"""Run a user's function on a batch. When it fails, find the rows at fault, so that the rest keep a reward."""
+
+import logging
+import math
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, groupby, zip_longest
+from pathlib import Path
+from typing import Any
+
+from offbeat.records import Attempt
+from offbeat.rewards.functions import conventions
+from offbeat.rewards.functions.conventions import BadCall
+from offbeat.rewards.functions.deadline import Caller, Overdue
+from offbeat.rewards.outcome import Context, Outcome
+
+logger = logging.getLogger("offbeat")
+
+MOST_HANGS_IN_A_ROW = 4  # each costs a whole timeout, so the search for the bad rows must end somewhere
+
+
+class FunctionJudge:
+    def __init__(self, function: Callable[..., Any], timeout: float, name: str | None = None) -> None:
+        self.name = name or _name_of(function)
+        self._function = function
+        self._signature = conventions.read_signature(function, self.name)
+        self._caller = Caller(timeout)
+        self._warned_of_retry = False
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Outcome]:
+        groups = [list(rows) for _, rows in groupby(range(len(attempts)), lambda i: attempts[i].problem)]
+        if self._signature.is_verl:
+            return self._call_in_parts(_single_rows(groups), attempts, context)
+        try:
+            return self._call(attempts, context)
+        except (Exception, Overdue, SystemExit) as error:
+            failure = error
+        if len(attempts) > 1:
+            # Whole groups come first, because a reward may compare the completions of a group.
+            parts = groups if len(groups) > 1 else _single_rows(groups)
+            outcomes = self._call_in_parts(parts, attempts, context)
+            if any(outcome.failed for outcome in outcomes):
+                return outcomes
+            if not isinstance(failure, BadCall):  # a wrong shape that no row explains is the function's fault
+                self._warn_of_retry(failure)
+                return outcomes
+        return [Outcome(None, self._describe(failure))] * len(attempts)
+
+    def close(self) -> None:
+        self._caller.close()
+
+    def _call_in_parts(
+        self, parts: list[list[int]], attempts: Sequence[Attempt], context: Context
+    ) -> list[Outcome]:
+        """Call on each part, and then row by row on the parts that failed."""
+        outcomes = [Outcome(None, self._describe(Overdue()))] * len(attempts)
+        queue, hangs = deque(parts), 0
+        while queue and hangs < MOST_HANGS_IN_A_ROW:
+            rows = queue.popleft()
+            try:
+                results, hangs = self._call([attempts[row] for row in rows], context), 0
+            except (Exception, Overdue, SystemExit) as error:
+                results = [Outcome(None, self._describe(error))] * len(rows)
+                hangs = hangs + 1 if isinstance(error, Overdue) else 0
+                if len(rows) > 1:
+                    queue.extend([row] for row in rows)
+            for row, result in zip(rows, results, strict=True):
+                outcomes[row] = result
+        return outcomes
+
+    def _call(self, attempts: Sequence[Attempt], context: Context) -> list[Outcome]:
+        if self._signature.is_verl:
+            return [conventions.read_verl_result(self._run(conventions.verl_keywords(attempts[0])))]
+        metrics: list[tuple[str, float]] = []
+        extra: dict[str, list[Any]] = {}
+        keywords = conventions.trl_keywords(attempts, context, self._signature)
+        keywords["log_metric"] = lambda name, value: metrics.append((str(name), float(value)))
+        keywords["log_extra"] = lambda column, values: extra.setdefault(column, []).extend(values)
+        outcomes = conventions.read_trl_result(self._run(keywords), len(attempts), extra)
+        for name, value in metrics:  # only now, so that a call that failed logs nothing
+            if math.isfinite(value):
+                context.metrics.setdefault(name, []).append(value)
+        return outcomes
+
+    def _run(self, offered: dict[str, Any]) -> Any:
+        return self._caller.call(partial(self._function, **self._signature.select(offered)))
+
+    def _describe(self, error: BaseException) -> str:
+        if isinstance(error, Overdue):
+            return f"it did not return within {self._caller.seconds:g} s (the reward's `timeout`)"
+        if isinstance(error, BadCall):
+            return str(error)
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return f"it raised {type(error).__name__}: {str(error)[:300]} ({Path(frame.filename).name}:{frame.lineno})"
+
+    def _warn_of_retry(self, failure: BaseException) -> None:
+        if not self._warned_of_retry:
+            self._warned_of_retry = True
+            cause = self._describe(failure)
+            logger.warning("Reward %s failed on a whole batch but worked on its parts: %s.", self.name, cause)
+
+
+def _single_rows(groups: list[list[int]]) -> list[list[int]]:
+    """Rows in turn from each group, so that one problem that always hangs does not end the search."""
+    return [[row] for row in chain.from_iterable(zip_longest(*groups)) if row is not None]
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    if isinstance(function, partial):
+        return _name_of(function.func)
+    return getattr(function, "__name__", type(function).__name__).strip("<>")

@@ -1,0 +1,63 @@
+"""Quick questions about a gold answer, which need no grading."""
+
+import re
+
+from offbeat.config.schema import Reward
+from offbeat.records import Problem
+from offbeat.rewards.maths.lists import split_items
+from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
+from offbeat.rewards.maths.numbers import NUMBER_IN_TEXT, read_number
+from offbeat.rewards.maths.prose import LIST_NUMBERING
+from offbeat.rewards.maths.words import drop_words
+from offbeat.rewards.tools.parsing import UnreadableGold, gold_calls
+
+MOST_WORDS = {"math": 3, "exact": 20}
+_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")
+
+
+def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
+    """Why this problem's gold does not suit this reward, or None. Users' functions suit any gold."""
+    gold = problem.answer
+    if reward.fn not in ("math", "exact", "tool_call"):
+        return None
+    if gold is None or not gold.strip():
+        return "there is no gold answer"
+    if reward.fn == "tool_call":
+        return _unreadable_calls(gold)
+    if "<tool_call>" in gold or "<response>" in gold or re.match(r'\s*\[?\s*\{\s*"', gold):
+        return "the gold looks like a tool call; try reward=tool_call"
+    words = _WORD.findall(re.sub(r"\\(?:begin|end)\{\w+\}", "", gold))
+    if reward.fn == "exact":
+        return (
+            "the gold is too long to be matched word for word" if len(words) > MOST_WORDS["exact"] else None
+        )
+    if len(words) > MOST_WORDS["math"] or len(gold) > MAX_ANSWER_LENGTH:
+        return "the gold is prose, not a final answer; set data.answer_key, or use your own reward"
+    if any(len(word) > 3 for word in words) and not re.search(r"[\d\\$^=+(]", gold):
+        return "the gold is a word, not a value; try reward=exact"
+    return None
+
+
+def _unreadable_calls(gold: str) -> str | None:
+    try:
+        gold_calls(gold)
+    except UnreadableGold as error:
+        return str(error)
+    return None
+
+
+def states_answer(text: str, gold: str) -> bool:
+    """Whether the text holds the gold as a value of its own: 42 is in "so 42." but not in "142" or "4.25"."""
+    text, gold = standardise(LIST_NUMBERING.sub(" ", text)), standardise(gold)
+    items = split_items(drop_words(gold))
+    return bool(items) and all(_mentions(text, item) for item in items)
+
+
+def _mentions(text: str, item: str) -> bool:
+    item = item.rpartition("=")[2].strip()
+    if (number := read_number(item)) is not None:
+        found = (read_number(match[0]) for match in NUMBER_IN_TEXT.finditer(text))
+        return any(other is not None and other.value == number.value for other in found)
+    loosely_spaced = r"\s*".join(re.escape(character) for character in "".join(item.split()))
+    flags = re.IGNORECASE if len(item) > 1 else re.NOFLAG  # the choice A is not the article a
+    return bool(item and re.search(rf"(?<![\w\\]){loosely_spaced}(?!\w|\.\d)", text, flags))

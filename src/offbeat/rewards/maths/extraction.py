@@ -1,0 +1,90 @@
+"""Find what a response offers as its final answer. All that it offers must then be right."""
+
+import re
+from dataclasses import dataclass
+
+from offbeat.rewards.maths import prose
+from offbeat.rewards.text import after_thinking
+
+MAX_PROSE_LENGTH = 20_000  # without a box, only this much of the response's end is read
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+(?:(\{)|([^\s${]+))")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_PLACEHOLDER = re.compile(r"(?:\\text\{)?[\s<]*+(?:(?:your |final )*answer(?: here)?|\.\.\.)?[\s>}]*", re.I)
+_OR_ELSE = re.compile(r"(?:[\s$.,(*]|\\[)\]]|\\text\{)*+(?:or|maybe|perhaps)\b\}?", re.IGNORECASE)
+_MARKER = re.compile(
+    r"(?P<final>"
+    r"####(?=[ \t]*+(?!\d+[.)] +[*A-Za-z])[-+$\\(.\d])"  # not a Markdown heading
+    r"|<answer>"
+    r"|^A:(?=[^\n]*+\s*+\Z)"
+    r"|\bfinal answer[* ]*+(?:is\b|:|=|(?=\n))"
+    r")|\banswers?(?: to [^\n.:=]{1,60}?)?[* ]*+(?:(?:is|are|(?:would|should|must|will) be)\b|:|=)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class _Statement:
+    answer: str
+    final: bool  # after "####" or "final answer", not a mere "the answer is"
+
+
+def offered_answers(response: str) -> list[str]:
+    """Boxes outrank "final answer", which outranks "the answer is", which outranks the last sentence.
+
+    A weaker statement before a stronger one is working. After it, it is a second answer.
+    """
+    text = after_thinking(response)
+    if _BOX.search(text):
+        boxes, rest = _boxes(text)
+        if boxes or not rest:
+            return list(dict.fromkeys(boxes + _afterthoughts(rest[:MAX_PROSE_LENGTH])))
+    text = text[-MAX_PROSE_LENGTH:]
+    statements = _statements(text)
+    first_final = next((index for index, one in enumerate(statements) if one.final), 0)
+    answers = [one.answer for one in statements[first_final:]]
+    values = [answer for answer in answers if prose.holds_value(answer)]  # not "the answer is correct"
+    return list(dict.fromkeys(values or answers or prose.conclusions(text)))
+
+
+def _boxes(text: str) -> tuple[list[str], str]:
+    """Each box's content, and the text after the last. A box that never closes takes the rest with it."""
+    contents, position = [], 0
+    while box := _BOX.search(text, position):
+        end = _closing_brace(text, box.end()) if box[1] else box.end()
+        if end is None:
+            return contents, ""
+        content = text[box.end() : end] if box[1] else box[2].rstrip(".,")
+        position = end + bool(box[1])
+        if not _PLACEHOLDER.fullmatch(content):  # an echo of the prompt's "put it in \boxed{}"
+            contents.append(content.strip())
+    return contents, text[position:]
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def _afterthoughts(rest: str) -> list[str]:
+    """Values offered after the last box: `\\boxed{5} or 7`, or a later "the answer is 7"."""
+    answers = [one.answer for one in _statements(rest)]
+    if alternative := _OR_ELSE.match(rest):
+        answers.append(prose.stated_answer(rest[alternative.end() :]))
+    return [answer for answer in answers if prose.holds_value(answer)]
+
+
+def _statements(text: str) -> list[_Statement]:
+    markers = list(_MARKER.finditer(text))
+    ends = [marker.start() for marker in markers[1:]] + [len(text)]
+    statements = (
+        _Statement(
+            prose.stated_answer(text[marker.end() : end].partition("</answer>")[0]), bool(marker["final"])
+        )
+        for marker, end in zip(markers, ends, strict=False)
+    )
+    return [statement for statement in statements if statement.answer]

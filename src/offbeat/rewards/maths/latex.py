@@ -1,0 +1,54 @@
+"""LaTeX to sympy, through math-verify's parser. Only the worker imports this."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from sympy.parsing import sympy_parser
+
+from offbeat.rewards.maths.brackets import split_outside
+from offbeat.rewards.maths.notation import DEGREES
+
+# R and r are different lengths. Mixed numbers are rewritten below, since the parser also reads 4(3) as one.
+_CONVERSION = ConversionConfig(interpret_as_mixed_fractions=False, lowercase_symbols=False)
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"(?<![\d.^_])(\d+) ?(\\frac\{\d+\}\{\d+\})", r"(\1+\2)"),
+        (rf"([\d.]+) ?{DEGREES}", r"(\\frac{\1\\pi}{180})"),
+        (r"(?<=\d)[eE]([-+]?\d+)(?![\w.])", r"\\cdot 10^{\1}"),
+        (r"(?<![\\a-zA-Z_^])([a-zA-Z]*[a-eh-z]) ?\(", r"\1\\cdot ("),  # a(b + c) is a product; f(x) is not
+        (r"\\([a-z]+)\\cdot \(", r"\\\1("),
+        (r"\+ ?\\infty", r"\\infty"),
+        (r"^\+", ""),
+        ("%", r"\\%"),
+    ]
+]
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str) -> Any:
+    """The expression, unevaluated, or None. All of the text must parse: nothing falls back to a part of it."""
+    if len(ratio := split_outside(text, ":")) == 2:
+        text = f"\\frac{{{ratio[0]}}}{{{ratio[1]}}}"
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    try:
+        expression = latex2sympy(text, normalization_config=None, conversion_config=_CONVERSION)
+    except Exception:  # the parser raises bare Exceptions
+        return None
+    return expression
+
+
+def forbid_eval() -> None:
+    """sympy turns strings into expressions with `eval`. Let only numerals reach it, whoever the caller is."""
+    to_python = sympy_parser.stringify_expr
+
+    def numerals_only(text: str, *arguments: Any) -> str:
+        if not re.fullmatch(r"[-+\d.eE/ ]+", text):
+            raise sympy.SympifyError(text)
+        return to_python(text, *arguments)
+
+    sympy_parser.stringify_expr = numerals_only

@@ -1,0 +1,52 @@
+"""Prepare answers for comparison, and settle the comparisons that need no algebra."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from offbeat.rewards.maths.lists import split_items
+from offbeat.rewards.maths.notation import squeezed, standardise
+from offbeat.rewards.maths.numbers import is_unworked_arithmetic, read_number, same_number
+from offbeat.rewards.maths.regions import VARIABLE
+from offbeat.rewards.maths.words import drop_words, spoken
+
+
+@dataclass(frozen=True)
+class Reading:
+    text: str  # in standard notation
+    items: list[str]  # the values that it lists, without words
+
+
+@lru_cache(maxsize=4096)
+def read(answer: str) -> Reading:
+    if re.fullmatch(r"-?[0-9]+", answer):
+        return Reading(answer, [answer])
+    text = standardise(answer)
+    return Reading(text, [_exact_part(item) for item in split_items(drop_words(text))])
+
+
+def _exact_part(item: str) -> str:
+    """`\\sqrt{2} \\approx 1.41` gives `\\sqrt{2}`, and `x \\approx 1.41` gives `x = 1.41`."""
+    exact, found, approximate = item.partition("\\approx")
+    if found and re.fullmatch(rf"(?:{VARIABLE})? ?", exact):
+        return f"{exact}={approximate}".strip("= ")
+    return exact.strip()
+
+
+def quick_match(answer: Reading, gold: Reading) -> bool | None:
+    """None when it takes the full comparison."""
+    if not answer.items or not gold.items:
+        return False
+    if squeezed(answer.text) == squeezed(gold.text):
+        return True
+    if (words := spoken(answer.text)) is not None and words == spoken(gold.text):
+        return True
+    if len(gold.items) > 1 or (wanted := read_number(gold.items[0])) is None:
+        return None
+    results = [item.rpartition("=")[2].strip() for item in answer.items]
+    numbers = [number for number in map(read_number, results) if number is not None]
+    if len(numbers) == len(results):
+        return all(same_number(number, wanted) for number in numbers)
+    if words is not None and len(words) > 1:
+        return False
+    return False if any(not result or is_unworked_arithmetic(result) for result in results) else None

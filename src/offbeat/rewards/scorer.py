@@ -1,0 +1,124 @@
+"""Add up a list of rewards, and make every failure heard."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Self
+
+from offbeat.config.schema import FROM_PYTHON, Reward
+from offbeat.errors import InputError, RunError
+from offbeat.plugins import load_plugin
+from offbeat.records import Attempt, Score
+from offbeat.rewards.builtin import BUILT_IN
+from offbeat.rewards.functions.judge import FunctionJudge
+from offbeat.rewards.outcome import Context, Judge, Outcome
+
+logger = logging.getLogger("offbeat")
+
+WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count doubles
+
+
+class Scorer:
+    """Scores attempts with a weighted list of rewards. Users' functions are loaded and checked at once."""
+
+    def __init__(
+        self, rewards: Sequence[Reward], correct_at: float = 1.0, total_steps: int = 0, tokenizer: Any = None
+    ) -> None:
+        self._judges = [_load(reward) for reward in rewards]
+        self._weights = [reward.weight for reward in rewards]
+        self._correct_at = correct_at
+        self._total_steps = total_steps
+        self._error_counts: Counter[str] = Counter()
+        self._working: set[str] = set()  # the rewards whose last batch was not all failures
+        self.tokenizer = tokenizer
+        self.names = _unique([judge.name for judge in self._judges])
+        self.needs_gold = any(isinstance(reward.fn, str) and reward.fn in BUILT_IN for reward in rewards)
+
+    def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
+        """One score per attempt, and the mean of each metric that users' functions logged."""
+        if not attempts:
+            return [], {}
+        context = Context(step, self._total_steps, self.tokenizer)
+        columns = []
+        for name, judge in zip(self.names, self._judges, strict=True):
+            outcomes = judge(attempts, context)
+            self._stop_if_broken(name, attempts, outcomes)
+            self._warn_of_errors(name, attempts, outcomes)
+            columns.append(outcomes)
+        scores = [self._combine(outcomes) for outcomes in zip(*columns, strict=True)]
+        return scores, {name: fmean(values) for name, values in context.metrics.items()}
+
+    def close(self) -> None:
+        for judge in self._judges:
+            judge.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _combine(self, outcomes: Sequence[Outcome]) -> Score:
+        named = dict(zip(self.names, outcomes, strict=True))
+        terms = [
+            w * one.value for w, one in zip(self._weights, outcomes, strict=True) if one.value is not None
+        ]
+        # Summing only the parts that worked would count the failed part as 0.
+        whole = terms and not any(one.failed for one in outcomes)
+        first = outcomes[0].value
+        return Score(
+            reward=math.fsum(terms) if whole else None,
+            correct=first is not None and first >= self._correct_at,
+            parts={name: one.value for name, one in named.items()},
+            extra={key: value for one in outcomes for key, value in one.extra.items()},
+            error="; ".join(f"{name}: {one.error}" for name, one in named.items() if one.error) or None,
+        )
+
+    def _stop_if_broken(self, name: str, attempts: Sequence[Attempt], outcomes: Sequence[Outcome]) -> None:
+        if not all(one.failed for one in outcomes):
+            self._working.add(name)
+        elif name in self._working and all(one.problem is attempts[0].problem for one in attempts):
+            self._working.remove(name)  # a batch of one problem may only have met one bad row
+        else:
+            raise RunError(
+                f"The reward {name} failed on every completion. On {_row(attempts, 0)}: {outcomes[0].error}"
+            )
+
+    def _warn_of_errors(self, name: str, attempts: Sequence[Attempt], outcomes: Sequence[Outcome]) -> None:
+        errors = {_row(attempts, index): one for index, one in enumerate(outcomes) if one.error}
+        for row, outcome in errors.items():
+            self._error_counts[name] += 1
+            count = self._error_counts[name]
+            if count <= WARNINGS_IN_FULL or count.bit_count() == 1:
+                effect = "gets no reward" if outcome.failed else "counts as wrong"
+                tally = (
+                    f" That makes {count} such rows; not all are shown." if count > WARNINGS_IN_FULL else ""
+                )
+                logger.warning(
+                    "Reward %s on %s: %s. The completion %s.%s", name, row, outcome.error, effect, tally
+                )
+
+
+def _load(reward: Reward) -> Judge:
+    if callable(reward.fn):
+        return FunctionJudge(reward.fn, reward.timeout)
+    if reward.fn in BUILT_IN:
+        return BUILT_IN[reward.fn]()
+    if reward.fn.startswith(FROM_PYTHON):
+        raise InputError(
+            f"reward: {reward.fn.removeprefix(FROM_PYTHON)} was passed in from Python, so it cannot be loaded "
+            "from the config. Pass it again as reward= to offbeat.resume, offbeat.evaluate or offbeat.train."
+        )
+    return FunctionJudge(load_plugin(reward.fn, "reward"), reward.timeout, name=reward.fn.rpartition(":")[2])
+
+
+def _unique(names: Sequence[str]) -> list[str]:
+    """`["f", "g", "f"]` gives `["f", "g", "f-2"]`."""
+    repeats = [names[:index].count(name) for index, name in enumerate(names)]
+    return [f"{name}-{seen + 1}" if seen else name for name, seen in zip(names, repeats, strict=True)]
+
+
+def _row(attempts: Sequence[Attempt], index: int) -> str:
+    return attempts[index].problem.origin or f"completion {index + 1} of the batch"
