@@ -108,8 +108,8 @@ def _load(reward: Reward) -> Judge:
         return BUILT_IN[reward.fn]()
     if reward.fn.startswith(FROM_PYTHON):
         raise InputError(
-            f"reward: {reward.fn.removeprefix(FROM_PYTHON)} was passed in from Python, so it cannot be loaded "
-            "from the config. Pass it again as reward= to offbeat.resume, offbeat.evaluate or offbeat.train."
+            f"reward: {reward.fn.removeprefix(FROM_PYTHON)} was passed in from Python, so it cannot be "
+            "loaded again. Pass it as reward= to offbeat.resume, offbeat.evaluate or offbeat.train."
         )
     return FunctionJudge(load_plugin(reward.fn, "reward"), reward.timeout, name=reward.fn.rpartition(":")[2])
 

@@ -64,7 +64,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
 
 
 def verl_keywords(attempt: Attempt) -> dict[str, Any]:
-    """Rows in verl's own layout give their raw `ground_truth` and `extra_info`. Others give the gold and row."""
+    """Rows in verl's layout give their raw `ground_truth` and `extra_info`. Others give the gold and row."""
     columns = attempt.problem.columns
     reward_model, extra_info = columns.get("reward_model"), columns.get("extra_info")
     raw = reward_model if isinstance(reward_model, Mapping) else {}

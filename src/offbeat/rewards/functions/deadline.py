@@ -80,7 +80,7 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
 
 
 def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
-    """A thread cannot be killed, so one that hangs is left behind. As a daemon, it does not block the exit."""
+    """A thread cannot be killed, so one that hangs is left behind. A daemon does not block the exit."""
     future: Future[Any] = Future()
 
     def work() -> None:

@@ -93,7 +93,8 @@ class FunctionJudge:
         if isinstance(error, BadCall):
             return str(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"it raised {type(error).__name__}: {str(error)[:300]} ({Path(frame.filename).name}:{frame.lineno})"
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        return f"it raised {type(error).__name__}: {str(error)[:300]} ({place})"
 
     def _warn_of_retry(self, failure: BaseException) -> None:
         if not self._warned_of_retry:

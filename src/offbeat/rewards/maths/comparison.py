@@ -14,8 +14,11 @@ from offbeat.rewards.maths.notation import squeezed
 from offbeat.rewards.maths.numbers import is_unworked_arithmetic, read_number, same_number
 from offbeat.rewards.maths.reading import quick_match, read
 from offbeat.rewards.maths.regions import LOOKS_LIKE_REGION, VARIABLE, Span, read_chain, read_region
+from offbeat.rewards.maths.words import spoken
 
 T = TypeVar("T")
+
+LONGEST_PRODUCT = 3  # more letters than in `xyz` make a word
 
 _FUNCTION = re.compile(rf"({VARIABLE}) ?\( ?([a-z]) ?\)")
 # What an answer may be assigned to: x, S_n, f(x), (x, y), AB, \angle ABC.
@@ -119,6 +122,10 @@ def _same_value(answer: str, gold: str) -> bool:
         return _same_in_order(entries[1], gold_entries[1])
     if entries or gold_entries:
         return False
+    if (word := spoken(gold)) and max(
+        map(len, word.split())
+    ) > LONGEST_PRODUCT:  # as a product of letters, any anagram would match
+        return spoken(answer) == word
     number, gold_number = read_number(answer), read_number(gold)
     if number and gold_number:
         return same_number(number, gold_number)

@@ -4,14 +4,18 @@ import re
 from dataclasses import dataclass
 
 from offbeat.rewards.maths import prose
+from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
+from offbeat.rewards.maths.numbers import read_number
 from offbeat.rewards.text import after_thinking
 
 MAX_PROSE_LENGTH = 20_000  # without a box, only this much of the response's end is read
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+(?:(\{)|([^\s${]+))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_PLACEHOLDER = re.compile(r"(?:\\text\{)?[\s<]*+(?:(?:your |final )*answer(?: here)?|\.\.\.)?[\s>}]*", re.I)
-_OR_ELSE = re.compile(r"(?:[\s$.,(*]|\\[)\]]|\\text\{)*+(?:or|maybe|perhaps)\b\}?", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"\\phantom.*|(?:\\text\{)?[\s<]*+(?:(?:your |final )*answer(?: here)?|\.\.\.)?[\s>}]*", re.I
+)
+_OR_ELSE = re.compile(r"(?:[ $.,(*]|\\[)\]]|\\text\{)*+(?:(?:or|maybe|perhaps)\b[ }]*)++(?=[-$\\\d])", re.I)
 _MARKER = re.compile(
     r"(?P<final>"
     r"####(?=[ \t]*+(?!\d+[.)] +[*A-Za-z])[-+$\\(.\d])"  # not a Markdown heading
@@ -49,7 +53,8 @@ def offered_answers(response: str) -> list[str]:
 
 def _boxes(text: str) -> tuple[list[str], str]:
     """Each box's content, and the text after the last. A box that never closes takes the rest with it."""
-    contents, position = [], 0
+    contents: list[str] = []
+    position = 0
     while box := _BOX.search(text, position):
         end = _closing_brace(text, box.end()) if box[1] else box.end()
         if end is None:
@@ -75,7 +80,8 @@ def _afterthoughts(rest: str) -> list[str]:
     answers = [one.answer for one in _statements(rest)]
     if alternative := _OR_ELSE.match(rest):
         answers.append(prose.stated_answer(rest[alternative.end() :]))
-    return [answer for answer in answers if prose.holds_value(answer)]
+    # A later formula is more often a check or a second method than a second answer.
+    return [answer for answer in answers if read_number(standardise(answer[:MAX_ANSWER_LENGTH]))]
 
 
 def _statements(text: str) -> list[_Statement]:

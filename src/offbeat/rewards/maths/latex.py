@@ -17,10 +17,16 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<![\d.^_])(\d+) ?(\\frac\{\d+\}\{\d+\})", r"(\1+\2)"),
+        (r"(?<![\w.^_])(\d+) ?\(", r"\1\\cdot ("),
         (rf"([\d.]+) ?{DEGREES}", r"(\\frac{\1\\pi}{180})"),
         (r"(?<=\d)[eE]([-+]?\d+)(?![\w.])", r"\\cdot 10^{\1}"),
         (r"(?<![\\a-zA-Z_^])([a-zA-Z]*[a-eh-z]) ?\(", r"\1\\cdot ("),  # a(b + c) is a product; f(x) is not
         (r"\\([a-z]+)\\cdot \(", r"\\\1("),
+        # Left alone, the argument of \sin x would run on through all the factors that follow.
+        (
+            r"(\\(?:sin|cos|tan|cot|sec|csc|ln)(?:\^\{\d\})?) (\d* ?(?:[a-z]|\\theta|\\alpha))(?![\w^/])",
+            r"\1(\2)",
+        ),
         (r"\+ ?\\infty", r"\\infty"),
         (r"^\+", ""),
         ("%", r"\\%"),
@@ -30,7 +36,7 @@ _REWRITES = [
 
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Any:
-    """The expression, unevaluated, or None. All of the text must parse: nothing falls back to a part of it."""
+    """The expression, unevaluated, or None. All of the text must parse, not just a part of it."""
     if len(ratio := split_outside(text, ":")) == 2:
         text = f"\\frac{{{ratio[0]}}}{{{ratio[1]}}}"
     for pattern, replacement in _REWRITES:

@@ -29,10 +29,11 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,; ])(?=\d{3}(?!\d))", ""),  # thousands
+        (r"(?<=[}c]\{)(\d{1,3}),(\d{3})(?:,(\d{3}))?(?=\})", r"\1\2\3"),  # the same, inside a \frac
         (r"\\\\", "\0"),  # a matrix's row break must not be read as the start of a command
         (r"\\?\$|\\[()\[\]]", " "),
         (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?|displaystyle|boxed|fbox)(?![a-zA-Z])", ""),
-        (r"\\[,;:! ]|\\q?quad|~", " "),
+        (r"\\[,;:! ]|\\phantom\s*(?:\{[^{}]*\}|\S)|\\q?quad|~", " "),
         (r"\\(?:mathbf|boldsymbol|mathit|bm)\s*\{([^{}]*)\}", r"{\1}"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\[dt]binom", r"\\binom"),

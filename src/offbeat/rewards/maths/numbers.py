@@ -12,16 +12,17 @@ ANSWER_DIGITS = 6  # and from which a decimal answer may stand for an exact gold
 _DECIMAL = r"(?:\d++(?:\.\d*+)?|\.\d++)"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?) ?(?:"
-    rf"(?P<digits>{_DECIMAL})(?:[eE](?P<e>[-+]?\d{{1,3}})| ?(?:\\times|\\cdot|\*) ?10\^\{{(?P<ten>[-+]?\d{{1,3}})\}})?"
+    rf"(?P<digits>{_DECIMAL})"
+    rf"(?:[eE](?P<e>[-+]?\d{{1,3}})| ?(?:\\times|\\cdot|\*) ?10\^\{{(?P<ten>[-+]?\d{{1,3}})\}})?"
     rf"|(?:(?P<whole>\d++) ?)?\\frac ?\{{ ?(?P<top>-?{_DECIMAL}) ?\}} ?\{{ ?(?P<bottom>-?{_DECIMAL}) ?\}}"
     rf"|(?:(?P<whole_2>\d++) )?(?P<top_2>{_DECIMAL}) ?/ ?(?P<bottom_2>{_DECIMAL})"
     rf"|(?P<head>\d*+\.\d*+)\\overline ?\{{(?P<period>\d++)\}}"
     rf") ?(?P<unit>[%{DEGREES}]|_\{{?\d++\}}?)?"
 )
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?")
-_OPERAND = r"\(*+ ?-?\d[\d,.]*+ ?\)*+"
+_OPERAND = r"\(*+-?\d++(?:,\d{3})*+(?:\.\d++)?+\)*+"
 _ARITHMETIC = re.compile(
-    rf"{_OPERAND}(?: ?(?:[-+*x×÷−]|\\times|\\cdot|\\div|/ )? ?{_OPERAND})+ ?(?:[-+*×=] ?\??)?"
+    rf"{_OPERAND}(?: ?+(?:[-+*x×÷−]|\\times|\\cdot|\\div|/ )?+ ?+{_OPERAND})++ ?(?:[-+*×=] ?\??)?"
 )
 
 NUMBER_IN_TEXT = re.compile(
@@ -104,6 +105,4 @@ def is_rounded_answer(answer: Number, exact: Fraction) -> bool:
 
 def is_unworked_arithmetic(text: str) -> bool:
     """`34 + 8` equals 42, but only restates the question."""
-    return (
-        read_number(text) is None and "," not in text.replace(",0", "") and bool(_ARITHMETIC.fullmatch(text))
-    )
+    return read_number(text) is None and bool(_ARITHMETIC.fullmatch(text))

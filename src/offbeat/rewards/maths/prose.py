@@ -10,7 +10,8 @@ MAX_SENTENCES = 40  # read from the end of a response that marks no answer
 MAX_SENTENCE_LENGTH = 1000
 
 LIST_NUMBERING = re.compile(
-    r"^[ \t#*>]*+(?:\(?\d{1,2}[.)]\**+(?=[ \t]+\S)|[-•](?= ))|\b(?:step|rule|case|part|method) \d{1,2}\b[:.]?",
+    r"^[ \t#*>]*+(?:\(?\d{1,2}[.)]\**+(?=[ \t]+\S)|[-•](?= ))"
+    r"|\b(?:step|rule|case|part|method) \d{1,2}\b[:.]?",
     re.IGNORECASE | re.MULTILINE,
 )
 # Two dollar signs are prices, not delimiters, when the second starts a number: "$5 and $6".
@@ -22,6 +23,7 @@ _BOLD = re.compile(r"\*\*(?!\s)([^*\n]{1,200})\*\*(?!\d)")
 _NOISE = re.compile(r"<<[^<>\n]{0,200}>>|(?<!\d)\*\*|\*\*(?!\d)|__|`")  # GSM8K's calculator notes, Markdown
 _VERB = re.compile(r"\b(?:is|are|was|were|be|equals?|gives?|get|makes)\b|:(?!\d)")
 _REASON = re.compile(r"\b(?:because|since|which|when|where|as|so|if|after)\b")
+_SUM_WITH_UNITS = re.compile(r"\$?[\d,.]++ [a-z/]{2,}+ [-+*/x×] [^=]*+=")  # 15 jars * 8 pints =
 _ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b", re.IGNORECASE)
 _JOINS = re.compile(rf"{_ALTERNATIVE.pattern}|\band$|,$|^to$", re.IGNORECASE)
 
@@ -41,7 +43,10 @@ def stated_answer(text: str) -> str:
     # "Final answer: the cost of 3 pens is $6" concludes with 6, but "6, as 2 * 3 is 6" starts with it.
     if re.match(r"[A-Za-z]{2}", clause) and (conclusion := _conclusion(first)):
         return conclusion
-    return _leading_values(_REASON.split(clause)[0]) or clause
+    claim = _REASON.split(clause)[0]
+    if worked := _SUM_WITH_UNITS.match(claim):
+        claim = claim[worked.end() :]
+    return _leading_values(claim) or clause
 
 
 def conclusions(text: str) -> list[str]:

@@ -14,7 +14,7 @@ MAX_DEPTH = 32  # of a call's arguments; matching recurses through them
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?=</?tool_call>|\Z)", re.DOTALL)
 _FENCE = re.compile(r"```(?:json|python)?")
-_JSON_START = re.compile(r'\[?\s*\{\s*"')
+_JSON_START = re.compile(r'(?:\[\s*)?\{\s*"')
 _LOOKS_LIKE_CALL = re.compile(r'\{\s*"name"\s*:')
 
 

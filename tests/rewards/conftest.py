@@ -1,0 +1,21 @@
+import pytest
+
+from offbeat.config.schema import Reward
+from offbeat.records import Attempt, Problem
+from offbeat.rewards import Scorer
+
+
+@pytest.fixture(scope="session")
+def math_scorer():
+    """One for all tests, since its worker takes a second to start."""
+    with Scorer([Reward(fn="math")]) as scorer:
+        yield scorer
+
+
+@pytest.fixture(scope="session")
+def grade(math_scorer):
+    def grade(response, gold):
+        [score], _ = math_scorer.score([Attempt(Problem("?", gold), response)])
+        return score.reward
+
+    return grade
