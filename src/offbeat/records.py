@@ -42,7 +42,7 @@ class Sample:
     """What a sampler drew. The end token is included."""
 
     token_ids: list[int]
-    logprobs: list[float]  # at the sampling temperature
+    logprobs: list[float] | None  # at the sampling temperature; a rollout file may lack them
     truncated: bool
 
 
@@ -115,6 +115,8 @@ class Batch:
     groups: list[Group]
     lessons: list[Lesson] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # measured while it was made
+    seconds: float = 0.0  # its share of the time that sampling and scoring took
+    mel_seconds: float = 0.0  # and of the time that lessons took on top
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +126,7 @@ class Target:
     Token t adds `scale · (−advantage · weight · mask · logp + regulariser) − likelihood · logp` to the loss.
     """
 
+    prompt_ids: list[int]
     token_ids: list[int]
     old_logprobs: list[float] | None = None
     advantage: float = 0.0
@@ -131,15 +134,3 @@ class Target:
     likelihood: float = 0.0
     temperature: float = 1.0
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
-
-
-@dataclass(frozen=True, slots=True)
-class Family:
-    """Targets that follow the same prompt, which is then computed once."""
-
-    prompt_ids: list[int]
-    targets: list[Target]
-
-    @property
-    def tokens(self) -> int:
-        return len(self.prompt_ids) + sum(len(target.token_ids) for target in self.targets)

@@ -43,7 +43,9 @@ def _parse_yaml(text: str | bytes, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
+        line = (
+            f" line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
+        )
         raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{where} is not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
@@ -66,7 +68,9 @@ def parse_overrides(words: Iterable[str]) -> list[dict[str, Any]]:
         key, equals, text = word.partition("=")
         if not equals or not key:
             raise InputError(f"{shown(word)} should look like key=value, such as optim.lr=1e-5.")
-        literal = key in _TEXT_KEYS and text not in ("", "null", "~") and not re.fullmatch(r"(['\"]).*\1", text)
+        literal = (
+            key in _TEXT_KEYS and text not in ("", "null", "~") and not re.fullmatch(r"(['\"]).*\1", text)
+        )
         overrides.append({key: text if literal else _parse_yaml(text, f"The value of {key}")})
     # Naming a preset resets its fields, but not those set beside it on the same command line.
     return sorted(overrides, key=lambda override: override.keys().isdisjoint({"algorithm", "algorithm.name"}))

@@ -32,7 +32,7 @@ def _name_or_function(*names: str) -> Callable[[Any, str], Any]:
 
 def _parse_source(value: Any, key: str) -> Source | None:
     if value is None or isinstance(value, str | os.PathLike):
-        return value and os.fspath(value) or None
+        return (value and os.fspath(value)) or None
     if isinstance(value, Mapping):
         if "path" in value and set(value) <= {"path", "name", "split"}:
             return {name: str(part) for name, part in value.items() if part is not None}
@@ -84,7 +84,9 @@ class Data(Section):
         dict, "One source, a list of them, or `{name: source}`.", parse=_parse_eval_sets
     )
     rollouts: str | None = setting(None, "Train offline on this rollout file instead of sampling.")
-    holdout: float = setting(0.0, "Share of `train` set aside as the eval set `holdout`.", at_least=0, below=1)
+    holdout: float = setting(
+        0.0, "Share of `train` set aside as the eval set `holdout`.", at_least=0, below=1
+    )
     template: str | None = setting(None, "Builds the prompt from columns: `Pick one. {subject} {body}`.")
     prompt_key: str | None = setting(None, "The prompt's column. Detected when null.")
     answer_key: str | None = setting(None, "The gold answer's column; dots go inside. Detected when null.")
@@ -127,7 +129,9 @@ class Algorithm(Section):
         ),
     )
     weight: str | Callable[..., Any] = setting(
-        "one", "`one`, `ratio`, `capped-ratio` or your own.", parse=_name_or_function("one", "ratio", "capped-ratio")
+        "one",
+        "`one`, `ratio`, `capped-ratio` or your own.",
+        parse=_name_or_function("one", "ratio", "capped-ratio"),
     )
     mask: str | Callable[..., Any] = setting(
         "none",
@@ -135,9 +139,13 @@ class Algorithm(Section):
         parse=_name_or_function("none", "one-side", "two-side", "ring"),
     )
     ratio: Literal["token", "sequence"] = setting("token", "`sequence`: a completion's geometric mean ratio.")
-    normaliser: Literal["tokens", "completions", "max-tokens"] = setting("tokens", "What the loss divides by.")
+    normaliser: Literal["tokens", "completions", "max-tokens"] = setting(
+        "tokens", "What the loss divides by."
+    )
     eps_low: float = setting(0.2, "The mask's lower bound is 1 − `eps_low`.", at_least=0)
-    eps_high: float = setting(0.2, "The mask's upper bound, and the weight's cap, is 1 + `eps_high`.", at_least=0)
+    eps_high: float = setting(
+        0.2, "The mask's upper bound, and the weight's cap, is 1 + `eps_high`.", at_least=0
+    )
     outer_low: float = setting(0.6, "The ring lets A > 0 back in below 1 − `outer_low`.", at_least=0)
     outer_high: float = setting(2.0, "The ring lets A < 0 back in above 1 + `outer_high`.", at_least=0)
     tau: float = setting(1.0, "RED-Weight's temperature.", above=0)
@@ -183,7 +191,9 @@ class Rollout(Section):
     max_tokens: int = setting(512, "The longest completion, end token included.", at_least=1)
     temperature: float = setting(1.0, "For sampling, and for the log-probs that are trained.", above=0)
     stop: tuple[str, ...] = setting((), "Texts that end a completion.")
-    cache_gib: float | None = setting(None, "Memory for the sampler's cache. Chosen for you when null.", above=0)
+    cache_gib: float | None = setting(
+        None, "Memory for the sampler's cache. Chosen for you when null.", above=0
+    )
 
     def validate(self) -> None:
         if "" in self.stop:
@@ -195,7 +205,9 @@ class Optim(Section):
     KEY = "optim."
     lr: float | None = setting(None, "The learning rate: 1e-6, or 1e-5 with `lora`.", at_least=0)
     warmup_steps: int = setting(0, "Steps over which the rate rises linearly.", at_least=0)
-    decay: Literal["constant", "linear", "cosine"] = setting("constant", "How the rate falls towards `steps`.")
+    decay: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the rate falls towards `steps`."
+    )
     weight_decay: float = setting(0.01, "AdamW's weight decay.", at_least=0)
     grad_clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", at_least=0)
     micro_batch_tokens: int | None = setting(
@@ -222,7 +234,9 @@ class Mel(Section):
     max_tokens: int = setting(1024, "The longest lesson.", at_least=1)
     prompts: str | None = setting(None, "A YAML file with your own `analysis` and `replay` prompts.")
     drop_leaks: bool = setting(False, "Reject lessons that state the gold answer.")
-    analyst: str | None = setting(None, "A frozen model that writes the lessons. The policy itself when null.")
+    analyst: str | None = setting(
+        None, "A frozen model that writes the lessons. The policy itself when null."
+    )
     control: bool = setting(False, "Also replay with another problem's lesson, as a baseline.")
 
 
@@ -239,7 +253,9 @@ class Eval(Section):
 @dataclass(frozen=True)
 class Checkpoint(Section):
     KEY = "checkpoint."
-    every: int = setting(20, "Steps between checkpoints; 0 means only at the end or when stopped.", at_least=0)
+    every: int = setting(
+        20, "Steps between checkpoints; 0 means only at the end or when stopped.", at_least=0
+    )
     keep: int = setting(2, "How many of the newest to keep.", at_least=1)
 
 
@@ -298,5 +314,7 @@ class Config(Section):
             object.__setattr__(self, "optim", dataclasses.replace(self.optim, lr=1e-5 if self.lora else 1e-6))
         if self.algorithm.name == "mel" and self.mel is None:
             object.__setattr__(self, "mel", Mel())
+        if self.data.rollouts:
+            object.__setattr__(self, "schedule", Schedule(offline=True))
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")

@@ -1,0 +1,6 @@
+"""The mathematics of every method, as pure functions of rewards and log-probs."""
+
+from offbeat.algorithms.method import Method
+from offbeat.algorithms.objective import Tokens, entropy, exact_kl
+
+__all__ = ["Method", "Tokens", "entropy", "exact_kl"]

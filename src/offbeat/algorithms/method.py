@@ -1,0 +1,155 @@
+"""A method: the functions that the `algorithm` section names, applied to a step's groups."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offbeat.algorithms import advantages, masks
+from offbeat.algorithms.objective import TokenFunction, Tokens, token_loss
+from offbeat.config import Algorithm
+from offbeat.errors import InputError
+from offbeat.plugins import load_plugin, split_plugin
+from offbeat.records import Completion, Group, Target
+from offbeat.seeds import derive_seed
+
+_MASKS: dict[str, Callable[..., Tensor]] = {
+    "none": masks.one,
+    "one-side": masks.one_side,
+    "two-side": masks.two_side,
+    "ring": masks.ring,
+}
+_WEIGHTS: dict[str, Callable[..., Tensor]] = {
+    "one": masks.one,
+    "ratio": masks.importance,
+    "capped-ratio": masks.capped_importance,
+}
+
+
+class Method:
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.algorithm = algorithm
+        self._own = _own_functions(algorithm)
+        self.mask: TokenFunction = self._own.get("mask") or _bind(
+            _MASKS[str(algorithm.mask)], vars(algorithm)
+        )
+        self.weight: TokenFunction = self._own.get("weight") or _bind(
+            _WEIGHTS[str(algorithm.weight)], vars(algorithm)
+        )
+
+    @property
+    def uses_old_logprobs(self) -> bool:
+        return (
+            self.algorithm.mask != "none" or self.algorithm.weight != "one" or self.algorithm.drift_coef > 0
+        )
+
+    def loss(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        return token_loss(tokens, self.algorithm, self.weight, self.mask)
+
+    def advantages(self, rewards: Sequence[Sequence[float | None]], seed: int = 0) -> list[list[float]]:
+        """A step's advantages, group by group. A reward of None gets 0 and stays out of the baseline."""
+        scored = [torch.tensor([r for r in group if r is not None], dtype=torch.float64) for group in rewards]
+        flat = torch.cat(
+            [self._advantage(r, derive_seed(seed, index)) if len(r) else r for index, r in enumerate(scored)]
+        )
+        if self.algorithm.advantage == "batch-standardised":
+            flat = self._over_std(flat)
+        values = iter(flat.tolist())
+        return [[0.0 if reward is None else next(values) for reward in group] for group in rewards]
+
+    def _advantage(self, rewards: Tensor, seed: int) -> Tensor:
+        match self.algorithm.advantage:
+            case "mean" | "batch-standardised":
+                return advantages.centred(rewards)
+            case "standardised":
+                return self._over_std(advantages.centred(rewards))
+            case "leave-one-out":
+                return advantages.leave_one_out(rewards)
+            case "red-weight":
+                return advantages.red_weight(rewards, self.algorithm.tau)
+            case "red-drop":
+                return advantages.red_drop(rewards, seed)
+            case _:
+                return self._own["advantage"](rewards).double()
+
+    def _over_std(self, values: Tensor) -> Tensor:
+        return advantages.over_std(values, self.algorithm.std == "sample", self.algorithm.std_eps)
+
+    def targets(
+        self, groups: Sequence[Group], max_tokens: int, temperature: float, seed: int
+    ) -> list[Target]:
+        """What the learner must compute for a step. N counts completions that it need not compute, too."""
+        counted: list[tuple[Group, Completion, float]] = [
+            (group, completion, advantage)
+            for group, values in zip(groups, self.advantages([g.rewards for g in groups], seed), strict=True)
+            for completion, advantage in zip(group.completions, values, strict=True)
+            if not (self.algorithm.skip_truncated and completion.sample.truncated)
+        ]
+        lengths = [len(completion.sample.token_ids) for _, completion, _ in counted]
+        return [
+            Target(
+                group.prompt.ids,
+                completion.sample.token_ids,
+                completion.sample.logprobs,
+                advantage,
+                scale=1 / divisor,
+                temperature=temperature,
+            )
+            for (group, completion, advantage), divisor in zip(
+                counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True
+            )
+            if advantage != 0 or self.algorithm.regularised
+        ]
+
+
+def normalisers(kind: str, lengths: Sequence[int], max_tokens: int) -> list[int]:
+    """N for each completion. Lengths [1, 3] and `max_tokens` 5 give [4, 4], [2, 6] or [10, 10]."""
+    if kind == "completions":
+        return [len(lengths) * length for length in lengths]
+    return [sum(lengths) if kind == "tokens" else len(lengths) * max_tokens] * len(lengths)
+
+
+def _bind(function: Callable[..., Any], options: dict[str, Any]) -> functools.partial[Any]:
+    """Give a function the options that it names, or all of them if it takes **keywords."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    named = list(parameters)[1:]
+    wanted = {k: v for k, v in options.items() if (takes_all or k in named) and k != "advantage"}
+    return functools.partial(function, **wanted)
+
+
+def _own_functions(algorithm: Algorithm) -> dict[str, Callable[..., Tensor]]:
+    """A researcher's own advantage, mask and weight, each tried once so that a slip shows at start-up."""
+    own, unused = {}, set(algorithm.options)
+    for role in ("advantage", "mask", "weight"):
+        spec, key = getattr(algorithm, role), f"algorithm.{role}"
+        if callable(spec) or split_plugin(spec):
+            bound = _bind(spec if callable(spec) else load_plugin(spec, key), algorithm.options)
+            unused -= set(bound.keywords)
+            own[role] = _checked(bound, key)
+        elif ":" in spec:
+            raise InputError(f"{key} was a Python function, which a run cannot store. Pass it again.")
+    if unused:
+        raise InputError(f"algorithm.options.{min(unused)} is taken by none of your functions. Remove it.")
+    trial = torch.tensor([1.0, 0.5, 2.0])
+    for role, function in own.items():
+        function(*([trial.double()] if role == "advantage" else [trial, trial - 1]))
+    return own
+
+
+def _checked(function: Callable[..., Any], key: str) -> Callable[..., Tensor]:
+    def call(*tensors: Tensor) -> Tensor:
+        try:
+            result = torch.as_tensor(function(*tensors), device=tensors[0].device)
+        except Exception as error:
+            raise InputError(f"{key} failed with {type(error).__name__}: {error}") from error
+        if result.shape != tensors[0].shape:
+            raise InputError(
+                f"{key} must return {len(tensors[0])} values, but gave shape {list(result.shape)}."
+            )
+        return result
+
+    return call
