@@ -1,0 +1,60 @@
+"""AdamW over fp32 weights, its learning rate, and its state as named tensors."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from offbeat.config import Optim
+
+_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def learning_rate(step: int, steps: int, optim: Optim) -> float:
+    """With 2 warm-up steps of 6 and linear decay: ½, 1, 1, ¾, ½, ¼ of `lr`."""
+    assert optim.lr is not None
+    if step < optim.warmup_steps:
+        return optim.lr * (step + 1) / optim.warmup_steps
+    done = (step - optim.warmup_steps) / (steps - optim.warmup_steps)
+    return (
+        optim.lr
+        * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[optim.decay]
+    )
+
+
+class Optimiser:
+    def __init__(self, parameters: dict[str, nn.Parameter], optim: Optim) -> None:
+        self.parameters = parameters
+        self.grad_clip = optim.grad_clip
+        self.adamw = torch.optim.AdamW(
+            parameters.values(), betas=(0.9, 0.999), weight_decay=optim.weight_decay, fused=True
+        )
+        # Allocated now, side by side, so that a model too large fails at once and every checkpoint is alike.
+        for parameter in parameters.values():
+            values = parameter.new_zeros(()), torch.zeros_like(parameter), torch.zeros_like(parameter)
+            self.adamw.state[parameter] = dict(zip(_STATE, values, strict=True))
+
+    def zero_gradients(self) -> None:
+        """Zeros rather than None: a step with nothing to learn still applies momentum and weight decay."""
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def drop_gradients(self) -> None:
+        self.adamw.zero_grad(set_to_none=True)
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
+
+    def step(self, lr: float, norm: Tensor) -> None:
+        if 0 < self.grad_clip < norm:
+            nn.utils.clip_grads_with_norm_(list(self.parameters.values()), self.grad_clip, norm)
+        self.adamw.param_groups[0]["lr"] = lr
+        self.adamw.step()
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, so that copying into them restores a checkpoint."""
+        return {
+            f"{name}/{kind}": self.adamw.state[parameter][kind]
+            for name, parameter in self.parameters.items()
+            for kind in _STATE
+        }

@@ -1,0 +1,150 @@
+"""Open a model and its tokenizer, from the hub or a folder, with a clear message when that fails."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from offbeat.config import Config, Lora
+from offbeat.errors import InputError
+from offbeat.seeds import derive_seed
+
+
+@contextlib.contextmanager
+def _opening(config: Config) -> Iterator[str]:
+    name = config.model
+    if not name:
+        raise InputError("No model is named. Add model=HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
+    folder = Path(name).expanduser()
+    if not folder.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise InputError(f"model: there is no folder {name}.")
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(
+        logging.ERROR
+    )  # it logs every retry when there is no network
+    try:
+        yield str(folder) if folder.is_dir() else name
+    except Exception as error:
+        raise InputError(_explain(name, folder.is_dir(), error)) from error
+
+
+def _explain(name: str, is_folder: bool, error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    if "trust_remote_code" in str(error):
+        return f"The model {name} needs to run its own code. If you trust it, add trust_remote_code=true."
+    if "safetensors" in cause and "file named" in cause:
+        return (
+            f"The model {name} has no safetensors weights, and offbeat does not unpickle. Convert them first."
+        )
+    if not is_folder and any(
+        word in cause.lower() for word in ("connect", "offline", "client has been closed")
+    ):
+        return (
+            f"The model {name} is not on this machine, and the Hugging Face hub cannot be reached. "
+            "Connect once to download it, or set model= to a folder that holds it."
+        )
+    return f"Cannot open the model {name}: {cause}"
+
+
+def load_architecture(config: Config) -> Any:
+    """The model's transformers config; no weights are read."""
+    with _opening(config) as name:
+        adapter = Path(name, "adapter_config.json")
+        if adapter.is_file():
+            name = json.loads(adapter.read_text())["base_model_name_or_path"]
+        architecture = transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=config.trust_remote_code
+        )
+    if getattr(architecture, "is_encoder_decoder", False):
+        raise InputError(
+            f"The model {config.model} is an encoder-decoder. offbeat trains causal language models."
+        )
+    return architecture.get_text_config()
+
+
+def load_tokenizer(config: Config) -> Any:
+    with _opening(config) as name:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=config.trust_remote_code)
+
+
+def load_model(config: Config, dtype: torch.dtype) -> Any:
+    """In evaluation mode, where it stays: dropout would make the learner disagree with the sampler."""
+    # The default attention silently ignores a soft cap.
+    capped = getattr(load_architecture(config), "attn_logit_softcapping", None)
+    with _opening(config) as name, _seeded(config.seed):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=config.trust_remote_code,
+            attn_implementation="eager" if capped else None,
+        )
+        if Path(name, "adapter_config.json").is_file():
+            model = _merged_adapter(model)
+    return model.eval().requires_grad_()
+
+
+def _merged_adapter(model: Any) -> Any:
+    """A LoRA run's `model/` as an ordinary model."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, BaseTunerLayer):
+            layer.merge()
+            model.set_submodule(name, layer.get_base_layer())
+    model._hf_peft_config_loaded = False
+    del model.peft_config
+    return model
+
+
+def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
+    """Put fp32 LoRA adapters into `model` and freeze the rest. Returns the wrapper that can save them."""
+    import peft
+
+    targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
+    settings = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM"
+    )
+    try:
+        with _seeded(seed):
+            return peft.get_peft_model(model, settings).eval()
+    except ValueError as error:
+        layers = {
+            name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)
+        }
+        raise InputError(f"lora.targets {targets} do not fit this model. It has {sorted(layers)}.") from error
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
+        yield
+
+
+def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
+    """Chat models often list more end tokens than their tokenizer does."""
+    ends: set[int] = set()
+    for source in (tokenizer, model.config.get_text_config(), model.generation_config):
+        ids = getattr(source, "eos_token_id", None)
+        ends.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
+    return frozenset(ends)
+
+
+def context_length(architecture: Any) -> int | None:
+    return getattr(architecture, "max_position_embeddings", None)
+
+
+def prompt_limit(architecture: Any, max_tokens: int, key: str = "rollout.max_tokens") -> int | None:
+    """The longest prompt that leaves room for a whole completion."""
+    context = context_length(architecture)
+    if context is not None and max_tokens >= context:
+        raise InputError(
+            f"{key} is {max_tokens}, but the model's whole context is {context} tokens. Lower it."
+        )
+    return None if context is None else context - max_tokens

@@ -1,0 +1,106 @@
+"""Memory budgets, from the architecture and the device's total memory alone, so that reruns batch alike."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from offbeat.config import Config
+from offbeat.models.hardware import choose_device, choose_dtype
+
+GIB = 2**30
+LOGITS_PER_CHUNK = {"cpu": 2**23, "mps": 2**23, "cuda": 2**27}
+RECOMPUTE_ABOVE = 2  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
+
+
+def _dtype(config: Config) -> torch.dtype:
+    return choose_dtype(config.dtype, choose_device(config.device))
+
+
+def _gpu_bytes(config: Config) -> int | None:
+    device = choose_device(config.device)
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def _layers(architecture: Any) -> int:
+    return getattr(architecture, "num_hidden_layers", 1)
+
+
+def kv_bytes_per_token(architecture: Any, dtype: torch.dtype) -> int:
+    heads = getattr(architecture, "num_attention_heads", 1)
+    size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
+    kv_heads = getattr(architecture, "num_key_value_heads", None) or heads
+    return 2 * _layers(architecture) * kv_heads * size * dtype.itemsize
+
+
+def _activation_bytes_per_token(architecture: Any) -> int:
+    """What the backward pass keeps. Counted in fp32, since autocast keeps many values in both types."""
+    width = architecture.hidden_size
+    inner = getattr(architecture, "intermediate_size", None)
+    return 4 * _layers(architecture) * (10 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
+
+
+def micro_batch_tokens(config: Config, architecture: Any) -> int:
+    if config.optim.micro_batch_tokens:
+        return config.optim.micro_batch_tokens
+    gpu = _gpu_bytes(config)
+    fitting = (gpu // 4 if gpu else GIB) // _activation_bytes_per_token(architecture)
+    # On a CPU, long completions earn more room, so that two of them can still share their prompt.
+    wanted = fitting if gpu else min(max(fitting, 2 * config.rollout.max_tokens + 256), 3 * fitting)
+    return min(max(wanted, 256), 16384 if gpu else 4096)
+
+
+def cache_bytes(config: Config) -> int:
+    if config.rollout.cache_gib:
+        return int(config.rollout.cache_gib * GIB)
+    gpu = _gpu_bytes(config)
+    return gpu // 4 if gpu else 3 * GIB // 2
+
+
+def _count_weights(config: Config, architecture: Any) -> tuple[int, int]:
+    """All the weights, and those that learn."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            architecture, trust_remote_code=config.trust_remote_code
+        )
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    if config.lora is None:
+        return weights, weights
+    matrices = [
+        p for name, p in model.named_parameters() if p.ndim == 2 and architecture.vocab_size not in p.shape
+    ]
+    return weights, sum(config.lora.rank * sum(matrix.shape) for matrix in matrices)
+
+
+def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> dict[str, float]:
+    """GiB by part. The total adds the sampler's and the learner's parts, since the allocator may keep both."""
+    weights, trained = _count_weights(config, architecture)
+    dtype, rollout = _dtype(config), config.rollout
+    longest = longest_prompt + rollout.max_tokens
+    if config.mel:
+        longest += rollout.max_tokens + config.mel.max_tokens
+    budget, per_token = micro_batch_tokens(config, architecture), _activation_bytes_per_token(architecture)
+    recompute = config.optim.gradient_checkpointing
+    kept = max(budget, min(longest, RECOMPUTE_ABOVE * budget) if recompute == "auto" else longest)
+    recomputed = max(budget, longest) * (
+        per_token / _layers(architecture) + 4 * _layers(architecture) * architecture.hidden_size
+    )
+    together = (
+        config.steps
+        if config.schedule.offline
+        else config.schedule.sync_interval + config.schedule.sync_offset
+    )
+    sequences = together * rollout.prompts * rollout.group_size
+    parts = {
+        "libraries": 0.7 * GIB,
+        "weights": weights * (dtype.itemsize if config.lora else 4),
+        "optimiser": 8 * trained,
+        "gradients, or the sampler's weights": max(4 * trained, weights * dtype.itemsize),
+        "starting weights": 4 * trained if config.log.kl_share or config.algorithm.kl_coef else 0,
+        "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
+        + 6 * 4 * LOGITS_PER_CHUNK[choose_device(config.device).type],
+        "sampler's cache": min(
+            cache_bytes(config), sequences * longest * kv_bytes_per_token(architecture, dtype)
+        ),
+    }
+    return {name: size / GIB for name, size in (parts | {"total": sum(parts.values())}).items()}

@@ -1,0 +1,175 @@
+"""The model being trained, with its two paths: its own forward pass, and the tuned one over packed rows."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from offbeat.config import Config
+from offbeat.models import attention, loading
+from offbeat.models.hardware import choose_device, choose_dtype, keep_freed_memory
+from offbeat.models.linear import packed_weights, tune_linears
+from offbeat.models.packing import Row, pack
+from offbeat.models.row_attention import RowPlan, VarlenPlan
+from offbeat.models.self_check import why_not_tuned
+from offbeat.records import Target
+
+log = logging.getLogger("offbeat")
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The states that predict some targets' tokens. `logits` takes any chunk of them."""
+
+    states: Tensor  # [tokens, width]
+    logits: Callable[[Tensor], Tensor]
+
+
+def model_inputs(target: Target) -> list[int]:
+    return target.prompt_ids + target.token_ids[:-1]  # the last token predicts nothing
+
+
+class Policy:
+    def __init__(self, model: Any, tokenizer: Any, config: Config) -> None:
+        self.device = choose_device(config.device)
+        self.dtype = choose_dtype(config.dtype, self.device)
+        self.adapters = loading.add_adapters(model, config.lora, config.seed) if config.lora else None
+        self.model = model.to(self.device)
+        self.tokenizer = tokenizer
+        self.architecture = model.config.get_text_config()
+        self.end_tokens = loading.end_tokens(model, tokenizer)
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._starting: dict[Tensor, Tensor] = {}
+        self._varlen = config.speed.varlen_attention and self.device.type == "cuda"
+        self.tuned = config.speed.path == "auto" and self._tune()
+
+    def _tune(self) -> bool:
+        own_attention = self.model.config._attn_implementation
+        if reason := why_not_tuned(self):
+            self.model.config._attn_implementation = own_attention
+            log.warning("Taking the plain path, which is slower, because %s.", reason)
+            return False
+        tune_linears(self.model)
+        return True
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    # The plain path
+
+    def read_plain(self, targets: Sequence[Target]) -> Readout:
+        """One right-padded batch through the model's own forward pass."""
+        rows = [torch.tensor(model_inputs(target), device=self.device) for target in targets]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        with self._autocast():
+            logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        kept = [logits[i, len(target.prompt_ids) - 1 : len(rows[i])] for i, target in enumerate(targets)]
+        return Readout(torch.cat(kept), Tensor.float)
+
+    # The tuned path
+
+    def plan(self, row: Row) -> attention.Plan:
+        return (VarlenPlan if self._varlen else RowPlan)(row, self.device)
+
+    def hidden(self, ids: Tensor, positions: Tensor, plan: attention.Plan) -> Tensor:
+        """[tokens] to [tokens, width]: everything but the output layer."""
+        with self._autocast():
+            output = self.model.base_model(
+                input_ids=ids[None], position_ids=positions[None], use_cache=False, plan=plan
+            )
+        return output.last_hidden_state[0]
+
+    def hidden_at(self, row: Row, places: np.ndarray, plan: attention.Plan) -> Tensor:
+        ids, positions, wanted = (
+            torch.from_numpy(a).to(self.device) for a in (row.ids, row.positions, places)
+        )
+        return self.hidden(ids, positions, plan).index_select(0, wanted)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self._autocast():
+            return self.after_head(self.model.get_output_embeddings()(hidden).float())
+
+    def after_head(self, logits: Tensor) -> Tensor:
+        """What Granite, Cohere and Gemma do after the output layer."""
+        if divisor := getattr(self.architecture, "logits_scaling", None):
+            logits = logits / divisor
+        if factor := getattr(self.architecture, "logit_scale", None):
+            logits = logits * factor
+        if cap := getattr(self.architecture, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def read_packed(self, targets: Sequence[Target]) -> Readout:
+        row = pack([model_inputs(target) for target in targets])
+        places = [path.places[len(t.prompt_ids) - 1 :] for path, t in zip(row.paths, targets, strict=True)]
+        return Readout(self.hidden_at(row, np.concatenate(places), self.plan(row)), self.logits)
+
+    # Either path
+
+    def read(self, targets: Sequence[Target]) -> Readout:
+        return self.read_packed(targets) if self.tuned else self.read_plain(targets)
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """For sampling: no gradients, and weights packed once."""
+        with torch.no_grad(), packed_weights(self.model, self.dtype), self._autocast():
+            yield
+
+    @contextlib.contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+    def remember_start(self) -> None:
+        """Keep the starting weights, in bf16 where that is exact, as it is for most published models."""
+        for parameter in self.parameters.values():
+            half = parameter.detach().bfloat16()
+            exact = torch.equal(half.float(), parameter)
+            self._starting[parameter] = half if exact else parameter.detach().clone()
+
+    @contextlib.contextmanager
+    def as_started(self, only: torch.nn.Module | None = None) -> Iterator[None]:
+        """Be the starting model for a while. Its fp32 copy takes the room that the gradients leave free."""
+        current = {p: p.data for p in (only or self.model).parameters() if p.requires_grad}
+        try:
+            for parameter in current:
+                parameter.data = self._starting[parameter].float()
+            with torch.no_grad():
+                yield
+        finally:
+            for parameter, data in current.items():
+                parameter.data = data
+
+    def save(self, folder: Path, merged: bool = False) -> None:
+        """An ordinary model folder, or under LoRA the adapter. `merged` uses the policy up."""
+        model = self.model if self.adapters is None else self.adapters
+        if merged and self.adapters is not None:
+            model = self.adapters.merge_and_unload()
+        model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+def load_policy(config: Config, tokenizer: Any, trainable: bool = True) -> Policy:
+    device = choose_device(config.device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    # Weights that learn stay fp32: at lr 1e-6, bf16 would round every update away.
+    dtype = torch.float32 if trainable and not config.lora else choose_dtype(config.dtype, device)
+    return Policy(loading.load_model(config, dtype), tokenizer, config)

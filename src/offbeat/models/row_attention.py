@@ -1,0 +1,121 @@
+"""Attention over a packed row, one sequence at a time: a dense mask over the row would be mostly zeros."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from offbeat.models.attention import Layer
+from offbeat.models.packing import Path, Row
+
+# What one more kernel call costs, in (query, key) pairs. Padding that wastes less is the better deal.
+_CALL_COST = 8192
+
+
+class RowPlan:
+    """Gathers sequences of similar length into padded batches, for the attention alone."""
+
+    def __init__(self, row: Row, device: torch.device) -> None:
+        self.buckets = [_Bucket(paths, device) for paths in _similar([p for p in row.paths if p.own])]
+        places = np.concatenate([bucket.places for bucket in self.buckets])
+        sources = np.empty(len(row.ids), dtype=np.int64)
+        sources[places[places >= 0]] = np.flatnonzero(places >= 0)
+        self.sources = torch.from_numpy(sources).to(device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        outputs = [bucket.attend(layer, query, key, value) for bucket in self.buckets]
+        return torch.cat(outputs).index_select(0, self.sources)
+
+
+def _similar(paths: list[Path]) -> list[list[Path]]:
+    buckets: list[list[Path]] = []
+    keys = queries = needed = 0
+    for path in sorted(paths, key=lambda path: (-path.own, -len(path.places))):
+        keys, needed = max(keys, len(path.places)), needed + path.own * len(path.places)
+        if not buckets or (len(buckets[-1]) + 1) * queries * keys > 1.15 * needed + _CALL_COST:
+            buckets.append([])
+            keys, queries, needed = len(path.places), path.own, path.own * len(path.places)
+        buckets[-1].append(path)
+    return buckets
+
+
+class _Bucket:
+    def __init__(self, paths: Sequence[Path], device: torch.device) -> None:
+        lengths = np.array([len(path.places) for path in paths])[:, None]
+        shared = np.array([path.shared for path in paths])[:, None]
+        # After a short prefix, querying it again is cheaper than a mask: the kernel then skips the future.
+        self.causal = bool((4 * shared <= lengths).all())
+        first = np.zeros_like(shared) if self.causal else shared
+        positions = first + np.arange((lengths - first).max())  # [sequences, queries]
+        keys = np.stack([np.pad(path.places, (0, lengths.max() - len(path.places))) for path in paths])
+        queries = np.take_along_axis(keys, np.minimum(positions, lengths - 1), axis=1)
+        self.places = np.where((positions >= shared) & (positions < lengths), queries, -1).flatten()
+        self.positions = torch.from_numpy(np.minimum(positions, lengths - 1)).to(device)
+        self.queries, self.keys = torch.from_numpy(queries).to(device), torch.from_numpy(keys).to(device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        if window not in self._masks:
+            behind = self.positions[:, None, :, None] - torch.arange(
+                self.keys.shape[1], device=self.keys.device
+            )
+            hidden = (behind < 0) if window is None else (behind < 0) | (behind >= window)
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = _gather(query, self.queries), _gather(key, self.keys), _gather(value, self.keys)
+        window = layer.window if layer.window and layer.window < self.keys.shape[1] else None
+        causal = self.causal and window is None and layer.softcap is None
+        mask = None if causal else self._mask(window, query.dtype)
+        if layer.softcap is not None or query.is_cuda:  # CUDA's masked kernel cannot share key heads
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+        if layer.softcap is None:
+            output = scaled_dot_product_attention(
+                query, key, value, mask, is_causal=causal, scale=layer.scaling, enable_gqa=not query.is_cuda
+            )
+        else:
+            scores = layer.capped(query @ key.mT * layer.scaling) + mask
+            output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        return output.transpose(1, 2).flatten(0, 1)
+
+
+def _gather(states: Tensor, places: Tensor) -> Tensor:
+    """[tokens, heads, size] to [sequences, heads, length, size]. Unlike `[]`, it has a repeatable gradient."""
+    return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+
+
+class VarlenPlan:
+    """The same attention as one call of CUDA's variable-length flash kernel, with no padding at all."""
+
+    def __init__(self, row: Row, device: torch.device) -> None:
+        # In row order, each sequence's own tokens follow the last one's, so the queries need no gathering.
+        paths = sorted((path for path in row.paths if path.own), key=lambda path: path.places[-1])
+        self.keys = torch.from_numpy(np.concatenate([path.places for path in paths])).to(device)
+        lengths = [path.own for path in paths], [len(path.places) for path in paths]
+        self.longest = [max(side) for side in lengths]
+        self.starts = [
+            torch.tensor([0, *itertools.accumulate(side)], dtype=torch.int32, device=device)
+            for side in lengths
+        ]
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        from torch.nn.attention import varlen
+
+        repeats = query.shape[1] // key.shape[1]
+        key, value = (part.index_select(0, self.keys).repeat_interleave(repeats, 1) for part in (key, value))
+        window = (layer.window - 1 if layer.window else -1, 0)  # counted back from the last key
+        kernel: Any = varlen.varlen_attn
+        return kernel(
+            query.contiguous(),
+            key,
+            value,
+            *self.starts,
+            *self.longest,
+            scale=layer.scaling,
+            window_size=window,
+        )

@@ -1,0 +1,27 @@
+"""Ids in, ids and log-probs out."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from offbeat.config import Config
+from offbeat.models import Policy, cache_bytes
+from offbeat.records import Request, Sample
+from offbeat.sampling.engine import Engine
+from offbeat.sampling.plain import PlainSampler
+
+__all__ = ["Sampler", "make_sampler"]
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        """For each request, one sample per seed, from the policy's weights as they are now."""
+
+
+def make_sampler(
+    policy: Policy, config: Config, on_tokens: Callable[[int], None] = lambda _: None
+) -> Sampler:
+    """`on_tokens` hears of each batch of new tokens, and may raise to stop the sampler."""
+    if policy.tuned:
+        graphs = config.speed.cuda_graphs and policy.device.type == "cuda"
+        return Engine(policy, cache_bytes(config), on_tokens, graphs)
+    return PlainSampler(policy, on_tokens)
