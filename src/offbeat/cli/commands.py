@@ -1,0 +1,137 @@
+"""One thin function per command. Results go to stdout, and everything else to stderr."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from offbeat.config import Config, load_config, merge, parse_overrides
+from offbeat.errors import InputError
+from offbeat.progress import Progress, describe_eval, printable
+
+ConfigWords = Annotated[
+    list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [key=value]...", show_default=False)
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def explaining_interrupts(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except KeyboardInterrupt as interrupt:
+            print(printable(str(interrupt)) or "Stopped.", file=sys.stderr)
+            raise typer.Exit(130) from None
+
+    return run
+
+
+def _config(words: list[str] | None) -> Config:
+    words = list(words or [])
+    file = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
+    return load_config(file, *parse_overrides(words))
+
+
+def _finish(run: Any) -> None:
+    from offbeat.studies.report import write_run_report
+
+    report = write_run_report(run)
+    for line in describe_eval(run.evals[-1]) if run.evals else []:
+        print(printable(line))
+    print(printable(f"Model:  {run.path / 'model'}\nReport: {report}"))
+
+
+def train(words: ConfigWords = None) -> None:
+    """Train a model. Keys are dotted and values are YAML, as in optim.lr=1e-5."""
+    config = _config(words)
+    from offbeat import launch
+    from offbeat.cli.progress import Display
+
+    _finish(launch.start(config, Display()))
+
+
+def resume(run: Path, words: Overrides = None) -> None:
+    """Carry on from a run's last good checkpoint; steps=N extends it."""
+    overrides = merge({}, *parse_overrides(words or []))
+    from offbeat import launch
+    from offbeat.cli.progress import Display
+
+    _finish(launch.resume(run, overrides, Display()))
+
+
+def check(words: ConfigWords = None, as_json: AsJson = False) -> None:
+    """Check a config and its data, without loading weights."""
+    config = _config(words)
+    from offbeat import checking
+
+    report = checking.check(config)
+    print(json.dumps(report) if as_json else printable(checking.describe(report)))
+
+
+def evaluate(model_or_run: str, words: Overrides = None, as_json: AsJson = False) -> None:
+    """Score a model or a run on data.eval, and save its answers."""
+    overrides = merge({}, *parse_overrides(words or []))
+    load_config(overrides)
+    from offbeat import inference
+
+    metrics, folder = inference.evaluate(model_or_run, overrides, Progress())
+    print(
+        json.dumps(metrics)
+        if as_json
+        else printable("\n".join(describe_eval(metrics) or ["No gold answers."]))
+    )
+    print(printable(f"The answers are in {folder}"), file=sys.stderr)
+
+
+def grade(
+    file: str,
+    reward: Annotated[str, typer.Option(help="math, exact, tool_call or my_file.py:function.")] = "math",
+) -> None:
+    """Print the reward of each row of a file with the columns response and gold."""
+    config = load_config(None, *parse_overrides([f"reward={reward}"]))
+    from offbeat.records import Attempt, Problem
+    from offbeat.rewards import Scorer
+    from offbeat.tasks import answer_text, read_rows
+
+    attempts = []
+    for origin, row in read_rows(file, "eval"):
+        cells = {str(name).strip().lower(): value for name, value in row.items()}
+        if missing := {"response", "gold"} - cells.keys():
+            raise InputError(
+                f"{origin} has no {min(missing)}. Each row needs response and gold; it has {list(row)}."
+            )
+        response = cells["response"] if isinstance(cells["response"], str) else answer_text(cells["response"])
+        problem = Problem(cells.get("prompt") or "", answer_text(cells["gold"]), row, origin)
+        attempts.append(Attempt(problem, response or ""))
+    with Scorer(config.reward) as scorer:
+        for score in scorer.score(attempts)[0]:
+            print(json.dumps({"reward": score.reward}))
+
+
+def sample(
+    output: Annotated[Path, typer.Option("-o", "--output", help="The rollout file to write.")],
+    words: ConfigWords = None,
+) -> None:
+    """Sample and score `steps` batches, for training with data.rollouts=FILE."""
+    config = _config(words)
+    from offbeat import inference
+
+    rollout = config.rollout
+    print(f"Sampling {config.steps} × {rollout.prompts} × {rollout.group_size} completions.", file=sys.stderr)
+    inference.sample(config, output, Progress())
+    print(printable(str(output)))
+
+
+def export(run: Path, folder: Path) -> None:
+    """Write a run's newest weights as a plain model folder, with any adapter merged in."""
+    from offbeat import inference
+    from offbeat.runs import Run
+
+    inference.export(Run(run), folder)
+    print(printable(str(folder)))

@@ -1,0 +1,47 @@
+"""The quickstart: train on arithmetic, and show what changed."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from offbeat.cli.commands import Overrides
+from offbeat.config import load_config, parse_overrides
+from offbeat.progress import printable
+
+QUICKSTART = Path(__file__).parent.parent / "recipes" / "quickstart.yaml"
+
+
+def demo(words: Overrides = None) -> None:
+    """Teach SmolLM2-135M arithmetic on stale rollouts, in a few minutes on a laptop."""
+    config = load_config(QUICKSTART, *parse_overrides(words or []))
+    from offbeat import launch
+    from offbeat.cli.progress import Display
+    from offbeat.runs.files import read_lines
+    from offbeat.runs.run import step_file
+    from offbeat.runs.writer import unused_folder
+    from offbeat.studies.report import write_run_report
+
+    config = dataclasses.replace(config, output=config.output or str(unused_folder(Path("runs"), "demo-")))
+    run = launch.start(config, Display())
+    for folder in sorted(run.path.glob("answers/*")):
+        before, after = (
+            [row for row in read_lines(step_file(folder, version)) if row["greedy"]]
+            for version in (0, config.steps)
+        )
+        print(printable(_comparison(before, after, config.eval.max_tokens or config.rollout.max_tokens)))
+    print(printable(f"Report: {write_run_report(run)}"))
+
+
+def _comparison(before: list[dict[str, Any]], after: list[dict[str, Any]], max_tokens: int) -> str:
+    def share(rows: list[dict[str, Any]], key: str) -> str:
+        return f"{sum(bool(row[key]) for row in rows) / len(rows):.0%}"
+
+    pairs = list(zip(before, after, strict=True))
+    old, new = next(((old, new) for old, new in pairs if new["correct"] and not old["correct"]), pairs[0])
+    return (
+        f"Held-out accuracy on {len(pairs)} problems: {share(before, 'correct')} before, "
+        f"{share(after, 'correct')} after.\n"
+        f"Answers cut off at {max_tokens} tokens: {share(before, 'truncated')} before, "
+        f"{share(after, 'truncated')} after. Learning to answer within the limit is much of the gain.\n\n"
+        f"  {new['prompt']}\n  before: {old['completion']!r}\n  after:  {new['completion']!r}\n"
+    )

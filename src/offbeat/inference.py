@@ -1,0 +1,99 @@
+"""The jobs that use a model without training it: evaluate, sample to a file, export."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offbeat.config import Config, load_config, to_plain
+from offbeat.errors import InputError
+from offbeat.inputs import read_inputs
+from offbeat.progress import Progress
+from offbeat.rewards import Scorer
+from offbeat.runs import Run
+from offbeat.runs.files import replacing, write_lines
+from offbeat.runs.rows import rollout_rows
+from offbeat.runs.run import is_run
+from offbeat.runs.writer import refuse_existing, unused_folder
+from offbeat.stopping import Stop
+
+if TYPE_CHECKING:
+    from offbeat.models import Policy
+
+
+def _policy_of(run: Run | None, config: Config, tokenizer: Any) -> "Policy":
+    """A run's newest weights, or with no run the config's model."""
+    from offbeat.models import load_policy
+    from offbeat.runs.checkpoints import Checkpoints
+
+    if run is None or (run.status == "finished" and (run.path / "model").is_dir()):
+        model = str(run.path / "model") if run else config.model
+        return load_policy(dataclasses.replace(config, model=model, lora=None), tokenizer)
+    checkpoints = Checkpoints(run.path)
+    if (step := checkpoints.newest_good()) is None:
+        raise InputError(
+            f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint."
+        )
+    policy = load_policy(config, tokenizer)
+    checkpoints.load(step, {"weights": policy.parameters})
+    return policy
+
+
+def evaluate(
+    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], progress: Progress
+) -> tuple[dict[str, float], Path]:
+    """The metrics, and the folder where the answers are saved."""
+    run = (
+        model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
+    )
+    base = to_plain(run.config) | {"output": None} if run else {"model": model_or_run}
+    if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
+        base["data"] |= {"eval": {}, "holdout": 0.0}
+    config = load_config(base, overrides)
+    if not config.data.holdout:
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, train=None))
+        if not config.data.eval:
+            raise InputError("Nothing to evaluate on. Add data.eval=FILE.")
+    folder = (
+        Path(config.output) if config.output else unused_folder(run.path if run else Path("runs"), "eval-")
+    )
+    refuse_existing(folder)
+    with Scorer(config.reward, config.correct_at) as scorer:
+        inputs = read_inputs(config, scorer, for_training=False)
+        from offbeat.assembly import make_solver
+        from offbeat.evaluation import evaluate_sets
+
+        solver = make_solver(_policy_of(run, config, inputs.tokenizer), config, scorer, progress, Stop())
+        result = evaluate_sets(inputs.eval, solver, config, version=0)
+    for name, rows in result.answers.items():
+        write_lines(folder / f"{name}.jsonl", rows)
+    write_lines(folder / "metrics.json", [result.metrics])
+    return result.metrics, folder
+
+
+def sample(config: Config, file: Path, progress: Progress) -> None:
+    """Write the `steps` batches that an offline run with this config would train on."""
+    if file.exists():
+        raise InputError(f"{file} exists already. Choose another name.")
+    if config.data.train is None:
+        raise InputError("Nothing to sample from. Add data.train=FILE.")
+    with Scorer(config.reward, config.correct_at, config.steps) as scorer:
+        inputs = read_inputs(config, scorer)
+        from offbeat.assembly import make_solver
+        from offbeat.rollouts.sampled import SampledBatches
+
+        solver = make_solver(_policy_of(None, config, inputs.tokenizer), config, scorer, progress, Stop())
+        batches = SampledBatches(config, inputs.train, solver).batches(range(config.steps), version=0)
+        write_lines(file, (row for batch in batches for row in rollout_rows(batch)), durable=True)
+
+
+def export(run: Run, folder: Path) -> None:
+    """A run's newest weights as a plain model folder, with any adapter merged in."""
+    refuse_existing(folder)
+    from offbeat.models import load_tokenizer
+
+    config = load_config(run.config, {"device": "cpu", "dtype": "float32", "speed.path": "plain"})
+    policy = _policy_of(run, config, load_tokenizer(config))
+    with replacing(folder) as partial:
+        policy.save(partial, merged=True)

@@ -1,0 +1,131 @@
+"""Everything that a run does besides learning: log, warn, checkpoint, and end so that it can be resumed."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from safetensors import SafetensorError
+
+from offbeat.config import Config
+from offbeat.errors import InputError, Interrupted, RunError
+from offbeat.evaluation import Evaluation
+from offbeat.learning import Learner
+from offbeat.progress import Progress
+from offbeat.records import Batch
+from offbeat.runs import Run
+from offbeat.runs.checkpoints import Checkpoints
+from offbeat.runs.files import remove, replacing
+from offbeat.runs.health import diagnose
+from offbeat.runs.queue import BatchQueue
+from offbeat.runs.trackers import Trackers
+from offbeat.runs.writer import RunWriter
+
+log = logging.getLogger("offbeat")
+
+_SKIPS_IN_A_ROW = 3
+
+
+class Journal:
+    def __init__(
+        self, run: Run, config: Config, learner: Learner, progress: Progress, saved: int | None
+    ) -> None:
+        """Puts the learner and the folder back to the checkpoint `saved`, or to the start."""
+        self.folder, self.config, self.learner, self.progress = run.path, config, learner, progress
+        self.writer, self.checkpoints = RunWriter(run.path), Checkpoints(run.path)
+        self.tensors = {"weights": learner.policy.parameters, "optimiser": learner.optimiser.state()}
+        self.saved, self.version = saved, saved or 0
+        if saved is not None:
+            self.checkpoints.load(saved, self.tensors)
+        self.writer.update(status="running")
+        self.checkpoints.set_aside_after(saved)
+        self.writer.rewind(self.version)
+        waiting = None if saved is None else self.checkpoints.path(saved) / "queue"
+        self.queue = BatchQueue(run.path / "queue", self.version, waiting)
+        self.history = run.metrics
+        self.last_evaluated = max((row["version"] for row in run.evals), default=None)
+        self.trackers = Trackers(config, run.path, self.version)
+        self.warned: set[str] = set()
+
+    def record_step(self, batch: Batch, metrics: dict[str, Any]) -> None:
+        self.writer.record_step(batch, metrics)
+        self.queue.done(batch.step)
+        self.version = batch.step + 1
+        self.history.append(metrics)
+        self.trackers.log(batch.step, {key: value for key, value in metrics.items() if value is not None})
+        self.progress.step(metrics)
+        self._warn(metrics)
+        if self.config.checkpoint.every and self.version % self.config.checkpoint.every == 0:
+            self._try_checkpoint()
+
+    def record_eval(self, evaluation: Evaluation) -> None:
+        self.writer.record_eval(self.version, evaluation.metrics, evaluation.answers)
+        self.last_evaluated = self.version
+        self.trackers.log(self.version, evaluation.metrics)
+        self.progress.evaluation(self.version, evaluation.metrics)
+
+    def _warn(self, metrics: dict[str, Any]) -> None:
+        if metrics["skipped"]:
+            cause = "the loss" if metrics["loss"] is None else "the gradient"
+            if sum(row["skipped"] for row in self.history[-_SKIPS_IN_A_ROW:]) == _SKIPS_IN_A_ROW:
+                raise RunError(
+                    f"Stopped: {cause} was not finite {_SKIPS_IN_A_ROW} steps in a row, and none reached the weights. "
+                    "Check the size of the rewards and your own functions, lower optim.lr, or try dtype=float32."
+                )
+            log.warning("Step %d: %s is not finite, so the update was skipped.", metrics["step"], cause)
+        for kind, warning in diagnose(self.history, self.config).items():
+            if kind not in self.warned:
+                self.warned.add(kind)
+                log.warning(warning)
+
+    def _checkpoint(self) -> None:
+        if self.saved != self.version:
+            self.progress.activity("saving")
+            self.writer.flush()
+            self.checkpoints.save(self.version, self.tensors, self.queue.files(), self.config.checkpoint.keep)
+            self.saved = self.version
+
+    def _try_checkpoint(self) -> None:
+        try:
+            self._checkpoint()
+        except OSError as error:
+            log.warning(
+                "Could not write a checkpoint (%s); the last good state is step %d.", error, self.saved or 0
+            )
+
+    def _how_to_resume(self) -> str:
+        return f"`offbeat resume {self.folder}` carries on from step {self.saved or 0}."
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Around the loop: however it ends, the folder says so and can be resumed."""
+        status = "failed"
+        self.progress.start(self.version, self.config.steps)
+        try:
+            yield
+            self._checkpoint()
+            with replacing(self.folder / "model") as partial:
+                self.learner.policy.save(partial)
+            remove(self.queue.folder)
+            status = "finished"
+        except Interrupted:  # raised only between updates
+            self._try_checkpoint()
+            status = "interrupted"
+            raise Interrupted(f"Stopped. {self._how_to_resume()}") from None
+        except KeyboardInterrupt:  # may have come in the middle of one
+            status = "interrupted"
+            raise
+        except (RunError, InputError):
+            if self.version:
+                self._try_checkpoint()
+            raise
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"Cannot write to {self.folder} ({error}). With room, {self._how_to_resume()}"
+            ) from error
+        finally:
+            self.progress.close()
+            self.trackers.close()
+            with contextlib.suppress(OSError):
+                self.writer.flush()
+                self.writer.update(status=status)

@@ -1,0 +1,11 @@
+# `offbeat demo`: every batch but one in four is sampled by weights that are already out of date.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: {train: arithmetic, eval: arithmetic}
+reward: math
+algorithm: {name: rec-oneside-nois, eps_low: 0.6, eps_high: 2.0}
+schedule: {sync_interval: 4}
+rollout: {prompts: 4, group_size: 8, max_tokens: 14}
+optim: {lr: 2.0e-5}
+eval: {every: 0}
+checkpoint: {every: 0}
+steps: 28

@@ -1,0 +1,27 @@
+"""What a step's completions looked like."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from offbeat.records import Group
+
+
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    completions = [completion for group in groups for completion in group.completions]
+    rewards = [c.score.reward for c in completions if c.score.reward is not None]
+    lengths = [len(c.sample.token_ids) for c in completions]
+    metrics: dict[str, Any] = {
+        "reward": statistics.fmean(rewards) if rewards else None,
+        "reward_std": statistics.pstdev(rewards) if rewards else None,
+    }
+    for name in dict.fromkeys(name for c in completions for name in c.score.parts):
+        values = [value for c in completions if (value := c.score.parts.get(name)) is not None]
+        metrics[f"reward/{name}"] = statistics.fmean(values) if values else None
+    return metrics | {
+        "reward_errors": sum(c.score.error is not None for c in completions),
+        "response_length": statistics.fmean(lengths),
+        "truncated_fraction": statistics.fmean(c.sample.truncated for c in completions),
+        "signal_fraction": statistics.fmean(group.has_signal for group in groups),
+        "tokens": sum(lengths),
+    }

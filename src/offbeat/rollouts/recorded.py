@@ -1,0 +1,79 @@
+"""Batches from a rollout file, ours or anyone's."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from offbeat.config import Config
+from offbeat.errors import InputError
+from offbeat.models import context_length
+from offbeat.records import Batch, Completion, Group, Prompt, Sample, Score
+from offbeat.rollouts.metrics import rollout_metrics
+from offbeat.schedule import problems_for
+from offbeat.tasks import RecordedCompletion, RecordedGroup, encode_prompt
+
+log = logging.getLogger("offbeat")
+
+
+class RecordedBatches:
+    def __init__(
+        self, config: Config, recorded: list[RecordedGroup], tokenizer: Any, architecture: Any
+    ) -> None:
+        self.config, self.tokenizer, self.architecture = config, tokenizer, architecture
+        self.groups = [group for group in map(self._group, recorded) if group.completions]
+        left_out = sum(len(g.completions) for g in recorded) - sum(len(g.completions) for g in self.groups)
+        if not self.groups:
+            raise InputError(f"No rollout in {config.data.rollouts} fits the model's context.")
+        if left_out:
+            log.warning("Left out %d rollouts that are empty or do not fit the model's context.", left_out)
+        if not any(group.has_signal for group in self.groups):
+            log.warning("No prompt in %s has completions whose rewards differ.", config.data.rollouts)
+        # Our own files are shuffled already, and in their order they replay the offline run that they came from.
+        self.in_order = all(group.prompt_ids for group in recorded)
+
+    @property
+    def lacks_logprobs(self) -> bool:
+        return any(c.sample.logprobs is None for group in self.groups for c in group.completions)
+
+    def batches(self, steps: range, version: int) -> Iterator[Batch]:
+        per_step = self.config.rollout.prompts
+        for step in steps:
+            chosen = problems_for(step, per_step, len(self.groups), self.config.seed)
+            if self.in_order:
+                positions = range(step * per_step, (step + 1) * per_step)
+                chosen = [p if p < len(self.groups) else i for p, i in zip(positions, chosen, strict=True)]
+            groups = [self.groups[index] for index in chosen]
+            yield Batch(step, version, groups, metrics=rollout_metrics(groups))
+
+    def _group(self, recorded: RecordedGroup) -> Group:
+        ids = recorded.prompt_ids or encode_prompt(recorded.problem, self.tokenizer, self.config.data)
+        self._check_ids(ids, recorded.completions[0].origin)
+        room = (context_length(self.architecture) or 10**9) - len(ids)
+        completions = map(self._completion, recorded.completions)
+        return Group(
+            Prompt(recorded.problem, ids), [c for c in completions if 0 < len(c.sample.token_ids) <= room]
+        )
+
+    def _completion(self, recorded: RecordedCompletion) -> Completion:
+        ids, logprobs, end = recorded.token_ids, recorded.logprobs, self.tokenizer.eos_token_id
+        if ids is None:
+            ids, logprobs = self.tokenizer.encode(recorded.text, add_special_tokens=False), None
+            if not recorded.truncated and end is not None and ids[-1:] != [end]:
+                ids.append(end)
+        else:
+            self._check_ids(ids, recorded.origin, recorded.text)
+        correct = recorded.reward is not None and recorded.reward >= self.config.correct_at
+        return Completion(
+            Sample(ids, logprobs, bool(recorded.truncated)), recorded.text, Score(recorded.reward, correct)
+        )
+
+    def _check_ids(self, ids: list[int], origin: str, text: str | None = None) -> None:
+        def spell() -> bool:
+            forms = (self.tokenizer.decode(ids, skip_special_tokens=skip) for skip in (True, False))
+            return text is None or any("".join(form.split()) == "".join(text.split()) for form in forms)
+
+        if not (all(0 <= token < self.architecture.vocab_size for token in ids) and spell()):
+            raise InputError(
+                f"{origin}: its ids come from another tokenizer than {self.config.model}'s. "
+                "Use that model, or keep only the columns prompt, completion and reward."
+            )

@@ -1,0 +1,90 @@
+"""Files that are whole or absent, even after a power cut."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from offbeat.errors import InputError
+
+
+def to_json(value: Any) -> str:
+    """One line of strict JSON: a number that is not finite becomes null."""
+    try:
+        return json.dumps(value, allow_nan=False, default=str)
+    except (ValueError, TypeError):
+        return json.dumps(_strict(value), default=str)
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def flush(path: Path) -> None:
+    """Make a file, or a folder's list of names, reach the disk."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Gives a hidden path at which to write a file or folder, which becomes `path` only once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    remove(partial)
+    try:
+        yield partial
+        for written in [*partial.rglob("*"), partial] if durable else []:
+            flush(written)
+        if path.is_dir():
+            remove(path)
+        partial.replace(path)
+        if durable:
+            flush(path.parent)
+    finally:
+        remove(partial)
+
+
+def write_lines(path: Path, rows: Iterable[Any], durable: bool = False) -> None:
+    with replacing(path, durable) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(to_json(row) + "\n" for row in rows)
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A last line with no newline was cut short, or is being written, and is left out."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                yield json.loads(line)
+            except ValueError:
+                if line.endswith(b"\n"):
+                    raise InputError(
+                        f"{path} line {number} is damaged. Restore or delete that line."
+                    ) from None
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,85 @@
+"""Read a run folder, finished or not."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from offbeat.config import Config, load_config, read_yaml
+from offbeat.errors import InputError
+from offbeat.runs.files import read_lines
+
+FORMAT_VERSION = 1
+
+
+def step_file(folder: Path, step: int) -> Path:
+    return folder / f"{step:06d}.jsonl"
+
+
+def is_run(path: str | os.PathLike[str]) -> bool:
+    return Path(path, "run.json").is_file()
+
+
+class Run:
+    """A run folder. Every property reads the disk afresh."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not is_run(path):
+            raise InputError(f"{path} is not a run folder: it has no run.json.")
+        version = read_record(self.path).get("format_version")
+        if version != FORMAT_VERSION:
+            raise InputError(f"{path} has format_version {version}, which needs a newer offbeat.")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def status(self) -> str:
+        """running, finished, interrupted or failed. A killed run still says running."""
+        return read_record(self.path)["status"]
+
+    @property
+    def config(self) -> Config:
+        stored = read_yaml(self.path / "config.yaml")
+        return load_config(_moved(stored, str(stored.get("output")), str(self.path.resolve())))
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict per step."""
+        return list(read_lines(self.path / "metrics.jsonl"))
+
+    @property
+    def evals(self) -> list[dict[str, Any]]:
+        """One dict per evaluation."""
+        return list(read_lines(self.path / "evals.jsonl"))
+
+    def rollouts(self, step: int | None = None) -> Iterator[dict[str, Any]]:
+        """One dict per completion, of one step or of all."""
+        return self._by_step("rollouts", step)
+
+    def lessons(self, step: int | None = None) -> Iterator[dict[str, Any]]:
+        """One dict per MEL candidate, of one step or of all."""
+        return self._by_step("lessons", step)
+
+    def _by_step(self, name: str, step: int | None) -> Iterator[dict[str, Any]]:
+        folder = self.path / name
+        for file in sorted(folder.glob("[0-9]*.jsonl")) if step is None else [step_file(folder, step)]:
+            yield from read_lines(file)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "run.json").read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(f"{folder / 'run.json'} is damaged. Restore it from a copy.") from None
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    """Paths into the run folder follow it when it is moved."""
+    if isinstance(value, dict):
+        return {key: _moved(item, old, new) for key, item in value.items()}
+    if isinstance(value, str) and (value == old or value.startswith(old + os.sep)):
+        return new + value.removeprefix(old)
+    return value

@@ -1,0 +1,50 @@
+"""Sample and score: what rollouts, evaluation and MEL's replays all do."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from offbeat.records import Attempt, Completion, Group, Prompt, Request, Sample
+from offbeat.rewards import Scorer
+from offbeat.sampling import Sampler
+
+
+class Solver:
+    def __init__(self, sampler: Sampler, tokenizer: Any, scorer: Scorer) -> None:
+        self.sampler, self.tokenizer, self.scorer = sampler, tokenizer, scorer
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by activity, until someone clears it
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[activity] += time.perf_counter() - started
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        with self.timing("sampling"):
+            return self.sampler.sample(requests)
+
+    def text(self, sample: Sample) -> str:
+        return self.tokenizer.decode(
+            sample.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def score(
+        self, prompts: Sequence[Prompt], samples: Sequence[Sequence[Sample]], step: int
+    ) -> tuple[list[Group], dict[str, float]]:
+        """The scored groups, and the metrics that users' rewards logged."""
+        with self.timing("reward"):
+            attempts = [
+                Attempt(prompt.problem, self.text(sample), sample.token_ids)
+                for prompt, group in zip(prompts, samples, strict=True)
+                for sample in group
+            ]
+            scores, logged = self.scorer.score(attempts, step) if attempts else ([], {})
+        graded = ((attempt.text, score) for attempt, score in zip(attempts, scores, strict=True))
+        groups = [
+            Group(prompt, [Completion(sample, *next(graded)) for sample in group])
+            for prompt, group in zip(prompts, samples, strict=True)
+        ]
+        return groups, logged
