@@ -94,3 +94,16 @@ def test_a_plain_script_stays_light_and_leaves_no_process_when_killed(tmp_path):
     while living_members(group) and time.monotonic() < give_up:
         time.sleep(0.1)
     assert not living_members(group)
+
+
+def test_the_worker_lets_no_code_reach_sympys_eval(monkeypatch):
+    import sympy
+    from sympy.parsing import sympy_parser
+
+    from offbeat.rewards.maths.latex import forbid_eval
+
+    monkeypatch.setattr(sympy_parser, "stringify_expr", sympy_parser.stringify_expr)  # restored afterwards
+    forbid_eval()
+    assert sympy.sympify("1/2") + sympy.sympify("yotta") == sympy.S.Half + sympy.Symbol("yotta")
+    with pytest.raises(sympy.SympifyError):
+        sympy.sympify("len([1])")

@@ -49,12 +49,15 @@ def parse(text: str) -> Any:
 
 
 def forbid_eval() -> None:
-    """sympy turns strings into expressions with `eval`. Let only numerals reach it, whoever the caller is."""
+    """sympy turns strings into expressions with `eval`. Let only numerals and bare words reach it.
+
+    A word is only looked up, and sympy needs that for its own imports.
+    """
     to_python = sympy_parser.stringify_expr
 
-    def numerals_only(text: str, *arguments: Any) -> str:
-        if not re.fullmatch(r"[-+\d.eE/ ]+", text):
+    def literals_only(text: str, *arguments: Any) -> str:
+        if not re.fullmatch(r"[-+\d.eE/ ]+|[A-Za-z]\w*", text):
             raise sympy.SympifyError(text)
         return to_python(text, *arguments)
 
-    sympy_parser.stringify_expr = numerals_only
+    sympy_parser.stringify_expr = literals_only
