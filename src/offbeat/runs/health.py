@@ -1,0 +1,151 @@
+"""Plain-words warnings about a run, read from its metrics.
+
+A step of four prompts is very noisy, so each check waits for enough evidence before it speaks.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from offbeat.config import Config
+
+Rows = list[dict[str, Any]]
+
+_COLLAPSE_ADVICE = (
+    "Lower optim.lr, bring schedule.sync_interval and schedule.sync_offset down, "
+    "or choose an algorithm with a mask, such as rec-oneside-nois."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A warning that held at some time in a run, in the words of the last time that it did."""
+
+    kind: str
+    message: str
+    first_step: int
+    last_step: int
+    holds_at_end: bool
+
+
+def diagnose(metrics: Rows, config: Config) -> dict[str, str]:
+    """The warnings that hold after the last of these steps, by kind."""
+    warnings = {
+        "collapse": _collapse(metrics, config),
+        "no_signal": _no_signal(metrics, config),
+        "truncation": _truncation(metrics, config),
+        "sampler_gap": _sampler_gap(metrics),
+    }
+    return {kind: message for kind, message in warnings.items() if message}
+
+
+def review(metrics: Rows, evals: Rows, config: Config) -> list[Finding]:
+    """Every warning that held during a run, whether or not it still does."""
+    stride = 1 + len(metrics) // 400  # `diagnose` reads the whole past, so asking at every step is quadratic
+    ends = [end for end in range(1, len(metrics) + 1) if end <= 40 or (len(metrics) - end) % stride == 0]
+    findings: dict[str, Finding] = {}
+    for end in ends:
+        step = metrics[end - 1]["step"]
+        for kind, message in diagnose(metrics[:end], config).items():
+            first_step = findings[kind].first_step if kind in findings else step
+            findings[kind] = Finding(kind, message, first_step, step, holds_at_end=end == len(metrics))
+    if "collapse" not in findings and (fall := _accuracy_collapse(evals)):
+        findings["collapse"] = fall
+    return list(findings.values())
+
+
+def _collapse(metrics: Rows, config: Config) -> str | None:
+    """The reward has lost half of its best level, and by far more than noise."""
+    rewards = _numbers(metrics, "reward")
+    width = max(10, math.ceil(64 / config.rollout.prompts))
+    earlier = [rewards[start : start + width] for start in range(0, len(rewards) - 2 * width + 1, width // 2)]
+    if not earlier:
+        return None
+    best, latest = max(earlier, key=sum), rewards[-width:]
+    peak, now = _mean(best), _mean(latest)
+    if peak - now <= abs(peak) / 2:
+        return None
+    # The best of many windows is also a lucky one, hence the larger of two estimates and the wide margin.
+    variance = max(_noise(best) + _noise(latest), 2 * _noise(rewards))
+    if peak - now <= 5 * math.sqrt(variance / width):
+        return None
+    return f"Training has collapsed: the mean reward fell from {peak:.3g} to {now:.3g}. {_COLLAPSE_ADVICE}"
+
+
+def _accuracy_collapse(evals: Rows) -> Finding | None:
+    """An offline run's reward comes from the starting model, so only evaluation shows its collapse."""
+    for key, now in evals[-1].items() if evals else ():
+        if key.endswith("/accuracy") and now is not None:
+            best = max(evals, key=lambda row: row.get(key) or 0)
+            if now < best[key] / 2 and evals[-1].get(f"{key}_high", 1) < best.get(f"{key}_low", 0):
+                message = f"Training has collapsed: {key} fell from {best[key]:.3g} to {now:.3g}."
+                step = evals[-1]["version"] - 1
+                return Finding("collapse", f"{message} {_COLLAPSE_ADVICE}", step, step, holds_at_end=True)
+    return None
+
+
+def _no_signal(metrics: Rows, config: Config) -> str | None:
+    """Hardly a group has rewards that differ. A run that never had one is told sooner."""
+    prompts = config.rollout.prompts
+    width = max(10, math.ceil(160 / prompts))
+    shares = _latest(metrics, "signal_fraction", width)
+    if not shares or _mean(shares) > 0.01:
+        return None
+    waited = len(shares) * prompts >= 32 or len(metrics) >= config.steps or config.rollout.group_size == 1
+    if len(shares) < width and (any(shares) or not waited):
+        return None
+    if config.rollout.group_size == 1:
+        advice = "A group of one has nothing to compare with: raise rollout.group_size."
+    elif (rewards := _latest(metrics, "reward", width)) and _mean(rewards) >= 0.95 * config.correct_at:
+        advice = "The model already solves these problems: give data.train harder ones, or lower steps."
+    else:
+        advice = (
+            "Read some completions to check that the reward recognises right answers. Then raise "
+            "rollout.group_size or rollout.temperature, or give data.train easier problems."
+        )
+    return (
+        f"No learning signal: in {1 - _mean(shares):.0%} of recent groups every completion "
+        f"got the same reward, and such groups teach nothing. {advice}"
+    )
+
+
+def _truncation(metrics: Rows, config: Config) -> str | None:
+    shares = _latest(metrics, "truncated_fraction", 10)
+    if not shares or _mean(shares) < (0.5 if len(shares) >= 5 else 0.9):
+        return None
+    return (
+        f"Heavy truncation: {_mean(shares):.0%} of recent completions were cut off at "
+        f"{config.rollout.max_tokens} tokens, perhaps before their answer. "
+        "Raise rollout.max_tokens, or set rollout.stop if the model runs on after answering."
+    )
+
+
+def _sampler_gap(metrics: Rows) -> str | None:
+    gaps = _latest(metrics, "sampler_gap", 5)
+    if not gaps or _mean(gaps) < 0.1:  # bfloat16 rounding alone gives 0.01 to 0.03
+        return None
+    return (
+        f"Large sampler gap: with the same weights, the sampler's and the learner's log-probs differ by "
+        f"{_mean(gaps):.2g} per token, which distorts ratios and masks. "
+        "Set dtype=float32, and if the gap stays, speed.path=plain."
+    )
+
+
+def _numbers(rows: Iterable[dict[str, Any]], key: str) -> list[float]:
+    return [value for row in rows if (value := row.get(key)) is not None and math.isfinite(value)]
+
+
+def _latest(metrics: Rows, key: str, count: int) -> list[float]:
+    measured = (row for row in reversed(metrics) if row.get(key) is not None)
+    return _numbers(itertools.islice(measured, count), key)
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)
+
+
+def _noise(values: list[float]) -> float:
+    """The variance of one step, from differences between neighbours so that a trend doesn't count."""
+    return _mean([(after - before) ** 2 for before, after in itertools.pairwise(values)]) / 2

@@ -1,0 +1,122 @@
+"""Copies of a run's metrics for TensorBoard and Weights & Biases. The run folder stays the record."""
+
+import importlib.util
+import logging
+import os
+import uuid
+from pathlib import Path
+from typing import Protocol
+
+from offbeat.config import Config, to_plain
+from offbeat.errors import InputError
+
+log = logging.getLogger("offbeat")
+
+
+def check_installed(config: Config) -> None:
+    for name in config.log.trackers:
+        spec = importlib.util.find_spec(name)
+        # A folder of logs called `wandb` in the working directory is found too, but has no origin.
+        if spec is None or spec.origin is None:
+            raise InputError(
+                f"log.trackers names {name}, which is not installed. Run: pip install 'offbeat[{name}]'"
+            )
+
+
+class _Tracker(Protocol):
+    def log(self, step: int, values: dict[str, float]) -> None: ...
+    def close(self) -> None: ...
+
+
+class Trackers:
+    """Every tracker in `config.log.trackers`. A resumed run gives the step that it starts from."""
+
+    def __init__(self, config: Config, folder: Path, start_step: int = 0) -> None:
+        check_installed(config)
+        self._open: dict[str, _Tracker] = {}
+        if "wandb" in config.log.trackers:  # first, since it can refuse and would leave the other open
+            self._open["wandb"] = _WeightsAndBiases(config, folder)
+        if "tensorboard" in config.log.trackers:
+            self._open["tensorboard"] = _TensorBoard(folder, start_step)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        numbers = {
+            key: float(value)
+            for key, value in values.items()
+            if isinstance(value, int | float) and key not in ("step", "version")
+        }
+        for name, tracker in list(self._open.items()):
+            try:
+                tracker.log(step, numbers)
+            except Exception as error:  # a dashboard is not worth a run
+                log.warning("Logging to %s failed (%s). Training goes on without it.", name, error)
+                self._close(name)
+
+    def close(self) -> None:
+        for name in list(self._open):
+            self._close(name)
+
+    def _close(self, name: str) -> None:
+        try:
+            self._open.pop(name).close()
+        except Exception as error:
+            log.warning("Closing %s failed (%s). metrics.jsonl is complete.", name, error)
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, start_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # `purge_step` hides what a killed run logged after its last checkpoint.
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=start_step)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for key, value in values.items():
+            self._writer.add_scalar(key, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    def __init__(self, config: Config, folder: Path) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even offline mode calls home
+        import wandb
+
+        # The console, the command line and git's diff can all hold secrets, and would land in the folder.
+        settings = wandb.Settings(
+            console="off", disable_git=True, save_code=False, x_disable_meta=True, symlink=False, quiet=True
+        )
+        try:
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "offbeat"),
+                name=os.environ.get("WANDB_NAME", folder.name),
+                id=_lasting_id(folder / "wandb" / "run_id.txt"),
+                resume="allow",
+                reinit="create_new",
+                dir=str(folder),
+                config=to_plain(config),
+                settings=settings,
+            )
+        except wandb.Error as error:
+            raise InputError(
+                f"log.trackers: Weights & Biases did not start ({error}). "
+                "Run `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+        # W&B drops rows whose own step goes back, as it does after a resume, so ours is a plain column.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values | {"step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _lasting_id(file: Path) -> str:
+    """A random id that a resumed run finds again."""
+    if not file.is_file() or not file.read_text():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(uuid.uuid4().hex[:12])
+    return file.read_text()

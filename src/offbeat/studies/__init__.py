@@ -1,0 +1,1 @@
+"""Comparing runs: sweeps, statistics, figures and the report. Reporting needs no torch."""

@@ -1,0 +1,85 @@
+"""A bounded choice of a run's completions and lessons, so that a long run's report stays small."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from offbeat.runs import Run
+
+Row = dict[str, Any]
+T = TypeVar("T")
+
+STEPS = 8
+GROUPS_PER_STEP = 8
+COMPLETIONS_PER_GROUP = 8
+LESSONS_PER_STEP = 6
+CHARACTERS = 2400
+
+
+@dataclass(frozen=True)
+class GroupExcerpt:
+    rewards: list[float | None]  # of all its completions
+    completions: list[Row]  # highest reward first
+
+    @property
+    def has_signal(self) -> bool:
+        return len(set(self.rewards) - {None}) > 1
+
+
+@dataclass(frozen=True)
+class StepExcerpt:
+    step: int
+    groups: list[GroupExcerpt]
+    group_count: int
+    lessons: list[Row]
+    verdicts: Counter[str]  # of all its lessons
+
+
+def excerpts(run: Run, steps: Sequence[int]) -> list[StepExcerpt]:
+    found = []
+    for step in evenly(steps, STEPS):
+        groups, lessons = _groups(list(run.rollouts(step))), list(run.lessons(step))
+        chosen = sorted(groups, key=lambda group: not group.has_signal)[:GROUPS_PER_STEP]
+        verdicts = Counter(lesson["verdict"] for lesson in lessons)
+        if groups or lessons:
+            found.append(StepExcerpt(step, chosen, len(groups), _of_each_verdict(lessons), verdicts))
+    return found
+
+
+def evenly(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` items, the first and the last among them."""
+    if len(items) <= count:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
+
+
+def _groups(rollouts: list[Row]) -> list[GroupExcerpt]:
+    by_group = defaultdict(list)
+    for row in sorted(rollouts, key=lambda row: (row["group"], row["reward"] is None, -(row["reward"] or 0))):
+        by_group[row["group"]].append(row)
+    return [
+        GroupExcerpt([row["reward"] for row in rows], evenly(rows, COMPLETIONS_PER_GROUP))
+        for rows in by_group.values()
+    ]
+
+
+def _of_each_verdict(lessons: list[Row]) -> list[Row]:
+    """Verdicts take turns, so that a rare kept lesson is not crowded out by rejected ones."""
+    by_verdict: dict[str, list[Row]] = {"kept": []}
+    for lesson in lessons:
+        by_verdict.setdefault(lesson["verdict"], []).append(lesson)
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*by_verdict.values()))
+    return list(filter(None, turns))[:LESSONS_PER_STEP]
+
+
+def readable(value: Any) -> str:
+    """Text or chat messages as text. A long one loses its middle, since the answer comes last."""
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        value = "\n\n".join(f"[{message.get('role')}] {message.get('content')}" for message in value)
+    text = "" if value is None else str(value)
+    if len(text) <= CHARACTERS:
+        return text
+    half = CHARACTERS // 2
+    return f"{text[:half]}\n[… {len(text) - CHARACTERS:,} characters left out …]\n{text[-half:]}"

@@ -1,0 +1,119 @@
+"""Configs as flat dotted keys, and short names for the ways in which they differ."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from offbeat.config import Algorithm, Mel, Schedule, to_plain
+from offbeat.errors import InputError
+
+Flat = dict[str, Any]  # dotted key to value
+
+MANIFEST = "sweep.json"  # in a sweep's folder: each run's labels, in the order of the grid
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Flat:
+    """`{"optim": {"lr": 0.1}}` gives `{"optim.lr": 0.1}`."""
+    flat: Flat = {}
+    for name, value in mapping.items():
+        flat |= (
+            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+        )
+    return flat
+
+
+def under(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def differing(configs: Sequence[Flat]) -> list[str]:
+    """The keys whose values are not the same in all the configs."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [
+        key for key in keys if any(config.get(key, ...) != configs[0].get(key, ...) for config in configs)
+    ]
+
+
+def describe(config: Flat, keys: Collection[str], given: Mapping[str, str]) -> str:
+    """Name a config by its values at `keys`, such as "grpo, lr=1e-05". `given` are a sweep's labels."""
+    parts: dict[str, list[str]] = {}
+    for key in keys:
+        labelled = next((grid_key for grid_key in given if under(key, [grid_key])), None)
+        if labelled:
+            parts[labelled] = [given[labelled]]
+        elif phrase := _phrase(config, key):
+            parts.setdefault(key.partition(".")[0], []).append(phrase)
+    schedule = [key for key in keys if under(key, ["schedule"])]
+    if schedule and not any(under(section, ["schedule"]) for section in parts):
+        parts["schedule"] = ["on-policy" if _on_policy(config) else spell_out(config, schedule)]
+    ordered = sorted(parts, key=lambda section: not under(section, ["algorithm"]))
+    return ", ".join(phrase for section in ordered for phrase in parts[section])
+
+
+def spell_out(config: Flat, keys: Collection[str]) -> str:
+    """A long name that leaves nothing out, for configs whose short names are the same."""
+    values = {key.removeprefix("algorithm."): config[key] for key in keys if key in config}
+    return ", ".join(
+        f"no {key}" if value is None else f"{key}={text_of(value)}" for key, value in values.items()
+    )
+
+
+def text_of(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "+".join(map(text_of, value))
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}={text_of(item)}" for name, item in value.items())
+    return json.dumps(value, default=str).removesuffix(".0")
+
+
+def _phrase(config: Flat, key: str) -> str | None:
+    """How one value reads in a name, or None when it goes without saying."""
+    value = config.get(key)
+    section, _, name = key.partition(".")
+    if key == "algorithm.name":
+        return value
+    if key == "model":
+        return PurePath(str(value)).name
+    if key in ("mel", "lora"):  # the key itself is there only when the section is off
+        return None if key in config or key == config["algorithm.name"] else key
+    if key not in config or value == _implied(config).get(key, ...):
+        return None
+    if key == "schedule.offline":
+        return "offline"
+    if key == "reward":
+        return "reward=" + "+".join(PurePath(reward["fn"]).name for reward in value)
+    shown = PurePath(value).name if section == "data" and isinstance(value, str) else text_of(value)
+    short = name if section in ("algorithm", "schedule", "optim", "rollout") else key
+    return f"{short}={shown if len(shown) <= 40 else shown[:39] + '…'}"
+
+
+def _implied(config: Flat) -> Flat:
+    """What the preset's name already says, and the defaults of the schedule and of MEL."""
+    sections = {"algorithm": Algorithm.parse(config["algorithm.name"]), "schedule": Schedule(), "mel": Mel()}
+    return flatten({name: to_plain(section) for name, section in sections.items()})
+
+
+def _on_policy(config: Flat) -> bool:
+    return all(config[key] == value for key, value in flatten(to_plain(Schedule()), "schedule.").items())
+
+
+def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
+    """For each run folder's name, the labels that the sweep file gave it, by grid key."""
+    file = folder / MANIFEST
+    if not file.is_file():
+        return {}
+    try:
+        return {name: dict(labels) for name, labels in json.loads(file.read_bytes())["runs"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{file} is damaged. Delete it; `offbeat sweep` writes it again.") from None
+
+
+def write_manifest(folder: Path, labels: Mapping[str, Mapping[str, str]]) -> None:
+    """Runs that have left the grid keep their labels, after the others."""
+    earlier = {name: given for name, given in read_manifest(folder).items() if name not in labels}
+    draft = folder / f"{MANIFEST}.tmp"
+    draft.write_text(json.dumps({"format_version": 1, "runs": {**labels, **earlier}}, indent=1))
+    draft.replace(folder / MANIFEST)

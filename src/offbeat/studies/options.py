@@ -1,0 +1,42 @@
+"""What the reader of a report may choose."""
+
+import math
+from dataclasses import dataclass
+
+from offbeat.errors import InputError
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A level of a metric, for the steps and seconds that it takes to get there."""
+
+    metric: str
+    level: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Goal":
+        """`0.8` is a reward, and `accuracy=0.8` names its metric."""
+        metric, _, number = text.rpartition("=")
+        try:
+            level = float(number)
+        except ValueError:
+            level = math.nan
+        if not math.isfinite(level):
+            raise InputError(f"--target is {text!r}, but must be a reward such as 0.8, or accuracy=0.8.")
+        return cls(metric or "reward", level)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Whatever is empty or None is chosen from the runs."""
+
+    rows: tuple[str, ...] = ()  # metrics
+    columns: tuple[str, ...] = ()  # config keys, or ("none",)
+    colours: tuple[str, ...] = ()  # config keys
+    log: tuple[str, ...] = ()  # metrics
+    smooth: int | None = None  # steps
+    target: Goal | None = None
+
+    def __post_init__(self) -> None:
+        if self.smooth is not None and self.smooth < 1:
+            raise InputError(f"--smooth is {self.smooth}, but must be at least 1, which is no smoothing.")
