@@ -11,9 +11,11 @@ from offbeat.tasks.rows import is_blank
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _WITH_UNIT = re.compile(
-    r"(-?\d[\d,./:]*) \((?:[^\W\d]|[°$%])(?:[^\W\d]|[ ./'°²³-]|\^?\d(?=\)))*\)"
+    r"(-?\d[\d,./:]*) +\( ?(?:[^\W\d]|[°$%])(?:[^\W\d]|[ ./'°²³-]|\^?\d(?=\)))*\)"
 )  # 9 (apples)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,\u00a0\u202f'])\d{3}(\1\d{3})*(\.\d+)?")  # 1,000
+_EXPONENT = re.compile(r"-?\d(\.\d+)?E[-+]\d\d")  # 2.70E+01, as spreadsheets write it
+_TYPOGRAPHY = str.maketrans("−０１２３４５６７８９", "-0123456789")
 _WHOLE = re.compile(r"(-?\d+)\.0+")  # 27.0
 _SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 
@@ -45,7 +47,7 @@ def gold_answer(value: Any) -> str | None:
     text = answer_text(value)
     if text is None or text in _SPREADSHEET_ERRORS:
         return None
-    if not isinstance(value, str) or text.isalnum() or _holds_calls(text):
+    if not isinstance(value, str) or (text.isascii() and text.isalnum()) or _holds_calls(text):
         return text
     return _bare(_final_answer(text).strip()) or None
 
@@ -80,6 +82,10 @@ def _box_content(text: str, start: int) -> str:
 
 
 def _bare(answer: str) -> str:
+    if not any(char.isalpha() for char in answer):
+        answer = answer.translate(_TYPOGRAPHY)
+    if _EXPONENT.fullmatch(answer):
+        return answer_text(Decimal(answer)) or answer
     if answer.startswith("$") and answer.endswith("$") and "$" not in (inner := answer.strip("$").strip()):
         answer = inner or answer
     if with_unit := _WITH_UNIT.fullmatch(answer):

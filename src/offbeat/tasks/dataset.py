@@ -45,7 +45,7 @@ def build_dataset(train: list[Problem], data: Data, seed: int) -> Dataset:
 
 
 def _hold_out(problems: Sequence[Problem], share: float, seed: int) -> tuple[list[Problem], list[Problem]]:
-    """Repeats of a prompt move together. The held-out part is shuffled, so `eval.limit` takes a fair sample."""
+    """Repeats of a prompt move together. The held-out part is shuffled, for the sake of `eval.limit`."""
     repeats = defaultdict(list)
     for at, problem in enumerate(problems):
         repeats[prompt_identity(problem.prompt)].append(at)

@@ -64,7 +64,14 @@ def answer_column(columns: Columns, data: Data, prompt: PromptLayout, lenient: b
             columns.require_agreement(column, gold_answer, "data.answer_key")
             return column
     rest = [name for name in columns.names if (name,) not in used and column_name(name) not in _IDS]
-    return Column(((rest[0],),)) if prompt.is_text_to_label and len(rest) == 1 else Column()
+    if not prompt.is_text_to_label or len(rest) != 1:
+        return Column()
+    logging.getLogger("offbeat").warning(
+        "%s: the gold answer is taken from %s, the only column left. Set data.answer_key to confirm it.",
+        columns.source,
+        rest[0],
+    )
+    return Column(((rest[0],),))
 
 
 def _named(columns: Columns, name: str | None, key: str, lenient: bool) -> Column:
@@ -95,6 +102,8 @@ def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
             if names == _QUESTIONS:
                 return _question(columns, column)
             return _instruction(column, columns.find("input")) if "instruction" in names else _single(column)
+    if empty := columns.find(*(name for names in _PROMPTS for name in names)):
+        raise InputError(f"The column {empty.paths[0][0]} of {columns.source} is empty. Fill in the prompts.")
     raise InputError(
         f"Cannot tell which column of {columns.source} is the prompt. Its columns are {columns}. "
         "Name one with data.prompt_key, or combine several with data.template."
@@ -118,8 +127,8 @@ def _question(columns: Columns, question: Column) -> PromptLayout:
     if columns.is_filled(choices := columns.find("choices", "options")):
         asked, offered = question.paths[0][0], choices.paths[0][0]
         raise InputError(
-            f"{columns.source} has {offered} beside {asked}, and the model would not see them. Show them with "
-            f'data.template="{{{asked}}} {{{offered}}}", or leave them out with data.prompt_key={asked}.'
+            f"{columns.source} has {offered} beside {asked}, and the model would not see them. Show them "
+            f'with data.template="{{{asked}}} {{{offered}}}", or leave them out with data.prompt_key={asked}.'
         )
     body = columns.find("body", "context", "passage")
     if not columns.is_filled(body):

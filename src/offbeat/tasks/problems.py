@@ -1,7 +1,5 @@
 """Rows become problems."""
 
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +13,7 @@ from offbeat.tasks.layout import PromptLayout, answer_column, prompt_layout
 from offbeat.tasks.messages import as_messages, as_prompt, decoded, is_empty, with_system
 from offbeat.tasks.rows import Row
 from offbeat.tasks.sources import read_rows
-
-_FROM_SPREADSHEET = re.compile(r"\.(csv|tsv|xlsx)\b", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?[\d.,/]+")
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+(\.\d{3})*,\d+")
+from offbeat.tasks.spreadsheets import refuse_spreadsheet_damage
 
 
 def load_problems(source: Source, data: Data, role: str) -> list[Problem]:
@@ -32,8 +27,7 @@ def load_problems(source: Source, data: Data, role: str) -> list[Problem]:
     system = Column() if data.template else columns.find("system", "system_prompt")
     tools = columns.find("tools", "function", "functions")
     problems = [_problem(row, origin, layout, answer, system, tools) for origin, row in rows]
-    if _FROM_SPREADSHEET.search(problems[0].origin):
-        _refuse_decimal_commas(problems)
+    refuse_spreadsheet_damage(problems)
     return problems
 
 
@@ -79,16 +73,3 @@ def tool_schemas(cell: Any, origin: str) -> list[dict[str, Any]] | None:
         if not (isinstance(schema, dict) and isinstance(schema.get("name"), str)):
             raise InputError(f"{origin} has a tool with no name: {shown(schema)}. Give it a `name`.")
     return schemas
-
-
-def _refuse_decimal_commas(problems: Sequence[Problem]) -> None:
-    """In a sheet of plain numbers, 2,5 is probably 2.5, but the math reward would expect a 2 and a 5."""
-    golds = [(problem.origin, problem.answer) for problem in problems if problem.answer]
-    if all(_NUMBER.fullmatch(gold) for _, gold in golds):
-        for origin, gold in golds:
-            if _DECIMAL_COMMA.fullmatch(gold):
-                number = gold.replace(".", "").replace(",", ".")
-                raise InputError(
-                    f"{origin}: the answer {gold} could be one number or two. "
-                    f"Write {number} for one, or {gold.replace(',', ', ')} with a space for two."
-                )

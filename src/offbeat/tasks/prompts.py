@@ -34,7 +34,7 @@ def encode_prompt(problem: Problem, tokenizer: Any, data: Data) -> list[int]:
 def encode_prompts(
     problems: Sequence[Problem], tokenizer: Any, data: Data, max_prompt_tokens: int | None, what: str
 ) -> list[Prompt]:
-    """Prompts over the limit are left out and reported. A cut one would be another problem with the same gold."""
+    """Prompts over the limit are left out and reported: a cut one is another problem with the same gold."""
     renderer = _Renderer(tokenizer, data)
     kept, too_long = [], []
     for start in range(0, len(problems), _BATCH):
@@ -47,8 +47,8 @@ def encode_prompts(
     if too_long:
         origin, length = too_long[0]
         cause = (
-            f"longer than the {max_prompt_tokens:,} tokens that the model has room for (first: {origin}, with "
-            f"{length:,}). Shorten them, lower rollout.max_tokens, or use a model with a longer context."
+            f"longer than the {max_prompt_tokens:,} tokens that the model has room for (first: {origin}, "
+            f"with {length:,}). Shorten them, lower rollout.max_tokens, or use a model with a longer context."
         )
         if not kept:
             raise InputError(f"{what}: every prompt is {cause}")
@@ -150,7 +150,7 @@ def _without_system_role(messages: list[Message]) -> list[Message]:
 
 
 def _as_dialogue(messages: list[Message]) -> str:
-    """Messages for a base model. No space follows the last colon, since a word's token starts with its own."""
+    """Messages for a base model. No space follows the last colon, since a word's token brings its own."""
     turns = [
         message["content"]
         if message["role"] == "system"

@@ -51,7 +51,7 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
         group = groups.setdefault(key, RecordedGroup(problem, prompt_ids, []))
         if (group.problem.prompt, group.prompt_ids) != (problem.prompt, prompt_ids):
             raise InputError(
-                f"{origin} is in the same group as {group.problem.origin}, but its prompt or prompt_ids differ. "
+                f"{origin} is in the group of {group.problem.origin}, but its prompt or prompt_ids differ. "
                 "If files were joined, give each its own step numbers."
             )
         group.completions.append(_completion(row, origin))
@@ -67,7 +67,7 @@ def _standard(raw: Row, origin: str) -> Row:
     version = answer_text(row.get("format_version"))
     if version not in (None, str(FORMAT_VERSION)):
         raise InputError(
-            f"{origin} has format_version {version}, but this offbeat reads {FORMAT_VERSION}. Upgrade offbeat."
+            f"{origin} has format_version {version}, but only {FORMAT_VERSION} is read here. Upgrade offbeat."
         )
     needed = (*_REQUIRED, "step", "group") if version else _REQUIRED
     if missing := [name for name in needed if name not in row]:
@@ -89,8 +89,9 @@ def _problem(row: Row, origin: str) -> Problem:
 
 
 def _completion(row: Row, origin: str) -> RecordedCompletion:
-    reply = as_prompt(row["completion"], origin)
-    if row["completion"] is None or (isinstance(reply, list) and not _is_one_reply(reply)):
+    cell = row["completion"]
+    reply = cell if isinstance(cell, str) else as_prompt(cell, origin)
+    if cell is None or (isinstance(reply, list) and not _is_one_reply(reply)):
         raise _wrong(row, "completion", origin, "text, or one assistant message of text")
     token_ids, logprobs = _ids(row, "token_ids", origin), _logprobs(row, origin)
     if logprobs is not None and len(logprobs) != len(token_ids or ()):
