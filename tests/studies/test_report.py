@@ -74,6 +74,13 @@ def test_any_difference_but_the_seed_keeps_runs_apart(make_run, tmp_path, first,
     assert [pool.label for pool in study_of(tmp_path).pools] == labels
 
 
+def test_runs_on_a_file_that_changed_are_not_pooled(make_run, tmp_path):
+    for seed, content in enumerate(["old", "old", "new"]):
+        record = {"format_version": 1, "status": "finished", "data_hash": content}
+        make_run(str(seed), seed=seed, files={"run.json": [record]})
+    assert places(study_of(tmp_path)) == [("", "data.content=old", 2), ("", "data.content=new", 1)]
+
+
 def test_a_repeat_is_not_another_seed(make_run, tmp_path, caplog):
     make_run("a")
     make_run("b")

@@ -84,7 +84,7 @@ def _phrase(config: Flat, key: str) -> str | None:
     if key == "schedule.offline":
         return "offline"
     if key == "reward":
-        return "reward=" + "+".join(PurePath(reward["fn"]).name for reward in value)
+        return "reward=" + "+".join(PurePath(reward["fn"]).name for reward in config[key])
     shown = PurePath(value).name if section == "data" and isinstance(value, str) else text_of(value)
     short = name if section in ("algorithm", "schedule", "optim", "rollout") else key
     return f"{short}={shown if len(shown) <= 40 else shown[:39] + '…'}"

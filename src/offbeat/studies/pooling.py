@@ -13,7 +13,7 @@ from offbeat.config import Config, to_plain
 from offbeat.config.fields import suggest, walk
 from offbeat.errors import InputError
 from offbeat.runs import Run
-from offbeat.runs.run import is_run
+from offbeat.runs.run import is_run, read_record
 from offbeat.studies.labels import Flat, describe, differing, flatten, read_manifest, spell_out, under
 from offbeat.studies.options import Options
 
@@ -27,12 +27,14 @@ class Trial:
     path: Path
     config: Config
     status: str
+    data_hash: str | None
     metrics: list[dict[str, Any]]
     evals: list[dict[str, Any]]
 
     @classmethod
     def read(cls, run: Run) -> "Trial":
-        return cls(run.path, run.config, run.status, run.metrics, run.evals)
+        data_hash = read_record(run.path).get("data_hash")
+        return cls(run.path, run.config, run.status, data_hash, run.metrics, run.evals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +73,7 @@ def _runs_in(folder: Path) -> list[Path]:
 
 def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
     by_identity: dict[str, tuple[Flat, list[Trial]]] = {}
-    for trial in trials:
-        config = _identity(trial)
+    for trial, config in zip(trials, _identities(trials), strict=True):
         _, seeds = by_identity.setdefault(json.dumps(config, sort_keys=True, default=str), (config, []))
         if twin := next((other for other in seeds if other.config.seed == trial.config.seed), None):
             # Counting a repeat as another seed would shrink every interval.
@@ -92,6 +93,17 @@ def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
 
 def _given_labels(folder: Path) -> dict[str, str]:
     return read_manifest(folder.parent).get(folder.name, {})
+
+
+def _identities(trials: Sequence[Trial]) -> list[Flat]:
+    """Equal configs still differ if a data file changed between runs. A holdout's hash follows the seed."""
+    known = [(_identity(trial), None if trial.config.data.holdout else trial.data_hash) for trial in trials]
+    return [
+        config | {"data.content": str(content)[:8]}
+        if any(other == config and its_content != content for other, its_content in known)
+        else config
+        for config, content in known
+    ]
 
 
 def _identity(trial: Trial) -> Flat:
