@@ -45,6 +45,8 @@ class Journal:
         self.history = run.metrics
         self.last_evaluated = max((row["version"] for row in run.evals), default=None)
         self.trackers = Trackers(config, run.path, self.version)
+        if self.last_evaluated == self.version:  # a tracker forgets everything from this step on
+            self.trackers.log(self.version, run.evals[-1])
         self.warned: set[str] = set()
 
     def record_step(self, batch: Batch, metrics: dict[str, Any]) -> None:

@@ -7,35 +7,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offbeat.models.hardware import has_onednn
+from offbeat.models.hardware import has_avx512, has_onednn
 
 _SMALL = 2**16  # below this many weights, the call costs more than the product
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-class _OneDnnLinear(torch.autograd.Function):
-    """Also adds each weight gradient in place, where autograd would allocate it first and then add it."""
+def linear_backward(gradient: Tensor, inputs: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Gradients for the inputs and the weight. The second is added in place where it can be, and is then None."""
+    for_weight = None
+    if inputs is not None and weight.requires_grad:
+        rows, inputs = gradient.flatten(0, -2), inputs.flatten(0, -2)
+        if weight.grad is None:
+            for_weight = rows.T @ inputs
+        else:
+            weight.grad.addmm_(rows.T, inputs)
+    return gradient @ weight, for_weight
 
+
+class _CpuLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(inputs if weight.requires_grad else None)
-        return _onednn(inputs, weight, bias)
+        # On AVX2, torch's own kernel is the faster one once there are enough rows to pay for its packing.
+        few_rows = inputs.numel() < 256 * inputs.shape[-1]
+        use_onednn = has_onednn(inputs.dtype) and (few_rows or has_avx512())
+        return (_onednn if use_onednn else nn.functional.linear)(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        (inputs,), weight = ctx.saved_tensors, ctx.weight
-        rows = gradient.flatten(0, -2)
-        for_weight = None
-        if inputs is not None and weight.grad is not None:
-            weight.grad.addmm_(rows.T, inputs.flatten(0, -2))
-        elif inputs is not None:
-            for_weight = rows.T @ inputs.flatten(0, -2)
-        for_inputs = gradient @ weight if ctx.needs_input_grad[0] else None
-        return for_inputs, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        for_bias = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
+        return *linear_backward(gradient, ctx.saved_tensors[0], ctx.weight), for_bias
 
 
 class TunedLinear(nn.Linear):
@@ -46,8 +52,8 @@ class TunedLinear(nn.Linear):
             weight, bias = self.packed
             kernel = _onednn if weight.is_mkldnn else nn.functional.linear
             return kernel(input.to(weight.dtype), weight, bias)
-        if input.is_cpu and not torch.is_autocast_enabled("cpu") and has_onednn(input.dtype):
-            return _OneDnnLinear.apply(input, self.weight, self.bias)
+        if input.is_cpu and not torch.is_autocast_enabled("cpu"):
+            return _CpuLinear.apply(input, self.weight, self.bias)
         return super().forward(input)
 
     def pack(self, dtype: torch.dtype) -> None:

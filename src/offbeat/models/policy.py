@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from offbeat.config import Config
 from offbeat.models import attention, loading
 from offbeat.models.hardware import choose_device, choose_dtype, keep_freed_memory
+from offbeat.models.lean import make_lean
 from offbeat.models.linear import packed_weights, tune_linears
 from offbeat.models.packing import Row, pack
 from offbeat.models.row_attention import RowPlan, VarlenPlan
@@ -59,6 +60,8 @@ class Policy:
             log.warning("Taking the plain path, which is slower, because %s.", reason)
             return False
         tune_linears(self.model)
+        if self.dtype == torch.float32:
+            make_lean(self.model)
         return True
 
     def _autocast(self) -> torch.autocast:

@@ -5,7 +5,7 @@ reward: math
 algorithm: {name: rec-oneside-nois, eps_low: 0.6, eps_high: 2.0}
 schedule: {sync_interval: 4}
 rollout: {prompts: 4, group_size: 8, max_tokens: 14}
-optim: {lr: 2.0e-5}
+optim: {lr: 1.0e-5}
 eval: {every: 0}
 checkpoint: {every: 0}
-steps: 28
+steps: 12

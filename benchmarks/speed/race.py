@@ -1,0 +1,41 @@
+"""The race to the quickstart's accuracy. One judge scores both sides, and its time counts for neither."""
+
+from collections.abc import Mapping
+
+import torch
+
+from benchmarks.speed.case import Case
+from offbeat.assembly import make_solver
+from offbeat.cli.demo import QUICKSTART
+from offbeat.config import load_config
+from offbeat.evaluation import evaluate_sets
+from offbeat.inputs import read_inputs
+from offbeat.models import load_policy
+from offbeat.progress import Progress
+from offbeat.rewards import Scorer
+from offbeat.stopping import Stop
+
+EVERY = 4  # steps
+
+
+class Judge:
+    def __init__(self, case: Case) -> None:
+        self.case, self.config = case, load_config(QUICKSTART)
+        scorer = Scorer(self.config.reward)
+        self.inputs = read_inputs(self.config, scorer, for_training=False)
+        self.policy = load_policy(self.config, self.inputs.tokenizer)
+        self.solver = make_solver(self.policy, self.config, scorer, Progress(), Stop())
+        self.accuracies: list[float] = []
+        self.reached = False
+
+    @torch.no_grad()
+    def is_over(self, steps: int, seconds: float, weights: Mapping[str, torch.Tensor]) -> bool:
+        if seconds > (self.case.give_up_after or seconds):
+            return True
+        if steps % EVERY == 0:
+            for name, parameter in self.policy.parameters.items():
+                parameter.copy_(weights[name])
+            metrics = evaluate_sets(self.inputs.eval, self.solver, self.config, steps).metrics
+            self.accuracies.append(metrics["eval/arithmetic/accuracy"])
+            self.reached = self.accuracies[-1] >= (self.case.target_accuracy or 0)
+        return self.reached

@@ -1,0 +1,147 @@
+"""The benchmark's sections. Each runs its cases and prints a table."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.speed.bench import Bench, Result, matmul_peak, per_step, print_table
+from benchmarks.speed.case import Case
+from benchmarks.speed.tricks import TRICKS
+from offbeat.cli.demo import QUICKSTART
+from offbeat.config import load_config
+
+_PARTS = ["Side", "s/step", "Sampling", "Reward", "Learning", "Tokens/step", "Groups with signal", "Peak GiB"]
+_START_UP = 25  # seconds allowed for imports and loading, on top of a trial's time
+_peak = functools.cache(matmul_peak)
+
+
+def _row(name: str, result: Result) -> list[Any]:
+    times = [per_step(result, part) for part in ("seconds", "sampling", "reward", "learning")]
+    share = f"{result['flops'] / result['seconds'] / _peak():.0%}" if "flops" in result else ""
+    return [
+        name,
+        *times,
+        round(per_step(result, "tokens")),
+        f"{result['signal']:.0%}",
+        f"{result['peak_gib']:.2f}",
+        share,
+    ]
+
+
+def _print_sides(title: str, results: dict[str, Result]) -> None:
+    rows = [_row(name, result) for name, result in results.items()]
+    print_table(title, [*_PARTS, f"Of matmul peak ({_peak() / 1e9:.0f} GFLOP/s)"], rows)
+
+
+def _trials(bench: Bench, base: Case) -> tuple[dict[str, Any], list[list[Any]]]:
+    """TRL's fastest settings, found one at a time on a smaller step, and every trial's figures."""
+    small = base.but(side="trl", prompts=2, max_tokens=48)
+    batching = {"num_blocks": 32, "max_batch_tokens": 1024}  # its default takes half of the memory
+    changes: list[dict[str, Any]] = [
+        *({"per_device_train_batch_size": size} for size in (4, 2, 8, 16)),
+        {"gradient_checkpointing": True},
+        {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": batching},
+        {"bf16": True},
+        {"bf16": True, "weights": "bfloat16"},
+    ]
+    best: dict[str, Any] = {}
+    fastest, rows = None, []
+    for change in changes:
+        result = bench.run(small.but(options=best | change), timeout=fastest and 1.3 * fastest + _START_UP)
+        rows.append([change, result.get("failed") or result["seconds"]])
+        if "failed" not in result and (fastest is None or result["seconds"] < fastest):
+            best, fastest = best | change, result["seconds"]
+    return best, rows
+
+
+def tuning(bench: Bench, base: Case) -> None:
+    best, rows = _trials(bench, base)
+    print_table("TRL's settings, on 2 × 8 × 48 tokens", ["Change", "Seconds"], rows)
+    print(f"\nTRL runs with {best}.")
+
+
+def _versus(title: str, **workload: Any) -> Callable[[Bench, Case], None]:
+    def section(bench: Bench, base: Case) -> None:
+        case, options = base.but(**workload), _trials(bench, base)[0]
+        if case.full_length:  # the same tokens per pass, or it would not fit in memory
+            options |= {"per_device_train_batch_size": 1}
+        theirs, ours = bench.must_run(case.but(side="trl", options=options)), bench.must_run(case)
+        _print_sides(title, {"TRL": theirs, "offbeat": ours})
+        speed, memory = per_step(theirs) / per_step(ours), ours["peak_gib"] / theirs["peak_gib"]
+        print(f"\n{speed:.2f} times TRL's speed, in {memory:.0%} of its memory.")
+
+    return section
+
+
+def quick(bench: Bench, base: Case) -> None:
+    _print_sides("Our side alone", {"offbeat": Bench(None).must_run(base)})
+
+
+def race(bench: Bench, base: Case) -> None:
+    quickstart = load_config(QUICKSTART)
+    whole = bench.must_run(base.but(target_accuracy=2.0, steps=quickstart.steps, lr=quickstart.optim.lr))
+    target, rows, best = whole["accuracies"][-1], [], {}
+    for side, options in (("ours", {}), ("trl", _trials(bench, base)[0])):
+        for lr in (1e-5, 2e-5, 5e-6):
+            case = base.but(
+                side=side, options=options, target_accuracy=target, steps=2 * quickstart.steps, lr=lr
+            )
+            result = bench.must_run(case.but(give_up_after=best.get(side)))
+            if result["reached"]:
+                best[side] = result["seconds"]
+            accuracies = " ".join(f"{accuracy:.1%}" for accuracy in result["accuracies"])
+            rows.append(
+                [side, str(lr), result["reached"], int(result["steps"]), result["seconds"], accuracies]
+            )
+    header = ["Side", "lr", "Got there", "Steps", "Seconds", "Accuracy every 4 steps"]
+    print_table(f"Seconds to the quickstart's final accuracy, {target:.1%}", header, rows)
+    if len(best) == 2:
+        print(f"\n{best['trl'] / best['ours']:.2f} times TRL's speed.")
+
+
+def growth(bench: Bench, base: Case) -> None:
+    small = base.but(prompts=1, max_tokens=102, full_length=True)
+    cases = {
+        "1 × 8 × 102 tokens": small,
+        "1,024 tokens": small.but(max_tokens=1024),
+        "10 prompts": small.but(prompts=10),
+        "sync_interval 10, 10 steps": small.but(sync_interval=10, steps=10),
+    }
+    first, rows = bench.must_run(small), []
+    for name, case in cases.items():
+        result = bench.must_run(case)
+        ratios = [result[key] / first[key] for key in ("seconds", "flops")]
+        rows.append(
+            [name, result["seconds"], *ratios, f"{result['peak_gib']:.2f}", f"{result['budget_gib']:.2f}"]
+        )
+    print_table("Growth", ["Workload", "Seconds", "Time ×", "Arithmetic ×", "Peak GiB", "Budget GiB"], rows)
+
+
+def tricks(bench: Bench, base: Case) -> None:
+    rows = []
+    for name in [None, *TRICKS, "the tuned path"]:
+        case = base.but(reward="math") if name == "skipping groups without signal" else base
+        off = (
+            case.but(options={"speed.path": "plain"}) if name == "the tuned path" else case.but(without=name)
+        )
+        result, usual = bench.must_run(off), bench.must_run(case)
+        slowdown = f"{result['seconds'] / usual['seconds']:.2f}"
+        rows.append(
+            [name or "nothing", result["sampling"], result["learning"], slowdown, f"{result['peak_gib']:.2f}"]
+        )
+    print_table(
+        "One step without each trick", ["Without", "Sampling", "Learning", "Time ×", "Peak GiB"], rows
+    )
+
+
+SECTIONS: dict[str, Callable[[Bench, Case], None]] = {
+    "tuning": tuning,
+    "signal": _versus("Every group has signal, on-policy", steps=2),
+    "stale": _versus("Every group has signal, sync_interval 4", steps=4, sync_interval=4),
+    "math": _versus("The math reward, on-policy", steps=8, reward="math"),
+    "race": race,
+    "long": _versus("1 × 8 completions of 1,024 tokens", prompts=1, max_tokens=1024, full_length=True),
+    "growth": growth,
+    "tricks": tricks,
+    "quick": quick,
+}

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from offbeat.models.attention import Layer
+from offbeat.models.packing import pack, split
+from offbeat.models.row_attention import RowPlan, VarlenPlan
+
+SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
+
+
+@given(SEQUENCES)
+def test_each_distinct_prefix_is_in_the_row_once(sequences):
+    row = pack(sequences)
+    assert len(row.ids) == len({tuple(s[:n]) for s in sequences for n in range(1, len(s) + 1)})
+    for sequence, path in zip(sequences, row.paths, strict=True):
+        assert row.ids[path.places].tolist() == sequence
+        assert row.positions[path.places].tolist() == list(range(len(sequence)))
+
+
+@given(SEQUENCES, st.integers(1, 30))
+def test_rows_hold_every_sequence_within_the_budget(sequences, budget):
+    rows = split(sequences, budget)
+    assert sorted(index for row in rows for index in row) == list(range(len(sequences)))
+    assert all(len(row) == 1 or len(pack([sequences[i] for i in row]).ids) <= budget for row in rows)
+
+
+def plain_attention(layer, query, key, value):
+    """The last queries of one sequence, against all its keys."""
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    scores = layer.capped(torch.einsum("qhd,khd->hqk", query, key) * layer.scaling)
+    behind = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
+    scores = scores.masked_fill((behind < 0) | (behind >= (layer.window or len(key))), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+
+
+def assert_attends_plainly(plan_type, sequences, layer):
+    row, draws = pack(sequences), torch.Generator().manual_seed(0)
+    parts = [torch.randn(len(row.ids), heads, 4, generator=draws) for heads in (4, 2, 2)]
+    found = plan_type(row, torch.device("cpu")).attend(layer, *parts)
+    for path in row.paths:
+        expected = plain_attention(layer, *(part[path.places] for part in parts))
+        torch.testing.assert_close(found[path.places], expected)
+
+
+@given(SEQUENCES, st.sampled_from([None, 1, 3]), st.sampled_from([None, 0.5]))
+def test_row_attention_is_attention_on_each_sequence_alone(sequences, window, softcap):
+    assert_attends_plainly(RowPlan, sequences, Layer(0, 0.4, window, softcap))
+
+
+def test_very_unequal_lengths():
+    prompt = [7] * 30
+    assert_attends_plainly(
+        RowPlan, [prompt + [n] * n for n in (1, 2, 10, 50, 200, 210)], Layer(0, 0.4, None, None)
+    )
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_varlen_layout_with_a_stand_in_for_its_cuda_kernel(monkeypatch, window):
+    def kernel(query, key, value, query_starts, key_starts, longest_query, longest_key, scale, window_size):
+        assert (longest_query, longest_key) == (query_starts.diff().max(), key_starts.diff().max())
+        layer = Layer(0, scale, window_size[0] + 1 or None, None)
+        sides = zip((query, key, value), (query_starts, key_starts, key_starts), strict=True)
+        pieces = [part.split(starts.diff().tolist()) for part, starts in sides]
+        return torch.cat([plain_attention(layer, *one) for one in zip(*pieces, strict=True)])
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    sequences = [[5, 6, 7, 8, 9], [1, 2], [5, 6, 3, 3], [5, 6], [1, 2]]
+    assert_attends_plainly(VarlenPlan, sequences, Layer(0, 0.4, window, None))
