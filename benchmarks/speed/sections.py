@@ -73,6 +73,20 @@ def _versus(title: str, **workload: Any) -> Callable[[Bench, Case], None]:
     return section
 
 
+def memory(bench: Bench, base: Case) -> None:
+    """TRL's memory follows its micro-batch, and its speed hardly does, so its default size is shown too."""
+    case = base.but(steps=2)
+    best = _trials(bench, base)[0]
+    results = {
+        "TRL, fastest settings": bench.must_run(case.but(side="trl", options=best)),
+        "TRL, its default 8 sequences a pass": bench.must_run(
+            case.but(side="trl", options=best | {"per_device_train_batch_size": 8})
+        ),
+        "offbeat": bench.must_run(case),
+    }
+    _print_sides("Memory on the first workload", results)
+
+
 def quick(bench: Bench, base: Case) -> None:
     _print_sides("Our side alone", {"offbeat": Bench(None).must_run(base)})
 
@@ -143,5 +157,6 @@ SECTIONS: dict[str, Callable[[Bench, Case], None]] = {
     "long": _versus("1 × 8 completions of 1,024 tokens", prompts=1, max_tokens=1024, full_length=True),
     "growth": growth,
     "tricks": tricks,
+    "memory": memory,
     "quick": quick,
 }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from offbeat import inference, launch
-from offbeat.config import Config, load_config
+from offbeat.config import Config, load_config, merge
 from offbeat.progress import Progress
 from offbeat.runs import Run
 from offbeat.studies.report import write_run_report
@@ -16,21 +16,32 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = N
 
     >>> run = train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data={"train": "arithmetic"}, steps=2)
     """
-    run = launch.start(load_config(config, settings))
-    write_run_report(run)
-    return run
+    loaded = load_config(config, settings)
+    return _finished(launch.start(loaded), loaded)
 
 
 def resume(run: Run | str | os.PathLike[str], **settings: Any) -> Run:
-    """Carry on from a run's last good checkpoint. `steps=N` extends it. Pass Python rewards again."""
-    run = launch.resume(run.path if isinstance(run, Run) else run, settings)
-    write_run_report(run)
-    return run
+    """Carry on from a run's last good checkpoint. `steps=N` extends it. A path needs Python rewards again."""
+    run = run if isinstance(run, Run) else Run(run)
+    settings = merge(run._functions, settings)
+    return _finished(launch.resume(run.path, settings), load_config(run.config, settings))
 
 
 def evaluate(model_or_run: Run | str | os.PathLike[str], **settings: Any) -> dict[str, float]:
     """The `eval/<set>/…` metrics of a hub model, a model folder or a run. Answers are saved under `output`."""
+    if isinstance(model_or_run, Run):
+        settings = merge(model_or_run._functions, settings)
     progress = Progress()
     metrics, folder = inference.evaluate(model_or_run, settings, progress)
     progress.say(f"The answers are in {folder}")
     return metrics
+
+
+def _finished(run: Run, config: Config) -> Run:
+    run._functions = {
+        f"algorithm.{key}": value for key, value in vars(config.algorithm).items() if callable(value)
+    }
+    if any(callable(reward.fn) for reward in config.reward):
+        run._functions["reward"] = config.reward
+    write_run_report(run)
+    return run

@@ -78,6 +78,7 @@ def sample(config: Config, file: Path, progress: Progress) -> None:
         raise InputError(f"{file} exists already. Choose another name.")
     if config.data.train is None:
         raise InputError("Nothing to sample from. Add data.train=FILE.")
+    config = load_config(config, {"data.rollouts": None})
     with Scorer(config.reward, config.correct_at, config.steps) as scorer:
         inputs = read_inputs(config, scorer)
         from offbeat.assembly import make_solver

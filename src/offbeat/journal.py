@@ -16,7 +16,7 @@ from offbeat.records import Batch
 from offbeat.runs import Run
 from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove, replacing
-from offbeat.runs.health import diagnose
+from offbeat.runs.health import accuracy_collapse, diagnose
 from offbeat.runs.queue import BatchQueue
 from offbeat.runs.trackers import Trackers
 from offbeat.runs.writer import RunWriter
@@ -42,12 +42,15 @@ class Journal:
         self.writer.rewind(self.version)
         waiting = None if saved is None else self.checkpoints.path(saved) / "queue"
         self.queue = BatchQueue(run.path / "queue", self.version, waiting)
-        self.history = run.metrics
-        self.last_evaluated = max((row["version"] for row in run.evals), default=None)
+        self.history, self.evals = run.metrics, run.evals
         self.trackers = Trackers(config, run.path, self.version)
         if self.last_evaluated == self.version:  # a tracker forgets everything from this step on
-            self.trackers.log(self.version, run.evals[-1])
+            self.trackers.log(self.version, self.evals[-1])
         self.warned: set[str] = set()
+
+    @property
+    def last_evaluated(self) -> int | None:
+        return self.evals[-1]["version"] if self.evals else None
 
     def record_step(self, batch: Batch, metrics: dict[str, Any]) -> None:
         self.writer.record_step(batch, metrics)
@@ -62,9 +65,11 @@ class Journal:
 
     def record_eval(self, evaluation: Evaluation) -> None:
         self.writer.record_eval(self.version, evaluation.metrics, evaluation.answers)
-        self.last_evaluated = self.version
+        self.evals.append({"version": self.version} | evaluation.metrics)
         self.trackers.log(self.version, evaluation.metrics)
         self.progress.evaluation(self.version, evaluation.metrics)
+        if fall := accuracy_collapse(self.evals):
+            self._warn_once(fall.kind, fall.message)
 
     def _warn(self, metrics: dict[str, Any]) -> None:
         if metrics["skipped"]:
@@ -76,9 +81,12 @@ class Journal:
                 )
             log.warning("Step %d: %s is not finite, so the update was skipped.", metrics["step"], cause)
         for kind, warning in diagnose(self.history, self.config).items():
-            if kind not in self.warned:
-                self.warned.add(kind)
-                log.warning(warning)
+            self._warn_once(kind, warning)
+
+    def _warn_once(self, kind: str, warning: str) -> None:
+        if kind not in self.warned:
+            self.warned.add(kind)
+            log.warning(warning)
 
     def _checkpoint(self) -> None:
         if self.saved != self.version:

@@ -3,11 +3,11 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from offbeat.config import Config, load_config
+from offbeat.config import Config, flatten, load_config
 from offbeat.errors import InputError
 from offbeat.inputs import read_inputs
 from offbeat.progress import Progress
@@ -94,13 +94,8 @@ def resume(
     return run
 
 
-def _flat(plain: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in plain.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
 def _refuse_changes(before: Config, after: Config) -> None:
-    old, new = dict(_flat(stored_form(before))), dict(_flat(stored_form(after)))
+    old, new = flatten(stored_form(before)), flatten(stored_form(after))
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE):
             raise InputError(f"A resume cannot change {key}. It may change: {', '.join(_MAY_CHANGE)}.")

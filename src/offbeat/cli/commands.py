@@ -97,7 +97,7 @@ def grade(
     config = load_config(None, *parse_overrides([f"reward={reward}"]))
     from offbeat.records import Attempt, Problem
     from offbeat.rewards import Scorer
-    from offbeat.tasks import answer_text, read_rows
+    from offbeat.tasks import answer_text, gold_answer, read_rows
 
     attempts = []
     for origin, row in read_rows(file, "eval"):
@@ -107,7 +107,10 @@ def grade(
                 f"{origin} has no {min(missing)}. Each row needs response and gold; it has {list(row)}."
             )
         response = cells["response"] if isinstance(cells["response"], str) else answer_text(cells["response"])
-        problem = Problem(cells.get("prompt") or "", answer_text(cells["gold"]), row, origin)
+        gold = answer_text(cells["gold"])
+        if gold and ("####" in gold or "\\boxed" in gold):  # a worked solution
+            gold = gold_answer(gold)
+        problem = Problem(cells.get("prompt") or "", gold, row, origin)
         attempts.append(Attempt(problem, response or ""))
     with Scorer(config.reward) as scorer:
         for score in scorer.score(attempts)[0]:

@@ -129,3 +129,13 @@ def to_plain(value: Any, keep_functions: bool = False) -> Any:
     if callable(value) and not keep_functions:
         return FROM_PYTHON + getattr(value, "__name__", type(value).__name__)
     return value
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"optim": {"lr": 0.1}}` gives `{"optim.lr": 0.1}`."""
+    flat: dict[str, Any] = {}
+    for name, value in mapping.items():
+        flat |= (
+            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+        )
+    return flat

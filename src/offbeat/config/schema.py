@@ -83,7 +83,9 @@ class Data(Section):
     eval: dict[str, Source] = setting(
         dict, "One source, a list of them, or `{name: source}`.", parse=_parse_eval_sets
     )
-    rollouts: str | None = setting(None, "Train offline on this rollout file instead of sampling.")
+    rollouts: str | None = setting(
+        None, "Train offline on this rollout file instead of sampling from `train`."
+    )
     holdout: float = setting(
         0.0, "Share of `train` set aside as the eval set `holdout`.", at_least=0, below=1
     )
@@ -92,10 +94,6 @@ class Data(Section):
     answer_key: str | None = setting(None, "The gold answer's column; dots go inside. Detected when null.")
     system_prompt: str | None = setting(None, "A system message for rows that have none.")
     chat_template_kwargs: dict[str, Any] = setting(dict, "For the chat template, such as `enable_thinking`.")
-
-    def validate(self) -> None:
-        if self.train is not None and self.rollouts is not None:
-            raise InputError("data.train and data.rollouts are both set. Keep one: add data.train=null.")
 
 
 @dataclass(frozen=True)

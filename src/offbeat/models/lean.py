@@ -14,10 +14,15 @@ from torch.nn.functional import silu
 from offbeat.models.linear import TunedLinear, linear_backward
 
 
+def _inverse_rms(inputs: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+    return length.square_().div_(inputs.shape[-1]).add_(eps).rsqrt_()
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = inputs.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+        scale = _inverse_rms(inputs, eps)
         ctx.save_for_backward(inputs, weight, scale)
         return (inputs * scale).mul_(weight)
 
@@ -50,12 +55,16 @@ class _GatedDown(torch.autograd.Function):
 
 
 def _norm(module: Any, inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _inverse_rms(inputs, module.variance_epsilon).mul(inputs).mul_(module.weight)
     return _RmsNorm.apply(inputs, module.weight, module.variance_epsilon)
 
 
 def _mlp(module: Any, inputs: Tensor) -> Tensor:
-    down = module.down_proj
-    return _GatedDown.apply(module.gate_proj(inputs), module.up_proj(inputs), down.weight, down)
+    gate, up, down = module.gate_proj(inputs), module.up_proj(inputs), module.down_proj
+    if not torch.is_grad_enabled():
+        return down(silu(gate).mul_(up))
+    return _GatedDown.apply(gate, up, down.weight, down)
 
 
 def _candidate(module: Any) -> tuple[Callable[[Any, Tensor], Tensor], int] | None:

@@ -1,7 +1,9 @@
 """Linear layers on the kernels that suit the hardware. The weights and their names stay as they were."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from offbeat.models.hardware import has_avx512, has_onednn
 
 _SMALL = 2**16  # below this many weights, the call costs more than the product
+_SIBLINGS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,39 +47,76 @@ class _CpuLinear(torch.autograd.Function):
         return *linear_backward(gradient, ctx.saved_tensors[0], ctx.weight), for_bias
 
 
+class _Packed:
+    """Frozen copies of the layers that read one input, such as q, k and v, as a single product."""
+
+    def __init__(self, layers: list["TunedLinear"], dtype: torch.dtype) -> None:
+        self.layers, self.dtype = layers, dtype
+        self.widths = [layer.out_features for layer in layers]
+        weights = [layer.weight.detach().to(dtype) for layer in layers]
+        self.weight = torch.cat(weights) if len(layers) > 1 else weights[0]
+        self.bias = (
+            None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers]).to(dtype)
+        )
+        self.kernel: Callable[..., Tensor] = nn.functional.linear
+        if self.weight.is_cpu and has_onednn(dtype):
+            self.kernel, self.weight = _onednn, torch.ops.mkldnn._reorder_linear_weight(self.weight, 64)
+        self.waiting: dict[
+            TunedLinear, tuple[Tensor, Tensor]
+        ] = {}  # an input, and the output not yet asked for
+
+    def output(self, layer: "TunedLinear", inputs: Tensor) -> Tensor:
+        seen, output = self.waiting.pop(layer, (None, inputs))
+        if seen is inputs:
+            return output
+        output = self.kernel(
+            inputs if inputs.dtype == self.dtype else inputs.to(self.dtype), self.weight, self.bias
+        )
+        if len(self.layers) == 1:
+            return output
+        parts = output.split_with_sizes(self.widths, -1)
+        self.waiting = {sibling: (inputs, part) for sibling, part in zip(self.layers, parts, strict=True)}
+        return self.waiting.pop(layer)[1]
+
+
 class TunedLinear(nn.Linear):
-    packed: tuple[Tensor, Tensor | None] | None = None  # weight and bias, while the weights are frozen
+    packed: _Packed | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if self.packed is not None:
-            weight, bias = self.packed
-            kernel = _onednn if weight.is_mkldnn else nn.functional.linear
-            return kernel(input.to(weight.dtype), weight, bias)
+            return self.packed.output(self, input)
         if input.is_cpu and not torch.is_autocast_enabled("cpu"):
             return _CpuLinear.apply(input, self.weight, self.bias)
         return super().forward(input)
-
-    def pack(self, dtype: torch.dtype) -> None:
-        weight = self.weight.detach().to(dtype)
-        if weight.is_cpu and has_onednn(dtype):
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
-        self.packed = weight, None if self.bias is None else self.bias.detach().to(dtype)
 
 
 def tune_linears(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _SMALL:
             module.__class__ = TunedLinear
+        elif isinstance(module, nn.Embedding) and module.weight.is_cpu:
+            module.sparse = True  # a pass then adds only its own rows to the dense gradient
+
+
+def _sharing_an_input(model: nn.Module) -> Iterable[list[TunedLinear]]:
+    groups: defaultdict[object, list[TunedLinear]] = defaultdict(list)
+    for path, layer in model.named_modules():
+        if isinstance(layer, TunedLinear):
+            parent, _, name = path.rpartition(".")
+            groups[parent, _SIBLINGS.get(name, name), layer.in_features, layer.bias is None].append(layer)
+    return groups.values()
 
 
 @contextlib.contextmanager
 def packed_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Run on copies of the weights, cast and laid out for the kernel once. No copy outlives the block."""
-    layers = [module for module in model.modules() if isinstance(module, TunedLinear) and not module.packed]
+    groups = _sharing_an_input(model)
     try:
-        for layer in layers:
-            layer.pack(dtype)
+        for layers in groups:
+            packed = _Packed(layers, dtype)
+            for layer in layers:
+                layer.packed = packed
         yield
     finally:
-        for layer in layers:
+        for layer in itertools.chain(*groups):
             layer.packed = None

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -125,6 +126,15 @@ def _seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
         yield
+
+
+def make_saveable(generation: Any) -> None:
+    """transformers opens defaults that contradict each other, such as top_k without do_sample, but won't save them."""
+    try:
+        generation.validate(strict=True)
+    except ValueError as error:
+        for name in re.findall(r"^- `(\w+)`", str(error), re.MULTILINE):
+            setattr(generation, name, None)
 
 
 def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:

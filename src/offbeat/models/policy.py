@@ -90,7 +90,7 @@ class Policy:
             output = self.model.base_model(
                 input_ids=ids[None], position_ids=positions[None], use_cache=False, plan=plan
             )
-        return output.last_hidden_state[0]
+        return output.last_hidden_state.squeeze(0)
 
     def hidden_at(self, row: Row, places: np.ndarray, plan: attention.Plan) -> Tensor:
         ids, positions, wanted = (
@@ -125,7 +125,7 @@ class Policy:
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
         """For sampling: no gradients, and weights packed once."""
-        with torch.no_grad(), packed_weights(self.model, self.dtype), self._autocast():
+        with torch.inference_mode(), packed_weights(self.model, self.dtype), self._autocast():
             yield
 
     @contextlib.contextmanager
@@ -165,6 +165,7 @@ class Policy:
         model = self.model if self.adapters is None else self.adapters
         if merged and self.adapters is not None:
             model = self.adapters.merge_and_unload()
+        loading.make_saveable(self.model.generation_config)
         model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from offbeat.models.attention import Layer
+from offbeat.models.attention import Layer, additive_mask
 from offbeat.models.packing import Path, Row
 
 # What one more kernel call costs, in (query, key) pairs. Padding that wastes less is the better deal.
@@ -28,7 +28,7 @@ class RowPlan:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = [bucket.attend(layer, query, key, value) for bucket in self.buckets]
-        return torch.cat(outputs).index_select(0, self.sources)
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.sources)
 
 
 def _similar(paths: list[Path]) -> list[list[Path]]:
@@ -63,8 +63,7 @@ class _Bucket:
             behind = self.positions[:, None, :, None] - torch.arange(
                 self.keys.shape[1], device=self.keys.device
             )
-            hidden = (behind < 0) if window is None else (behind < 0) | (behind >= window)
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = additive_mask(behind, window, dtype)
         return self._masks[window]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

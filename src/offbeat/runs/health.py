@@ -51,7 +51,7 @@ def review(metrics: Rows, evals: Rows, config: Config) -> list[Finding]:
         for kind, message in diagnose(metrics[:end], config).items():
             first_step = findings[kind].first_step if kind in findings else step
             findings[kind] = Finding(kind, message, first_step, step, holds_at_end=end == len(metrics))
-    if "collapse" not in findings and (fall := _accuracy_collapse(evals)):
+    if "collapse" not in findings and (fall := accuracy_collapse(evals)):
         findings["collapse"] = fall
     return list(findings.values())
 
@@ -74,7 +74,7 @@ def _collapse(metrics: Rows, config: Config) -> str | None:
     return f"Training has collapsed: the mean reward fell from {peak:.3g} to {now:.3g}. {_COLLAPSE_ADVICE}"
 
 
-def _accuracy_collapse(evals: Rows) -> Finding | None:
+def accuracy_collapse(evals: Rows) -> Finding | None:
     """An offline run's reward comes from the starting model, so only evaluation shows its collapse."""
     for key, now in evals[-1].items() if evals else ():
         if key.endswith("/accuracy") and now is not None:

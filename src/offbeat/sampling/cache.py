@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from offbeat.models.attention import Layer, Plan
+from offbeat.models.attention import Layer, Plan, additive_mask
 
 
 @dataclass(frozen=True)
@@ -68,60 +68,52 @@ class DecodePlan:
     CUDA graph can replay it.
     """
 
-    def __init__(
-        self,
-        cache: Cache,
-        used: Extent,
-        written: Tensor,
-        prompt_lengths: Tensor,
-        seats: Tensor,
-        sitters: Tensor,
-    ) -> None:
-        """Per row: tokens cached, its prompt's length, and its seat. `sitters` [slots · seats]: each seat's row."""
-        self.cache, self.used = cache, used
-        self.written, self.prompt_lengths, self.seats, self.sitters = written, prompt_lengths, seats, sitters
-        self.rows = torch.arange(used.rows, device=written.device)
-        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
-
-    def _mask(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if window not in self._masks:
-            written, prompt_lengths = (
-                self.written[:, None, None, None],
-                self.prompt_lengths[:, None, None, None],
-            )
-            in_prompt = torch.arange(self.used.prompt_length, device=written.device)
-            in_own = torch.arange(self.used.length, device=written.device)
-            hidden_prompt, hidden_own = in_prompt >= prompt_lengths, in_own > written
-            if window is not None:
-                hidden_prompt = hidden_prompt | (prompt_lengths + written - in_prompt >= window)
-                hidden_own = hidden_own | (written - in_own >= window)
-            self._masks[window] = _additive(hidden_prompt, dtype), _additive(hidden_own, dtype)
-        return self._masks[window]
-
-    def _by_prompt(self, by_row: Tensor) -> Tensor:
-        """[rows, key heads, queries, x] to [slots, key heads, seats · queries, x]."""
-        seated = by_row.index_select(0, self.sitters).unflatten(0, (self.used.slots, self.used.seats))
-        return seated.transpose(1, 2).flatten(2, 3)
-
-    def _by_row(self, by_prompt: Tensor) -> Tensor:
-        seated = by_prompt.unflatten(2, (self.used.seats, -1)).transpose(1, 2)
-        return seated.flatten(0, 1).index_select(0, self.seats)
+    def __init__(self, cache: Cache, used: Extent, rows: Tensor, sitters: Tensor) -> None:
+        """`rows` is [3, rows]: tokens cached, prompt length and seat. `sitters` gives each seat's row."""
+        self.cache, self.used, self.rows, self.sitters = cache, used, rows, sitters
+        self._indices: dict[tuple[int, int | None], _Indices] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        used, (rows, heads, size) = self.used, key.shape
+        if (heads, layer.window) not in self._indices:
+            self._indices[heads, layer.window] = _Indices(self, heads, layer.window, key.dtype)
+        at = self._indices[heads, layer.window]
         prompts, own = self.cache.layer(layer.index, key)
-        own[0][self.rows, :, self.written] = key
-        own[1][self.rows, :, self.written] = value
-        prompts = prompts[:, : self.used.slots, :, : self.used.prompt_length]
-        own = own[:, : self.used.rows, :, : self.used.length]
+        own.view(2, -1, size).index_copy_(1, at.new, torch.stack([key, value]).view(2, -1, size))
+        prompt_keys, prompt_values = prompts.flatten(1, 2)[:, : used.slots * heads, : used.prompt_length]
+        own_keys, own_values = own.flatten(1, 2)[:, : rows * heads, : used.length]
 
-        query = (query * layer.scaling).unflatten(1, (key.shape[1], -1))  # query heads beside their key head
-        prompt_mask, own_mask = self._mask(layer.window, query.dtype)
-        prompt_scores = layer.capped(self._by_row(self._by_prompt(query) @ prompts[0].mT)) + prompt_mask
-        own_scores = layer.capped(query @ own[0].mT) + own_mask
-        weights = torch.cat([prompt_scores, own_scores], -1).softmax(-1, dtype=torch.float32).to(value.dtype)
-        on_prompt, on_own = weights.split([self.used.prompt_length, self.used.length], -1)
-        return (self._by_row(self._by_prompt(on_prompt) @ prompts[1]) + on_own @ own[1]).flatten(1, 2)
+        query = query.reshape(rows * heads, -1, size)  # the query heads that share a key head, side by side
+        scores = torch.cat([at.by_row(at.by_prompt(query).bmm(prompt_keys.mT)), query.bmm(own_keys.mT)], -1)
+        scores = layer.capped(scores.mul_(layer.scaling)).add_(at.mask)
+        weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
+        on_prompt, on_own = weights.split_with_sizes([used.prompt_length, used.length], -1)
+        from_prompt = at.by_row(at.by_prompt(on_prompt).bmm(prompt_values))
+        return from_prompt.add_(on_own.bmm(own_values)).view(rows, -1, size)
 
 
-def _additive(hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+class _Indices:
+    """What all the layers of a step share. Each (row, key head) pair is one entry of a batched product."""
+
+    def __init__(self, plan: DecodePlan, heads: int, window: int | None, dtype: torch.dtype) -> None:
+        used, device = plan.used, plan.rows.device
+        written, prompt_length, seat = plan.rows.repeat_interleave(heads, 1)
+        entry = torch.arange(used.rows * heads, device=device)
+        self.new = entry * plan.cache.extent.length + written
+        self._slots, self._seats = used.slots * heads, used.seats
+        self._to_rows = (seat // used.seats * heads + entry % heads) * used.seats + seat % used.seats
+        self._to_seats = (plan.sitters.view(used.slots, 1, -1) * heads + entry[:heads, None]).flatten()
+
+        in_prompt, in_own = (torch.arange(size, device=device) for size in (used.prompt_length, used.length))
+        past_the_prompt = in_prompt >= prompt_length[:, None]
+        behind_prompt = ((prompt_length + written)[:, None] - in_prompt).masked_fill(past_the_prompt, -1)
+        behind = torch.cat([behind_prompt, written[:, None] - in_own], -1)
+        self.mask = additive_mask(behind[:, None], window, dtype)
+
+    def by_prompt(self, by_row: Tensor) -> Tensor:
+        """[rows · heads, queries, x] to [slots · heads, seats · queries, x]."""
+        return by_row.index_select(0, self._to_seats).view(self._slots, -1, by_row.shape[-1])
+
+    def by_row(self, by_prompt: Tensor) -> Tensor:
+        seated = by_prompt.view(self._slots * self._seats, -1, by_prompt.shape[-1])
+        return seated.index_select(0, self._to_rows)

@@ -50,9 +50,10 @@ class Runner:
         return torch.from_numpy(rows).to(self.policy.device), torch.from_numpy(sitters).to(self.policy.device)
 
     def forward(self, used: Extent, rows: Tensor, sitters: Tensor) -> Tensor:
-        tokens, written, prompt_lengths, seats = rows
-        plan = DecodePlan(self.cache, used, written, prompt_lengths, seats, sitters)
-        return self.policy.hidden(tokens, prompt_lengths + written, plan)
+        tokens, written, prompt_lengths, _ = rows
+        return self.policy.hidden(
+            tokens, prompt_lengths + written, DecodePlan(self.cache, used, rows[1:], sitters)
+        )
 
 
 def extent_of(table: np.ndarray) -> Extent:

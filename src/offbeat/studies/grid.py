@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from offbeat.config import Config, load_config, merge, read_yaml, to_plain
+from offbeat.config import Config, flatten, load_config, merge, read_yaml, to_plain
 from offbeat.config.fields import convert, shown, suggest
 from offbeat.errors import InputError
-from offbeat.studies.labels import differing, flatten, text_of, under
+from offbeat.studies.labels import differing, text_of, under
 
 log = logging.getLogger("offbeat")
 

@@ -5,22 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from offbeat.config import Algorithm, Mel, Schedule, to_plain
+from offbeat.config import Algorithm, Mel, Schedule, flatten, to_plain
 from offbeat.errors import InputError
 
 Flat = dict[str, Any]  # dotted key to value
 
 MANIFEST = "sweep.json"  # in a sweep's folder: each run's labels, in the order of the grid
-
-
-def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Flat:
-    """`{"optim": {"lr": 0.1}}` gives `{"optim.lr": 0.1}`."""
-    flat: Flat = {}
-    for name, value in mapping.items():
-        flat |= (
-            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
-        )
-    return flat
 
 
 def under(key: str, sections: Iterable[str]) -> bool:

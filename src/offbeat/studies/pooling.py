@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offbeat.config import Config, to_plain
+from offbeat.config import Config, flatten, to_plain
 from offbeat.config.fields import suggest, walk
 from offbeat.errors import InputError
 from offbeat.runs import Run
 from offbeat.runs.run import is_run, read_record
-from offbeat.studies.labels import Flat, describe, differing, flatten, read_manifest, spell_out, under
+from offbeat.studies.labels import Flat, describe, differing, read_manifest, spell_out, under
 from offbeat.studies.options import Options
 
 log = logging.getLogger("offbeat")

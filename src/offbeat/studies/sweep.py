@@ -6,13 +6,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from offbeat.config import load_config, to_plain
+from offbeat.config import flatten, load_config, to_plain
 from offbeat.errors import InputError, RunError
 from offbeat.progress import Progress
 from offbeat.runs import Run
 from offbeat.runs.run import is_run
 from offbeat.studies.grid import Job, Sweep
-from offbeat.studies.labels import differing, flatten, text_of, write_manifest
+from offbeat.studies.labels import differing, text_of, write_manifest
 from offbeat.studies.report import write_report, write_run_report
 
 log = logging.getLogger("offbeat")

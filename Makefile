@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH ?= 2.13.0
+GSM8K ?= hub
+
+.PHONY: demo test bench bench-quick
+
+demo: .venv/.installed
+	$(BIN)/offbeat demo
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+# Finished cases are kept, so an interrupted benchmark carries on. Delete the file to measure afresh.
+bench: .venv/.installed-bench
+	$(BIN)/python -m benchmarks.speed $(GSM8K) $(SECTIONS) --results runs/bench.jsonl
+
+bench-quick: .venv/.installed
+	$(BIN)/python -m benchmarks.speed $(GSM8K) quick
+
+# On Linux the default torch is a CUDA build of several GB, so without a GPU the CPU build goes in first:
+# from wherever pip already looks, or else from PyTorch's own index.
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/pip install -q "torch==$(TORCH)+cpu" 2>/dev/null || \
+		$(BIN)/pip install -q "torch==$(TORCH)" --index-url https://download.pytorch.org/whl/cpu; \
+	fi
+	touch $@
+
+.venv/.installed: pyproject.toml .venv/.torch
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.installed-%: pyproject.toml .venv/.torch
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

@@ -1,0 +1,124 @@
+"""Our gradient beside that of TRL's GRPOTrainer, on one fixed batch: python benchmarks/trl_gradients.py
+
+TRL samples and scores the batch, and both sides then differentiate at weights moved away from the sampler's,
+so that ratios differ from 1 and clipping matters. docs/methods.md explains each convention set below.
+"""
+
+import sys
+import tempfile
+import zlib
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+
+from offbeat.algorithms import Method
+from offbeat.config import load_config
+from offbeat.learning import Learner
+from offbeat.models import Policy
+from offbeat.records import Completion, Group, Problem, Prompt, Sample, Score
+
+GROUP, PROMPTS, MAX_TOKENS, TEMPERATURE, TOLERANCE = 4, 3, 12, 0.8, 1e-5
+TRL_STD = {"std": "sample", "std_eps": 1e-4}
+CASES: dict[str, tuple[dict[str, Any], dict[str, Any], float]] = {  # our fields, TRL's arguments, the move
+    "grpo": (TRL_STD, {"loss_type": "dapo"}, 0.02),
+    "grpo, per completion": (TRL_STD | {"normaliser": "completions"}, {"loss_type": "grpo"}, 0.02),
+    "dr-grpo": ({}, {"loss_type": "dr_grpo", "scale_rewards": "none"}, 0.02),
+    "dapo": (TRL_STD, {"loss_type": "dapo", "epsilon_high": 0.28}, 0.02),
+    "gspo": (
+        TRL_STD,
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+        0.001,
+    ),
+    "cispo": (TRL_STD | {"eps_high": 0.2}, {"loss_type": "cispo", "epsilon_high": 1.2}, 0.02),
+}
+
+
+def tiny_model_and_tokenizer() -> tuple[Any, Any]:
+    from tokenizers import Tokenizer, models
+
+    vocabulary = {token: index for index, token in enumerate(["</s>", *"abcdefghij"])}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="</s>", pad_token="</s>"
+    )
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=11, eos_token_id=0, initializer_range=0.1, **shape)
+    return transformers.LlamaForCausalLM(config), tokenizer
+
+
+def reward_of(ids: list[int]) -> float:
+    return zlib.crc32(bytes(ids)) % 3 / 2
+
+
+def groups_of(batch: dict[str, torch.Tensor]) -> list[Group]:
+    def rows(name: str, mask: str) -> list[list[Any]]:
+        return [row[kept.bool()].tolist() for row, kept in zip(batch[name], batch[mask], strict=True)]
+
+    pairs = zip(
+        rows("completion_ids", "completion_mask"), rows("old_per_token_logps", "completion_mask"), strict=True
+    )
+    completions = [
+        Completion(Sample(ids, old, ids[-1] != 0), "", Score(reward_of(ids))) for ids, old in pairs
+    ]
+    prompts = rows("prompt_ids", "prompt_mask")
+    return [
+        Group(Prompt(Problem(""), prompts[i]), completions[i : i + GROUP])
+        for i in range(0, len(prompts), GROUP)
+    ]
+
+
+def compare(name: str, folder: str) -> tuple[float, int]:
+    fields, arguments, move = CASES[name]
+    model, tokenizer = tiny_model_and_tokenizer()
+    rows = [{"prompt": text} for text in ("abc", "defghij", "a")]
+    trainer = trl.GRPOTrainer(
+        model,
+        reward_funcs=lambda completion_ids, **_: [reward_of(ids) for ids in completion_ids],
+        processing_class=tokenizer,
+        train_dataset=datasets.Dataset.from_list(rows),
+        args=trl.GRPOConfig(
+            folder,
+            per_device_train_batch_size=GROUP * PROMPTS,
+            num_generations=GROUP,
+            num_iterations=2,  # makes TRL keep the old log-probs
+            max_completion_length=MAX_TOKENS,
+            temperature=TEMPERATURE,
+            gradient_checkpointing=False,
+            bf16=False,
+            use_cpu=True,
+            report_to=[],
+            **arguments,
+        ),
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    model.train()
+    batch = trainer._generate_and_score_completions([row for row in rows for _ in range(GROUP)])
+    for parameter in model.parameters():
+        parameter.data += move * torch.randn_like(parameter)
+
+    config = load_config(
+        {"algorithm": {"name": name.partition(",")[0], **fields}, "device": "cpu", "dtype": "float32"}
+    )
+    own_model, _ = tiny_model_and_tokenizer()
+    own_model.load_state_dict(model.state_dict())
+    policy, method = Policy(own_model.eval(), tokenizer, config), Method(config.algorithm)
+    update = Learner(policy, method, config).accumulate(
+        method.targets(groups_of(batch), MAX_TOKENS, TEMPERATURE, 0)
+    )
+
+    trainer.compute_loss(model, batch).backward()
+    ours, theirs = (torch.cat([p.grad.flatten() for p in side.parameters()]) for side in (own_model, model))
+    return float((ours - theirs).norm() / theirs.norm()), update.clipped_tokens
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        results = {name: compare(name, scratch) for name in CASES}
+    print(f"TRL {trl.__version__}\n| Method | Relative difference | Tokens masked |\n|---|---|---|")
+    for name, (difference, clipped) in results.items():
+        print(f"| {name} | {difference:.1e} | {clipped} |")
+    sys.exit(not all(difference < TOLERANCE for difference, _ in results.values()))

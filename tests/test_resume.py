@@ -1,0 +1,215 @@
+"""However a run is stopped, resuming gives the unbroken run."""
+
+import errno
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from runs_support import assert_same_run, train, train_or_resume, weights
+
+import offbeat
+from offbeat import launch
+from offbeat.errors import InputError, Interrupted, RunError
+from offbeat.progress import Progress
+from offbeat.runs import checkpoints, writer
+from offbeat.runs.run import is_run
+
+KINDS = {
+    "on-policy": {},
+    "interval, with MEL": {"schedule": {"sync_interval": 4}, "mel": {"max_tokens": 5, "control": True}},
+    "offset, with LoRA": {"schedule": {"sync_offset": 2}, "lora": {"rank": 2}},
+    "offline, with KL": {"schedule": {"offline": True}, "algorithm": {"name": "red-drop", "kl_coef": 0.1}},
+    "interval and offset, refilled": {
+        "schedule": {"sync_interval": 2, "sync_offset": 1},
+        "algorithm": "dapo",
+    },
+}
+
+
+@pytest.fixture
+def settings(settings):
+    settings["data"]["holdout"] = 0.2
+    return settings | {"steps": 6, "checkpoint": {"every": 2}, "eval": {"every": 3, "samples": 2}}
+
+
+@pytest.fixture(scope="module")
+def processes():
+    """Children forked from one that has the libraries loaded, so that each starts in a moment."""
+    context = multiprocessing.get_context("forkserver")
+    heavy = ["offbeat.assembly", "offbeat.launch", "peft", "transformers.models.llama.modeling_llama"]
+    context.set_forkserver_preload(heavy)
+    return context
+
+
+class SignalAfter(Progress):
+    def __init__(self, steps, number=signal.SIGINT):
+        super().__init__()
+        self.after, self.number = steps, number
+
+    def step(self, metrics):
+        if metrics["step"] + 1 == self.after:
+            os.kill(os.getpid(), self.number)
+
+
+def stopped(settings, steps, number=signal.SIGINT, **changes):
+    with pytest.raises(Interrupted, match=f"carries on from step {steps}"):
+        train(settings, SignalAfter(steps, number), **changes)
+    return offbeat.Run(settings["output"])
+
+
+def unbroken(settings, **changes):
+    return train(settings, **changes, output=settings["output"] + "-unbroken")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_four_random_kills_for_each_kind_of_run(settings, processes, tmp_path, kind):
+    settings |= KINDS[kind]
+    draws = random.Random(kind)
+    with ProcessPoolExecutor(1, processes) as pool:
+        changes = pool.submit(train_or_resume, settings).result()
+    whole = offbeat.Run(settings["output"])
+    assert "mel" not in settings or any(lesson["verdict"] == "kept" for lesson in whole.lessons())
+    for kill in range(4):
+        broken = settings | {"output": str(tmp_path / f"broken-{kill}")}
+        # Three kills land between two changes to the folder, and one at whatever the run is doing.
+        child = processes.Process(
+            target=train_or_resume, args=(broken, draws.randrange(1, changes - 9) if kill else None)
+        )
+        child.start()
+        if not kill:
+            while child.is_alive() and not Path(broken["output"], "rollouts").exists():
+                time.sleep(0.002)
+            time.sleep(draws.uniform(0, 0.03))
+            child.kill()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+        assert_same_run(launch.resume(broken["output"]) if is_run(broken["output"]) else train(broken), whole)
+
+
+def test_a_checkpoint_cut_short_is_never_used(settings):
+    run = stopped(settings, 3, schedule={"sync_interval": 4})
+    partial = run.path / "checkpoints" / ".step-000003.partial"
+    (run.path / "checkpoints" / "step-000003").rename(partial)
+    (partial / "optimiser.safetensors").write_bytes(b"half")
+    with (run.path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "rew')
+    assert_same_run(launch.resume(run.path), unbroken(settings, schedule={"sync_interval": 4}))
+    assert not partial.exists()
+
+
+@pytest.mark.parametrize(("steps", "number"), [(2, signal.SIGINT), (3, signal.SIGTERM)])
+def test_a_signal_saves_the_weights_and_the_queue(settings, steps, number):
+    run = stopped(settings, steps, number, schedule={"sync_interval": 4})
+    assert run.status == "interrupted"
+    assert len(list(run.path.glob(f"checkpoints/step-{steps:06d}/queue/*"))) == 4 - steps
+    assert_same_run(offbeat.resume(run), unbroken(settings, schedule={"sync_interval": 4}))
+
+
+@pytest.mark.parametrize(
+    "file", ["weights.safetensors", "optimiser.safetensors", "checkpoint.json", "queue/000003.jsonl"]
+)
+def test_a_damaged_checkpoint_falls_back(settings, caplog, file):
+    run = stopped(settings, 3, schedule={"sync_interval": 4})
+    damaged = run.path / "checkpoints" / "step-000003" / file
+    content = bytearray(damaged.read_bytes())
+    content[-20] ^= 1
+    damaged.unlink()
+    damaged.write_bytes(content)
+    assert_same_run(launch.resume(run.path), unbroken(settings, schedule={"sync_interval": 4}))
+    assert "step-000003 is damaged" in caplog.text
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(settings, monkeypatch, caplog):
+    def fill_up(function, name):
+        def write(*arguments, **options):
+            if any(name in str(argument) for argument in arguments if isinstance(argument, Path)):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return function(*arguments, **options)
+
+        return write
+
+    with monkeypatch.context() as full:
+        full.setattr(checkpoints, "save_file", fill_up(checkpoints.save_file, "000004.partial/optimiser"))
+        full.setattr(writer, "write_lines", fill_up(writer.write_lines, "rollouts/000005"))
+        with pytest.raises(RunError, match=r"No space left.*carries on from step 2"):
+            train(settings)
+    assert "the last good state is step 2" in caplog.text
+    assert [path.name for path in Path(settings["output"], "checkpoints").iterdir()] == ["step-000002"]
+    assert_same_run(launch.resume(settings["output"]), unbroken(settings))
+
+
+def test_a_second_process_is_refused(settings, processes):
+    run = stopped(settings, 2)
+    with (
+        writer.locked(run.path),
+        ProcessPoolExecutor(1, processes) as pool,
+        pytest.raises(InputError, match="Another process"),
+    ):
+        pool.submit(train_or_resume, settings).result()
+
+
+def test_changed_data_or_method_is_refused_and_nothing_is_lost(settings):
+    run = stopped(settings, 2)
+    with pytest.raises(InputError, match=r"cannot change optim\.lr"):
+        offbeat.resume(run, optim={"lr": 1.0})
+    with pytest.raises(InputError, match="has done 2"):
+        offbeat.resume(run, steps=1)
+    data = Path(settings["data"]["train"])
+    data.write_text(data.read_text().replace("what is 3", "what is 4"))
+    with pytest.raises(InputError, match="data has changed"):
+        offbeat.resume(run)
+    assert (run.status, len(run.metrics)) == ("interrupted", 2)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "versions"),
+    [({}, [0, 1, 2, 3, 4, 5]), ({"sync_interval": 4}, [0, 0, 0, 3, 4, 4]), ({"offline": True}, [0] * 6)],
+)
+def test_extending_a_finished_run(settings, schedule, versions):
+    run = offbeat.resume(train(settings, steps=3, schedule=schedule), steps=6)
+    assert [next(run.rollouts(step))["version"] for step in range(6)] == versions
+    assert json.loads((run.path / "run.json").read_text())["extensions"] == [
+        {"at_version": 3, "from_steps": 3, "to_steps": 6}
+    ]
+    if not schedule:
+        assert_same_run(run, unbroken(settings))
+    if schedule.get("offline"):
+        row = next(run.rollouts(5))
+        expected = tiny.reference_logprobs(tiny.model(), row["prompt_ids"], row["token_ids"]).tolist()
+        assert row["logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_finished_run_without_checkpoints_keeps_its_logs(settings):
+    run = train(settings)
+    shutil.rmtree(run.path / "checkpoints")
+    with pytest.raises(InputError, match="no good checkpoint"):
+        offbeat.resume(run, steps=9)
+    assert len(offbeat.resume(run).metrics) == 6
+
+
+def test_a_run_of_format_version_1_resumes_and_reports(tmp_path, monkeypatch):
+    """Never regenerate this folder: it stands for what users have stored."""
+    shutil.copytree(Path(__file__).parent / "stored" / "v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    run = offbeat.Run("run")
+    before, queued = (
+        run.metrics,
+        json.loads((run.path / "checkpoints/step-000002/queue/000002.jsonl").read_text()),
+    )
+    first_weights = {name: tensor.clone() for name, tensor in weights(run).items()}
+    offbeat.resume(run)
+    assert run.status == "finished" and run.metrics[:2] == before and len(run.metrics) == 4
+    assert next(run.rollouts(2))["token_ids"] == queued["groups"][0]["completions"][0]["sample"]["token_ids"]
+    assert all(
+        torch.allclose(tensor, first_weights[name], atol=0.01) for name, tensor in weights(run).items()
+    )
+    assert next(run.rollouts(0))["prompt"] in (run.path / "report.html").read_text()
