@@ -38,7 +38,7 @@ def assert_same_run(first, second, evals=True):
 
 
 def train_or_resume(settings, die_at=None):
-    """For a child process. It kills itself at its `die_at`th change to the run's files, and else returns their count."""
+    """For a child process, which kills itself the `die_at`th time it touches a file, or returns the count."""
     changes = itertools.count(1)
 
     def count(event, arguments):

@@ -60,7 +60,7 @@ def test_config_takes_dicts():
     [
         ("rollout.promts=3", "Unknown key rollout.promts. Did you mean rollout.prompts?"),
         ("lr=1", "Did you mean optim.lr?"),
-        ("algorithm=gpro", "Did you mean grpo?"),
+        ("algorithm=grpoo", "Did you mean grpo?"),
         ("reward=maths", "Did you mean math?"),
         ("steps=2.5", "steps is 2.5, but must be a whole number"),
         ("steps=true", "must be a whole number"),

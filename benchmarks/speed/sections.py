@@ -48,7 +48,7 @@ def _trials(bench: Bench, base: Case) -> tuple[dict[str, Any], list[list[Any]]]:
     fastest, rows = None, []
     for change in changes:
         result = bench.run(small.but(options=best | change), timeout=fastest and 1.3 * fastest + _START_UP)
-        rows.append([change, result.get("failed") or result["seconds"]])
+        rows.append([change, result.get("failed") or result["seconds"], result.get("peak_gib", "")])
         if "failed" not in result and (fastest is None or result["seconds"] < fastest):
             best, fastest = best | change, result["seconds"]
     return best, rows
@@ -56,7 +56,7 @@ def _trials(bench: Bench, base: Case) -> tuple[dict[str, Any], list[list[Any]]]:
 
 def tuning(bench: Bench, base: Case) -> None:
     best, rows = _trials(bench, base)
-    print_table("TRL's settings, on 2 × 8 × 48 tokens", ["Change", "Seconds"], rows)
+    print_table("TRL's settings, on 2 × 8 × 48 tokens", ["Change", "Seconds", "Peak GiB"], rows)
     print(f"\nTRL runs with {best}.")
 
 
@@ -71,20 +71,6 @@ def _versus(title: str, **workload: Any) -> Callable[[Bench, Case], None]:
         print(f"\n{speed:.2f} times TRL's speed, in {memory:.0%} of its memory.")
 
     return section
-
-
-def memory(bench: Bench, base: Case) -> None:
-    """TRL's memory follows its micro-batch, and its speed hardly does, so its default size is shown too."""
-    case = base.but(steps=2)
-    best = _trials(bench, base)[0]
-    results = {
-        "TRL, fastest settings": bench.must_run(case.but(side="trl", options=best)),
-        "TRL, its default 8 sequences a pass": bench.must_run(
-            case.but(side="trl", options=best | {"per_device_train_batch_size": 8})
-        ),
-        "offbeat": bench.must_run(case),
-    }
-    _print_sides("Memory on the first workload", results)
 
 
 def quick(bench: Bench, base: Case) -> None:
@@ -157,6 +143,5 @@ SECTIONS: dict[str, Callable[[Bench, Case], None]] = {
     "long": _versus("1 × 8 completions of 1,024 tokens", prompts=1, max_tokens=1024, full_length=True),
     "growth": growth,
     "tricks": tricks,
-    "memory": memory,
     "quick": quick,
 }

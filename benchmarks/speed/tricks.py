@@ -77,9 +77,7 @@ TRICKS: dict[str, Callable[[], Any]] = {
     "oneDNN kernels and packed weights": functools.partial(
         patch.object, linear, "has_onednn", lambda _: False
     ),
-    "keeping freed memory, on huge pages": functools.partial(
-        patch.object, policy, "keep_freed_memory", lambda: None
-    ),
+    "keeping freed memory": functools.partial(patch.object, policy, "keep_freed_memory", lambda: None),
     "lean norms and MLPs": functools.partial(patch.object, policy, "make_lean", lambda _: None),
     "the fused optimiser": _unfused_optimiser,
 }

@@ -2,12 +2,14 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from offbeat.algorithms import Method
 from offbeat.config import Config
+from offbeat.errors import InputError
 from offbeat.inputs import Inputs
 from offbeat.journal import Journal
 from offbeat.learning import Learner
@@ -45,6 +47,11 @@ class Assembly:
         recorded = self._recorded() if inputs.recorded else None
         if config.mel:
             load_prompts(config.mel.prompts)
+
+        if config.lora and Path(str(config.model), "adapter_config.json").is_file():
+            raise InputError(
+                "model is an adapter, and lora cannot stack on it. Use `offbeat export` to merge it first."
+            )
 
         self.policy = load_policy(config, inputs.tokenizer)
         if config.log.kl_share or config.algorithm.kl_coef or config.schedule.offline:

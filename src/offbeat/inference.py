@@ -47,7 +47,7 @@ def evaluate(
     run = (
         model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
     )
-    base = to_plain(run.config) | {"output": None} if run else {"model": model_or_run}
+    base: dict[str, Any] = to_plain(run.config) | {"output": None} if run else {"model": model_or_run}
     if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)

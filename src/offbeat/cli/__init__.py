@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "train": commands.train,
     "resume": commands.resume,
@@ -29,7 +30,8 @@ for name, command in {
     "sweep": studies.sweep,
     "report": studies.report,
     "export": commands.export,
-}.items():
+}
+for name, command in _COMMANDS.items():
     app.command(name)(commands.explaining_interrupts(command))
 
 

@@ -184,7 +184,8 @@ class Learner:
     @torch.no_grad()
     def drift(self, targets: Sequence[Target]) -> Drift:
         def all_passes(batches: list[list[int]]) -> Drift:
-            kls, entropies, found = [], [], {}
+            kls, entropies = [], []
+            found: dict[int, list[float]] = {}
             for indices in batches:
                 self.on_pass()
                 batch = [targets[index] for index in indices]

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import mmap
 import platform
 
 import torch
@@ -44,23 +43,13 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-@functools.cache
 def keep_freed_memory() -> None:
-    """Stop glibc from returning large buffers to the system, which must then zero them again page by page.
-
-    The heap's next gigabytes are also marked for huge pages: decoding streams every weight for every token.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    trim_threshold, mmap_max = -1, -4  # mallopt's names for its settings
-    libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
-    libc.malloc.restype, size = ctypes.c_void_p, 4 * 2**30
-    if block := libc.malloc(ctypes.c_size_t(size)):  # address space only, until something is written there
-        first_page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
-        libc.madvise(first_page, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(block))
+    """Stop glibc from returning large buffers to the system, which must then zero them again page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's names for its settings
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

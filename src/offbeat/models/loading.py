@@ -55,11 +55,8 @@ def _explain(name: str, is_folder: bool, error: Exception) -> str:
 def load_architecture(config: Config) -> Any:
     """The model's transformers config; no weights are read."""
     with _opening(config) as name:
-        adapter = Path(name, "adapter_config.json")
-        if adapter.is_file():
-            name = json.loads(adapter.read_text())["base_model_name_or_path"]
         architecture = transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=config.trust_remote_code
+            _base_of(name), trust_remote_code=config.trust_remote_code
         )
     if getattr(architecture, "is_encoder_decoder", False):
         raise InputError(
@@ -79,28 +76,27 @@ def load_model(config: Config, dtype: torch.dtype) -> Any:
     capped = getattr(load_architecture(config), "attn_logit_softcapping", None)
     with _opening(config) as name, _seeded(config.seed):
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
+            _base_of(name),
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=config.trust_remote_code,
             attn_implementation="eager" if capped else None,
         )
-        if Path(name, "adapter_config.json").is_file():
-            model = _merged_adapter(model)
+        if _base_of(name) != name:
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
     return model.eval().requires_grad_()
 
 
-def _merged_adapter(model: Any) -> Any:
-    """A LoRA run's `model/` as an ordinary model."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, BaseTunerLayer):
-            layer.merge()
-            model.set_submodule(name, layer.get_base_layer())
-    model._hf_peft_config_loaded = False
-    del model.peft_config
-    return model
+def _base_of(name: str) -> str:
+    """The model under an adapter, such as a LoRA run's `model/`. Any other model is its own base."""
+    adapter = Path(name, "adapter_config.json")
+    if not adapter.is_file():
+        return name
+    if not adapter.with_name("adapter_model.safetensors").is_file():
+        raise OSError("no file named adapter_model.safetensors")
+    return json.loads(adapter.read_text())["base_model_name_or_path"]
 
 
 def add_adapters(model: Any, lora: Lora, seed: int) -> Any:

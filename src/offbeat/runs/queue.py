@@ -51,4 +51,5 @@ def _from_plain(plain: dict[str, Any]) -> Batch:
         )
         for group in plain["groups"]
     ]
-    return Batch(**plain | {"groups": groups, "lessons": [Lesson(**lesson) for lesson in plain["lessons"]]})
+    plain.update(groups=groups, lessons=[Lesson(**lesson) for lesson in plain["lessons"]])
+    return Batch(**plain)
