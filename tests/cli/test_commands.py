@@ -64,7 +64,7 @@ def test_sample_then_train_and_sweep(command, config):
 
 
 def test_check(command, config):
-    assert json.loads(command("check", config, "--json").out)["problems"][1] == {
+    assert json.loads(command("check", config, "--json", "steps=1").out)["problems"][1] == {
         "prompt": "what is 1 + 1?",
         "answer": "2",
     }
@@ -170,7 +170,9 @@ def test_help_and_config_errors_import_nothing_heavy(words, status):
     done = offbeat_process(*words)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == status and "offbeat.cli" in imported
-    assert imported.isdisjoint({"torch", "transformers", "numpy", "matplotlib", "sympy", "pyarrow"})
+    assert imported.isdisjoint(
+        {"torch", "transformers", "numpy", "matplotlib", "sympy", "pyarrow", "pydantic"}
+    )
 
 
 def test_no_network_and_no_cached_model_is_one_clear_message(tmp_path):

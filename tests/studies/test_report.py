@@ -1,12 +1,12 @@
 import csv
+import itertools
+import re
 import subprocess
 import sys
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from offbeat.cli import studies as commands
+from offbeat.cli.parsing import run_command
 from offbeat.errors import InputError
 from offbeat.runs import Run
 from offbeat.studies import figures
@@ -121,16 +121,14 @@ def test_time_to_a_target_ignores_one_lucky_step(make_run):
     assert arrival("2") == (None, None)
 
 
-def test_the_command_writes_every_file_and_labels_stay_text(make_run, tmp_path):
+def test_the_command_writes_every_file_and_labels_stay_text(make_run, tmp_path, capsys):
     labels = {"a": "=SUM(A1) $\\nope{$", "b": "_<b>wide</b>"}
     make_run("s/a", [-0.5, 0.5, 0.5], algorithm="grpo")
     make_run("s/b", algorithm="dapo")
     write_manifest(tmp_path / "s", {name: {"algorithm": label} for name, label in labels.items()})
-    app = typer.Typer()
-    app.command()(commands.report)
     words = [str(tmp_path / "s"), "-o", str(tmp_path / "out/r.html"), "--rows", "reward,kl", "--log", "kl"]
-    result = CliRunner().invoke(app, words, catch_exceptions=False)
-    page, png, pdf, curves, scores = (tmp_path / line for line in result.stdout.splitlines())
+    run_command(["report", *words])
+    page, png, pdf, curves, scores = (tmp_path / line for line in capsys.readouterr().out.splitlines())
     assert "&lt;b&gt;wide" in page.read_text()
     assert png.read_bytes().startswith(b"\x89PNG")
     assert pdf.read_bytes().startswith(b"%PDF")
@@ -190,3 +188,28 @@ def test_reporting_does_not_import_torch(make_run, tmp_path):
     assert (
         subprocess.check_output([sys.executable, "-c", code, make_run("a")], cwd=tmp_path).strip() == b"False"
     )
+
+
+@pytest.mark.parametrize(("figure", "panels"), [("A", 8), ("B", 2), ("C", 4), ("D", 1), ("E", 2)])
+def test_the_manuals_command_for_each_figure(make_run, tmp_path, monkeypatch, pytestconfig, figure, panels):
+    manual = (pytestconfig.rootpath / "docs" / "comparing.md").read_text()
+    (command,) = re.findall(rf"^\| {figure} \|.*`offbeat (report .*)`", manual, re.MULTILINE)
+    columns = {"A": [{}, {"schedule": {"offline": True}}], "E": [{}, {"model": "org/larger"}]}.get(
+        figure, [{}]
+    )
+    for index, (column, name, seed) in enumerate(itertools.product(columns, ("grpo", "red-weight"), (0, 1))):
+        evals = [{"version": v, "eval/math500/accuracy": 0.4 + v / 100 + seed / 50} for v in (0, 3)]
+        others = {"clip_fraction": 0.1, "entropy": 1.0 + seed, "response_length": 90.0}
+        make_run(
+            f"SWEEP/{index}",
+            metrics=lambda _, m=others: m,
+            files={"evals.jsonl": evals},
+            algorithm=name,
+            seed=seed,
+            **column,
+        )
+    monkeypatch.chdir(tmp_path)
+    run_command(command.split())
+    rows = read_csv(tmp_path / f"{figure.lower()}.csv")
+    assert len({(row["metric"], row["column"]) for row in rows}) == panels
+    assert {row["label"] for row in rows} == {"grpo", "red-weight"}

@@ -3,36 +3,10 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
 
-import typer
-
-from offbeat.cli import commands, demo, studies
+from offbeat.cli.parsing import run_command
 from offbeat.errors import InputError, RunError
 from offbeat.progress import printable
-
-app = typer.Typer(
-    help="Improve a language model by reinforcement learning on tasks whose answers can be checked.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo.demo,
-    "train": commands.train,
-    "resume": commands.resume,
-    "check": commands.check,
-    "eval": commands.evaluate,
-    "grade": commands.grade,
-    "sample": commands.sample,
-    "sweep": studies.sweep,
-    "report": studies.report,
-    "export": commands.export,
-}
-for name, command in _COMMANDS.items():
-    app.command(name)(commands.explaining_interrupts(command))
 
 
 class _ToStderr(logging.Handler):
@@ -47,7 +21,11 @@ def main() -> None:
     log.setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        app(prog_name="offbeat")
+        run_command(sys.argv[1:])
+    except KeyboardInterrupt as interrupt:
+        print(printable(str(interrupt)) or "Stopped.", file=sys.stderr)
+        sys.exit(130)
     except (InputError, RunError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    sys.exit(0)

@@ -1,39 +1,17 @@
 """One thin function per command. Results go to stdout, and everything else to stderr."""
 
-import functools
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from offbeat.config import Config, load_config, merge, parse_overrides
 from offbeat.errors import InputError
 from offbeat.progress import Progress, describe_eval, printable
 
-ConfigWords = Annotated[
-    list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [key=value]...", show_default=False)
-]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", show_default=False)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
-
-def explaining_interrupts(command: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        try:
-            command(**arguments)
-        except KeyboardInterrupt as interrupt:
-            print(printable(str(interrupt)) or "Stopped.", file=sys.stderr)
-            raise typer.Exit(130) from None
-
-    return run
-
-
-def _config(words: list[str] | None) -> Config:
-    words = list(words or [])
+def _config(words: list[str]) -> Config:
+    words = list(words)
     file = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
     return load_config(file, *parse_overrides(words))
 
@@ -47,7 +25,7 @@ def _finish(run: Any) -> None:
     print(printable(f"Model:  {run.path / 'model'}\nReport: {report}"))
 
 
-def train(words: ConfigWords = None) -> None:
+def train(words: list[str]) -> None:
     """Train a model. Keys are dotted and values are YAML, as in optim.lr=1e-5."""
     config = _config(words)
     from offbeat import launch
@@ -56,16 +34,16 @@ def train(words: ConfigWords = None) -> None:
     _finish(launch.start(config, Display()))
 
 
-def resume(run: Path, words: Overrides = None) -> None:
+def resume(run: Path, words: list[str]) -> None:
     """Carry on from a run's last good checkpoint; steps=N extends it."""
-    overrides = merge({}, *parse_overrides(words or []))
+    overrides = merge({}, *parse_overrides(words))
     from offbeat import launch
     from offbeat.cli.progress import Display
 
     _finish(launch.resume(run, overrides, Display()))
 
 
-def check(words: ConfigWords = None, as_json: AsJson = False) -> None:
+def check(words: list[str], as_json: bool) -> None:
     """Check a config and its data, without loading weights."""
     config = _config(words)
     from offbeat import checking
@@ -74,9 +52,9 @@ def check(words: ConfigWords = None, as_json: AsJson = False) -> None:
     print(json.dumps(report) if as_json else printable(checking.describe(report)))
 
 
-def evaluate(model_or_run: str, words: Overrides = None, as_json: AsJson = False) -> None:
+def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:
     """Score a model or a run on data.eval, and save its answers."""
-    overrides = merge({}, *parse_overrides(words or []))
+    overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
     from offbeat import inference
 
@@ -89,10 +67,7 @@ def evaluate(model_or_run: str, words: Overrides = None, as_json: AsJson = False
     print(printable(f"The answers are in {folder}"), file=sys.stderr)
 
 
-def grade(
-    file: str,
-    reward: Annotated[str, typer.Option(help="math, exact, tool_call or my_file.py:function.")] = "math",
-) -> None:
+def grade(file: str, reward: str) -> None:
     """Print the reward of each row of a file with the columns response and gold."""
     config = load_config(None, *parse_overrides([f"reward={reward}"]))
     from offbeat.records import Attempt, Problem
@@ -117,10 +92,7 @@ def grade(
             print(json.dumps({"reward": score.reward}))
 
 
-def sample(
-    output: Annotated[Path, typer.Option("-o", "--output", help="The rollout file to write.")],
-    words: ConfigWords = None,
-) -> None:
+def sample(words: list[str], output: Path) -> None:
     """Sample and score `steps` batches, for training with data.rollouts=FILE."""
     config = _config(words)
     from offbeat import inference

@@ -4,16 +4,15 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from offbeat.cli.commands import Overrides
 from offbeat.config import load_config, parse_overrides
 from offbeat.progress import printable
 
 QUICKSTART = Path(__file__).parent.parent / "recipes" / "quickstart.yaml"
 
 
-def demo(words: Overrides = None) -> None:
+def demo(words: list[str]) -> None:
     """Teach SmolLM2-135M arithmetic on stale rollouts, in a few minutes on a laptop."""
-    config = load_config(QUICKSTART, *parse_overrides(words or []))
+    config = load_config(QUICKSTART, *parse_overrides(words))
     from offbeat import launch
     from offbeat.cli.progress import Display
     from offbeat.runs.files import read_lines
@@ -42,6 +41,6 @@ def _comparison(before: list[dict[str, Any]], after: list[dict[str, Any]], max_t
         f"Held-out accuracy on {len(pairs)} problems: {share(before, 'correct')} before, "
         f"{share(after, 'correct')} after.\n"
         f"Answers cut off at {max_tokens} tokens: {share(before, 'truncated')} before, "
-        f"{share(after, 'truncated')} after. Learning to answer within the limit is much of the gain.\n\n"
+        f"{share(after, 'truncated')} after. Part of the gain is learning to answer within that limit.\n\n"
         f"  {new['prompt']}\n  before: {old['completion']!r}\n  after:  {new['completion']!r}\n"
     )

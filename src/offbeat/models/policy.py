@@ -125,7 +125,9 @@ class Policy:
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
         """For sampling: no gradients, and weights packed once."""
-        with torch.inference_mode(), packed_weights(self.model, self.dtype), self._autocast():
+        # Inference mode is quicker, but a table that an unknown model caches under it could not be trained through.
+        no_gradients = torch.inference_mode() if self.tuned else torch.no_grad()
+        with no_gradients, packed_weights(self.model, self.dtype), self._autocast():
             yield
 
     @contextlib.contextmanager
