@@ -30,12 +30,12 @@ class Judge:
 
     @torch.no_grad()
     def is_over(self, steps: int, seconds: float, weights: Mapping[str, torch.Tensor]) -> bool:
-        if seconds > (self.case.give_up_after or seconds):
-            return True
-        if steps % EVERY == 0:
-            for name, parameter in self.policy.parameters.items():
-                parameter.copy_(weights[name])
-            metrics = evaluate_sets(self.inputs.eval, self.solver, self.config, steps).metrics
-            self.accuracies.append(metrics["eval/arithmetic/accuracy"])
-            self.reached = self.accuracies[-1] >= (self.case.target_accuracy or 0)
-        return self.reached
+        if steps % EVERY:
+            return False
+        for name, parameter in self.policy.parameters.items():
+            parameter.copy_(weights[name])
+        metrics = evaluate_sets(self.inputs.eval, self.solver, self.config, steps).metrics
+        self.accuracies.append(metrics["eval/arithmetic/accuracy"])
+        self.reached = self.accuracies[-1] >= (self.case.target_accuracy or 0)
+        next_chance = seconds * (steps + EVERY) / steps
+        return self.reached or next_chance > (self.case.give_up_after or next_chance)

@@ -78,25 +78,31 @@ def quick(bench: Bench, base: Case) -> None:
 
 
 def race(bench: Bench, base: Case) -> None:
+    """A run stops once it cannot beat its side's best. TRL's also stop once they cannot come within 4× of ours."""
     quickstart = load_config(QUICKSTART)
     whole = bench.must_run(base.but(target_accuracy=2.0, steps=quickstart.steps, lr=quickstart.optim.lr))
-    target, rows, best = whole["accuracies"][-1], [], {}
+    target, rows = whole["accuracies"][-1], []
+    best = {"ours": whole["seconds"]}
     for side, options in (("ours", {}), ("trl", _trials(bench, base)[0])):
         for lr in (1e-5, 2e-5, 5e-6):
-            case = base.but(
-                side=side, options=options, target_accuracy=target, steps=2 * quickstart.steps, lr=lr
-            )
-            result = bench.must_run(case.but(give_up_after=best.get(side)))
+            case = base.but(side=side, options=options, target_accuracy=target, steps=100, lr=lr)
+            if side == "ours" and lr == quickstart.optim.lr:
+                result = whole | {"reached": True}
+            else:
+                result = bench.must_run(case.but(give_up_after=best.get(side, 4 * best["ours"])))
             if result["reached"]:
-                best[side] = result["seconds"]
+                best[side] = min(result["seconds"], best.get(side, result["seconds"]))
             accuracies = " ".join(f"{accuracy:.1%}" for accuracy in result["accuracies"])
             rows.append(
                 [side, str(lr), result["reached"], int(result["steps"]), result["seconds"], accuracies]
             )
     header = ["Side", "lr", "Got there", "Steps", "Seconds", "Accuracy every 4 steps"]
     print_table(f"Seconds to the quickstart's final accuracy, {target:.1%}", header, rows)
-    if len(best) == 2:
-        print(f"\n{best['trl'] / best['ours']:.2f} times TRL's speed.")
+    print(
+        f"\n{best['trl'] / best['ours']:.2f} times TRL's speed."
+        if "trl" in best
+        else "\nOver 4 times TRL's speed."
+    )
 
 
 def growth(bench: Bench, base: Case) -> None:
@@ -118,9 +124,9 @@ def growth(bench: Bench, base: Case) -> None:
 
 
 def tricks(bench: Bench, base: Case) -> None:
-    rows = []
+    rows, small = [], base.but(prompts=2, max_tokens=48)
     for name in [None, *TRICKS, "the tuned path"]:
-        case = base.but(reward="math") if name == "skipping groups without signal" else base
+        case = small.but(reward="math") if name == "skipping groups without signal" else small
         off = (
             case.but(options={"speed.path": "plain"}) if name == "the tuned path" else case.but(without=name)
         )
@@ -130,7 +136,9 @@ def tricks(bench: Bench, base: Case) -> None:
             [name or "nothing", result["sampling"], result["learning"], slowdown, f"{result['peak_gib']:.2f}"]
         )
     print_table(
-        "One step without each trick", ["Without", "Sampling", "Learning", "Time ×", "Peak GiB"], rows
+        "A step of 2 × 8 × 48 tokens without each trick",
+        ["Without", "Sampling", "Learning", "Time ×", "Peak GiB"],
+        rows,
     )
 
 
