@@ -15,10 +15,13 @@ from benchmarks.speed.race import Judge
 from benchmarks.speed.tricks import TRICKS
 from offbeat import assembly, launch
 from offbeat.config import Config
-from offbeat.errors import Interrupted
 from offbeat.models import Policy, estimate_memory, load_policy
 from offbeat.progress import Progress
 from offbeat.runs import Run
+
+
+class Measured(Exception):
+    """Ends the run before it saves its weights, which neither side is timed on."""
 
 
 class Watcher(Progress):
@@ -38,8 +41,10 @@ class Watcher(Progress):
 
     def step(self, metrics: dict[str, Any]) -> None:
         self.seconds += time.monotonic() - self.started
-        if self.judge and self.judge.is_over(metrics["step"] + 1, self.seconds, self.policy.parameters):
-            raise Interrupted
+        steps = metrics["step"] + 1
+        over = self.judge and self.judge.is_over(steps, self.seconds, self.policy.parameters)
+        if over or steps == self.case.steps:
+            raise Measured
         self.started = time.monotonic()
 
 
@@ -73,7 +78,7 @@ def measure(case: Case) -> dict[str, Any]:
         stack.enter_context(patch.object(assembly, "load_policy", watcher.load))
         if case.without:
             stack.enter_context(TRICKS[case.without]())
-        with contextlib.suppress(Interrupted):
+        with contextlib.suppress(Measured):
             launch.start(config, watcher)
         run = Run(Path(folder, "run"))
         metrics = run.metrics
