@@ -21,7 +21,7 @@ def test_a_sweep_trains_pools_skips_and_notices_changes(sweep_file, tmp_path, ca
     file = sweep_file(
         grid={"algorithm": [{"name": "grpo", "label": "ours"}]}, seeds=[0, 1], keep_weights=False
     )
-    commands.sweep(file)
+    commands.sweep(file, [])
     assert capsys.readouterr().out.strip() == str(tmp_path / "s/report.html")
     assert "2 runs of 1 setting" in (tmp_path / "s/report.html").read_text()
     run = tmp_path / "s/ours_seed1"
@@ -31,7 +31,7 @@ def test_a_sweep_trains_pools_skips_and_notices_changes(sweep_file, tmp_path, ca
     }
 
     written = (run / "metrics.jsonl").stat().st_mtime_ns
-    commands.sweep(file)
+    commands.sweep(file, [])
     assert (run / "metrics.jsonl").stat().st_mtime_ns == written
     with pytest.raises(InputError, match="steps is 3 there and 4 now"):
         commands.sweep(file, ["steps=4"])
@@ -43,7 +43,7 @@ def test_a_failed_run_does_not_stop_the_others(sweep_file, settings, tmp_path):
         {"label": "here", "value": settings["model"]},
     ]
     with pytest.raises(RunError, match=r"1 of 2 runs failed.*\n  lost_seed0: "):
-        commands.sweep(sweep_file(grid={"model": models}))
+        commands.sweep(sweep_file(grid={"model": models}), [])
     assert Run(tmp_path / "s/here_seed0").status == "finished"
     assert (tmp_path / "s/here_seed0/model").is_dir()
     assert (tmp_path / "s/report.html").is_file()
@@ -59,9 +59,9 @@ def test_an_interrupted_sweep_stops_and_later_resumes(sweep_file, tmp_path, monk
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(launch, "start", start_then_stop)
-        commands.sweep(file)
+        commands.sweep(file, [])
     assert Run(tmp_path / "s/seed0").status == "interrupted"
     assert not (tmp_path / "s/seed1").exists()
-    commands.sweep(file)
+    commands.sweep(file, [])
     runs = [Run(tmp_path / f"s/seed{seed}") for seed in (0, 1)]
     assert [(run.status, len(run.metrics)) for run in runs] == [("finished", 3)] * 2
