@@ -30,6 +30,7 @@ class Case:
     give_up_after: float | None = None  # seconds of training
     options: dict[str, Any] = field(default_factory=dict)  # TRL's arguments, or our config keys
     without: str | None = None  # one of our tricks
+    trial: int = 0  # tells repeats of one case apart
 
     def but(self, **changes: Any) -> "Case":
         return dataclasses.replace(self, **changes)

@@ -12,6 +12,7 @@ from offbeat.config import load_config
 
 _PARTS = ["Side", "s/step", "Sampling", "Reward", "Learning", "Tokens/step", "Groups with signal", "Peak GiB"]
 _START_UP = 25  # seconds allowed for imports and loading, on top of a trial's time
+_ROUNDS = 3
 _peak = functools.cache(matmul_peak)
 
 
@@ -124,19 +125,26 @@ def growth(bench: Bench, base: Case) -> None:
 
 
 def tricks(bench: Bench, base: Case) -> None:
-    rows, small = [], base.but(prompts=2, max_tokens=48)
-    for name in [None, *TRICKS, "the tuned path"]:
-        case = small.but(reward="math") if name == "skipping groups without signal" else small
-        off = (
-            case.but(options={"speed.path": "plain"}) if name == "the tuned path" else case.but(without=name)
-        )
-        result, usual = bench.must_run(off), bench.must_run(case)
-        slowdown = f"{result['seconds'] / usual['seconds']:.2f}"
-        rows.append(
-            [name or "nothing", result["sampling"], result["learning"], slowdown, f"{result['peak_gib']:.2f}"]
-        )
+    small = base.but(prompts=2, max_tokens=48)
+    # Two tricks do nothing on `small`, where every group has signal and no completion ends early.
+    usual = {"nothing": small} | dict.fromkeys(TRICKS, small) | {"the tuned path": small}
+    usual["skipping groups without signal"] = small.but(reward="math")
+    usual["dropping finished sequences"] = small.but(data="arithmetic")
+    off = {name: case.but(without=name) if name in TRICKS else case for name, case in usual.items()}
+    off["the tuned path"] = small.but(options={"speed.path": "plain"})
+
+    # Whole rounds and the best of each case, since a shared machine's speed drifts by more than most tricks gain.
+    rounds = [
+        {name: [bench.must_run(case.but(trial=trial)) for case in (usual[name], off[name])] for name in usual}
+        for trial in range(_ROUNDS)
+    ]
+    rows = []
+    for name in usual:
+        with_it, without = (min((done[name][side] for done in rounds), key=per_step) for side in (0, 1))
+        slowdown = f"{without['seconds'] / with_it['seconds']:.2f}"
+        rows.append([name, without["sampling"], without["learning"], slowdown, f"{without['peak_gib']:.2f}"])
     print_table(
-        "A step of 2 × 8 × 48 tokens without each trick",
+        f"A step of 2 × 8 × 48 tokens without each trick, best of {_ROUNDS}",
         ["Without", "Sampling", "Learning", "Time ×", "Peak GiB"],
         rows,
     )
