@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test bench bench-quick
+.PHONY: demo test test-vllm bench bench-quick
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -14,6 +14,10 @@ test: .venv/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest -q
+
+# Needs a GPU.
+test-vllm: .venv/.installed-dev .venv/.installed-vllm
+	$(BIN)/pytest -q tests/sampling/test_vllm.py
 
 # Finished cases are kept, so an interrupted benchmark carries on. Delete the file to measure afresh.
 bench: .venv/.installed-bench

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -50,3 +51,31 @@ def train_or_resume(settings, die_at=None):
     sys.addaudithook(count)
     launch.resume(settings["output"]) if is_run(settings["output"]) else train(settings)
     return next(changes)
+
+
+def relative_error(found, expected):
+    """Of two sets of named tensors, taken as one vector."""
+    assert {name: t.shape for name, t in found.items()} == {name: t.shape for name, t in expected.items()}
+    found, expected = (torch.cat([side[name].flatten() for name in expected]) for side in (found, expected))
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_close_runs(found, expected):
+    """The same draws, and numbers that differ only as sums do when they are taken in another order."""
+    for ours, theirs in zip(found.rollouts(), expected.rollouts(), strict=True):
+        assert ours.pop("logprobs") == pytest.approx(theirs.pop("logprobs"), abs=1e-4)
+        assert ours == theirs
+    assert list(found.lessons()) == list(expected.lessons())
+    assert found.evals == expected.evals
+    for ours, theirs in zip(untimed(found), untimed(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+    for checkpoint in sorted(expected.path.glob("checkpoints/step-*")):
+        # Adam's first moment is a running mean of the gradients, and after one step a tenth of the gradient.
+        states = (
+            load_file(run.path / "checkpoints" / checkpoint.name / "optimiser.safetensors")
+            for run in (found, expected)
+        )
+        assert (
+            relative_error(*({k: v for k, v in s.items() if k.endswith("/exp_avg")} for s in states)) < 1e-5
+        )
+    assert relative_error(weights(found), weights(expected)) < 1e-5

@@ -138,7 +138,9 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(settings, monkeypatch, caplo
         return write
 
     with monkeypatch.context() as full:
-        full.setattr(checkpoints, "save_file", fill_up(checkpoints.save_file, "000004.partial/optimiser"))
+        full.setattr(
+            checkpoints, "write_tensors", fill_up(checkpoints.write_tensors, "000004.partial/optimiser")
+        )
         full.setattr(writer, "write_lines", fill_up(writer.write_lines, "rollouts/000005"))
         with pytest.raises(RunError, match=r"No space left.*carries on from step 2"):
             train(settings)

@@ -13,7 +13,7 @@ import torch
 from benchmarks.speed.case import Case, peak_gib, serve
 from benchmarks.speed.race import Judge
 from benchmarks.speed.tricks import TRICKS
-from offbeat import assembly, launch
+from offbeat import launch, workers
 from offbeat.config import Config
 from offbeat.models import Policy, estimate_memory, load_policy
 from offbeat.progress import Progress
@@ -75,7 +75,7 @@ def measure(case: Case) -> dict[str, Any]:
     watcher = Watcher(case)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         config = dataclasses.replace(case.config(), output=str(Path(folder, "run")))
-        stack.enter_context(patch.object(assembly, "load_policy", watcher.load))
+        stack.enter_context(patch.object(workers, "load_policy", watcher.load))
         if case.without:
             stack.enter_context(TRICKS[case.without]())
         with contextlib.suppress(Measured):

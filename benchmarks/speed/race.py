@@ -5,15 +5,14 @@ from collections.abc import Mapping
 import torch
 
 from benchmarks.speed.case import Case
-from offbeat.assembly import make_solver
 from offbeat.cli.demo import QUICKSTART
 from offbeat.config import load_config
 from offbeat.evaluation import evaluate_sets
 from offbeat.inputs import read_inputs
 from offbeat.models import load_policy
-from offbeat.progress import Progress
 from offbeat.rewards import Scorer
-from offbeat.stopping import Stop
+from offbeat.sampling import make_sampler
+from offbeat.solver import Solver
 
 EVERY = 4  # steps
 
@@ -24,7 +23,7 @@ class Judge:
         scorer = Scorer(self.config.reward)
         self.inputs = read_inputs(self.config, scorer, for_training=False)
         self.policy = load_policy(self.config, self.inputs.tokenizer)
-        self.solver = make_solver(self.policy, self.config, scorer, Progress(), Stop())
+        self.solver = Solver(make_sampler(self.policy, self.config), self.inputs.tokenizer, scorer)
         self.accuracies: list[float] = []
         self.reached = False
 

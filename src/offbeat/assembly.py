@@ -1,40 +1,31 @@
-"""Load the models and wire the parts together."""
+"""Start the workers and wire the parts together."""
 
-import dataclasses
+import contextlib
 import logging
-from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, Self
 
 from offbeat.algorithms import Method
-from offbeat.config import Config
-from offbeat.errors import InputError
+from offbeat.config import Config, load_config
+from offbeat.errors import InputError, LearnerLost, RunError
 from offbeat.inputs import Inputs
 from offbeat.journal import Journal
-from offbeat.learning import Learner
 from offbeat.loop import Trainer
 from offbeat.mel import Student, load_prompts
-from offbeat.models import Policy, load_policy, load_tokenizer
+from offbeat.models import base_of, context_length, load_architecture, load_tokenizer
 from offbeat.progress import Progress
 from offbeat.rewards import Scorer
 from offbeat.rollouts import BatchSource
 from offbeat.rollouts.recorded import RecordedBatches
 from offbeat.rollouts.sampled import SampledBatches
 from offbeat.runs import Run
-from offbeat.sampling import make_sampler
+from offbeat.runs.checkpoints import Checkpoints
 from offbeat.solver import Solver
 from offbeat.stopping import Stop
+from offbeat.workers import OneProcess, Workers, analyst_config
 
 log = logging.getLogger("offbeat")
 
-
-def make_solver(policy: Policy, config: Config, scorer: Scorer, progress: Progress, stop: Stop) -> Solver:
-    def on_tokens(count: int) -> None:
-        stop.check()
-        progress.tokens(count)
-
-    return Solver(make_sampler(policy, config, on_tokens), policy.tokenizer, scorer)
+_RESTARTS = 3  # from one and the same checkpoint
 
 
 class Assembly:
@@ -44,23 +35,33 @@ class Assembly:
         self.config, self.inputs, self.scorer, self.progress = config, inputs, scorer, progress
         self.stop = Stop()
         self.method = Method(config.algorithm)
-        recorded = self._recorded() if inputs.recorded else None
-        if config.mel:
-            load_prompts(config.mel.prompts)
-
-        if config.lora and Path(str(config.model), "adapter_config.json").is_file():
+        self.recorded = self._recorded() if inputs.recorded else None
+        self.mel_prompts = load_prompts(config.mel.prompts) if config.mel else None
+        if config.lora and base_of(str(config.model)) != config.model:
             raise InputError(
                 "model is an adapter, and lora cannot stack on it. Use `offbeat export` to merge it first."
             )
+        self._running = contextlib.ExitStack()
 
-        self.policy = load_policy(config, inputs.tokenizer)
-        if config.log.kl_share or config.algorithm.kl_coef or config.schedule.offline:
-            self.policy.remember_start()
-        self.solver = make_solver(self.policy, config, scorer, progress, self.stop)
-        self.source: BatchSource = recorded or SampledBatches(
-            config, inputs.train, self.solver, self._student()
-        )
-        self.learner = Learner(self.policy, self.method, config, self.stop.check)
+    def __enter__(self) -> Self:
+        self.workers = self._start_workers(self.config)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._running.close()
+
+    def _start_workers(self, config: Config) -> Workers:
+        parts = config, self.inputs.tokenizer, self.method, self._on_tokens, self.stop.check
+        if config.cluster is None:
+            return OneProcess(*parts)
+        from offbeat.cluster import start_cluster
+
+        self.progress.say("Starting the cluster's workers.")
+        return self._running.enter_context(start_cluster(*parts))
+
+    def _on_tokens(self, count: int) -> None:
+        self.stop.check()
+        self.progress.tokens(count)
 
     def _recorded(self) -> RecordedBatches:
         recorded = RecordedBatches(
@@ -74,36 +75,40 @@ class Assembly:
             )
         return recorded
 
-    def _student(self) -> Student | None:
-        mel = self.config.mel
-        if mel is None or mel.analyst is None:
-            return Student(self.config, self.policy, self.solver) if mel else None
-        config = dataclasses.replace(self.config, model=mel.analyst, lora=None)
-        analyst = load_policy(config, load_tokenizer(config), trainable=False)
-        solver = make_solver(analyst, config, self.scorer, self.progress, self.stop)
-        solver.seconds = self.solver.seconds
-        return Student(self.config, self.policy, self.solver, (analyst, solver))
+    def _student(self, solver: Solver) -> Student | None:
+        if self.mel_prompts is None:
+            return None
+        analyst = solver
+        if self.workers.analyst and (own := analyst_config(self.config)):
+            context = context_length(load_architecture(own))
+            analyst = Solver(self.workers.analyst, load_tokenizer(own), self.scorer, context, solver.seconds)
+        return Student(self.config, self.mel_prompts, solver, analyst)
 
-    def hardware(self) -> dict[str, Any]:
-        device = self.policy.device
-        return {
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
-            "threads": torch.get_num_threads(),
-            "dtype": str(self.policy.dtype).removeprefix("torch."),
-            "path": "tuned" if self.policy.tuned else "plain",
-        }
+    def _train_once(self, run: Run, checkpoint: int | None) -> None:
+        config, inputs, workers = self.config, self.inputs, self.workers
+        solver = Solver(workers.sampler, inputs.tokenizer, self.scorer, context_length(inputs.architecture))
+        source: BatchSource = self.recorded or SampledBatches(
+            config, inputs.train, solver, self._student(solver)
+        )
+        with self.stop.on_signals():
+            journal = Journal(run, config, workers, self.progress, checkpoint)
+            with journal.keeping():
+                Trainer(config, self.method, source, solver, workers, inputs.eval, journal).train()
 
     def train(self, run: Run, checkpoint: int | None) -> None:
-        with self.stop.on_signals():
-            journal = Journal(run, self.config, self.learner, self.progress, checkpoint)
-            with journal.keeping():
-                Trainer(
-                    self.config,
-                    self.method,
-                    self.source,
-                    self.solver,
-                    self.learner,
-                    self.inputs.eval,
-                    journal,
-                ).train()
+        """A cluster that loses a learner has lost part of the weights, so it goes back to a checkpoint."""
+        config, restarts = self.config, []
+        while True:
+            try:
+                return self._train_once(run, checkpoint)
+            except LearnerLost as lost:
+                self._running.close()
+                checkpoint = Checkpoints(run.path).newest_good()
+                restarts.append(checkpoint)
+                where = f"from step {checkpoint or 0}"
+                if restarts.count(checkpoint) > _RESTARTS or self.stop.requested:
+                    raise RunError(f"{lost} `offbeat resume {run.path}` tries again {where}.") from lost
+                log.warning("%s Resuming %s.", lost, where)
+                if lost.micro_batch_tokens:
+                    config = load_config(config, {"optim.micro_batch_tokens": lost.micro_batch_tokens})
+            self.workers = self._start_workers(config)

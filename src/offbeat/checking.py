@@ -53,6 +53,7 @@ def check(config: Config) -> dict[str, Any]:
         "tokens": None,
         "prompt_limit": None,
         "memory": None,
+        "memory_is_per_learner": config.cluster is not None,
         "warnings": warnings,
     }
     return report if config.model is None else _with_model(report, config, sets, example)
@@ -176,7 +177,7 @@ def describe(report: Mapping[str, Any]) -> str:
     sections = [
         _describe_sets(report),
         _describe_example(report["example"]),
-        _describe_memory(report["memory"]),
+        _describe_memory(report["memory"], report["memory_is_per_learner"]),
     ]
     warnings = "".join(f"\n  - {warning}" for warning in report["warnings"])
     text = "\n\n".join([*sections, f"Warnings{warnings}" if warnings else "No warnings."])
@@ -219,10 +220,10 @@ def _quoted(text: str) -> str:
     return textwrap.indent(text.removesuffix("\n"), "  | ", lambda _: True)
 
 
-def _describe_memory(memory: Mapping[str, float] | None) -> str:
+def _describe_memory(memory: Mapping[str, float] | None, per_learner: bool) -> str:
     if memory is None:
         return (
             "No model is set, so the chat template, token lengths and memory are not checked. Add model=NAME."
         )
     parts = (f"\n  {gib:6.1f}  {part}" for part, gib in memory.items() if part != "total")
-    return f"Memory: about {memory['total']:.1f} GiB{''.join(parts)}"
+    return f"Memory: about {memory['total']:.1f} GiB{' on each learner' * per_learner}{''.join(parts)}"

@@ -9,5 +9,13 @@ class RunError(RuntimeError):
     """A run cannot go on, for a cause that the message explains. The command exits with 1."""
 
 
+class LearnerLost(RunError):
+    """One of a cluster's learners failed. If it ran out of memory, `micro_batch_tokens` is the size to try next."""
+
+    def __init__(self, message: str, micro_batch_tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.micro_batch_tokens = micro_batch_tokens
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped a run, and its state is saved. The command exits with 130."""

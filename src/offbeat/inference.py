@@ -16,10 +16,10 @@ from offbeat.runs.files import replacing, write_lines
 from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run
 from offbeat.runs.writer import refuse_existing, unused_folder
-from offbeat.stopping import Stop
 
 if TYPE_CHECKING:
     from offbeat.models import Policy
+    from offbeat.solver import Solver
 
 
 def _policy_of(run: Run | None, config: Config, tokenizer: Any) -> "Policy":
@@ -38,6 +38,17 @@ def _policy_of(run: Run | None, config: Config, tokenizer: Any) -> "Policy":
     policy = load_policy(config, tokenizer)
     checkpoints.load(step, {"weights": policy.parameters})
     return policy
+
+
+def _solver_of(
+    run: Run | None, config: Config, tokenizer: Any, scorer: Scorer, progress: Progress
+) -> "Solver":
+    from offbeat.sampling import make_sampler
+    from offbeat.solver import Solver
+
+    return Solver(
+        make_sampler(_policy_of(run, config, tokenizer), config, progress.tokens), tokenizer, scorer
+    )
 
 
 def evaluate(
@@ -61,10 +72,9 @@ def evaluate(
     refuse_existing(folder)
     with Scorer(config.reward, config.correct_at) as scorer:
         inputs = read_inputs(config, scorer, for_training=False)
-        from offbeat.assembly import make_solver
         from offbeat.evaluation import evaluate_sets
 
-        solver = make_solver(_policy_of(run, config, inputs.tokenizer), config, scorer, progress, Stop())
+        solver = _solver_of(run, config, inputs.tokenizer, scorer, progress)
         result = evaluate_sets(inputs.eval, solver, config, version=0)
     for name, rows in result.answers.items():
         write_lines(folder / f"{name}.jsonl", rows)
@@ -81,10 +91,9 @@ def sample(config: Config, file: Path, progress: Progress) -> None:
     config = load_config(config, {"data.rollouts": None})
     with Scorer(config.reward, config.correct_at, config.steps) as scorer:
         inputs = read_inputs(config, scorer)
-        from offbeat.assembly import make_solver
         from offbeat.rollouts.sampled import SampledBatches
 
-        solver = make_solver(_policy_of(None, config, inputs.tokenizer), config, scorer, progress, Stop())
+        solver = _solver_of(None, config, inputs.tokenizer, scorer, progress)
         batches = SampledBatches(config, inputs.train, solver).batches(range(config.steps), version=0)
         write_lines(file, (row for batch in batches for row in rollout_rows(batch)), durable=True)
 

@@ -8,9 +8,8 @@ from typing import Any
 from safetensors import SafetensorError
 
 from offbeat.config import Config
-from offbeat.errors import InputError, Interrupted, RunError
+from offbeat.errors import InputError, Interrupted, LearnerLost, RunError
 from offbeat.evaluation import Evaluation
-from offbeat.learning import Learner
 from offbeat.progress import Progress
 from offbeat.records import Batch
 from offbeat.runs import Run
@@ -20,6 +19,7 @@ from offbeat.runs.health import accuracy_collapse, diagnose
 from offbeat.runs.queue import BatchQueue
 from offbeat.runs.trackers import Trackers
 from offbeat.runs.writer import RunWriter
+from offbeat.workers import Workers
 
 log = logging.getLogger("offbeat")
 
@@ -28,12 +28,12 @@ _SKIPS_IN_A_ROW = 3
 
 class Journal:
     def __init__(
-        self, run: Run, config: Config, learner: Learner, progress: Progress, saved: int | None
+        self, run: Run, config: Config, workers: Workers, progress: Progress, saved: int | None
     ) -> None:
         """Puts the learner and the folder back to the checkpoint `saved`, or to the start."""
-        self.folder, self.config, self.learner, self.progress = run.path, config, learner, progress
+        self.folder, self.config, self.workers, self.progress = run.path, config, workers, progress
         self.writer, self.checkpoints = RunWriter(run.path), Checkpoints(run.path)
-        self.tensors = {"weights": learner.policy.parameters, "optimiser": learner.optimiser.state()}
+        self.tensors = workers.learner.tensors()
         self.saved, self.version = saved, saved or 0
         if saved is not None:
             self.checkpoints.load(saved, self.tensors)
@@ -90,6 +90,7 @@ class Journal:
 
     def _checkpoint(self) -> None:
         if self.saved != self.version:
+            self.workers.wait()  # what older weights owe could not be sampled after a resume
             self.progress.activity("saving")
             self.writer.flush()
             self.checkpoints.save(self.version, self.tensors, self.queue.files(), self.config.checkpoint.keep)
@@ -98,7 +99,7 @@ class Journal:
     def _try_checkpoint(self) -> None:
         try:
             self._checkpoint()
-        except OSError as error:
+        except (OSError, RunError) as error:
             log.warning(
                 "Could not write a checkpoint (%s); the last good state is step %d.", error, self.saved or 0
             )
@@ -115,7 +116,7 @@ class Journal:
             yield
             self._checkpoint()
             with replacing(self.folder / "model") as partial:
-                self.learner.policy.save(partial)
+                self.workers.learner.save_model(partial)
             remove(self.queue.folder)
             status = "finished"
         except Interrupted:  # raised only between updates
@@ -124,6 +125,8 @@ class Journal:
             raise Interrupted(f"Stopped. {self._how_to_resume()}") from None
         except KeyboardInterrupt:  # may have come in the middle of one
             status = "interrupted"
+            raise
+        except LearnerLost:
             raise
         except (RunError, InputError):
             if self.version:

@@ -9,34 +9,24 @@ from typing import Any
 
 from offbeat.config import Config, flatten, load_config
 from offbeat.errors import InputError
+from offbeat.extras import check_installed
 from offbeat.inputs import read_inputs
 from offbeat.progress import Progress
 from offbeat.rewards import Scorer
 from offbeat.rollouts import check_trainable
-from offbeat.runs import Run, trackers
+from offbeat.runs import Run
 from offbeat.runs.run import read_record
 from offbeat.runs.stored_config import copy_method_files, rows_in_memory, stored_form, write_config
 from offbeat.runs.writer import RunWriter, creating, locked, refuse_existing, unused_folder
 from offbeat.tasks import write_rows
 
-__all__ = ["resume", "start", "stored_form"]
-
 log = logging.getLogger("offbeat")
 
 # What a resume may change: its length, where things are, and how the work fits the machine.
 _MAY_CHANGE = (
-    *(
-        "steps",
-        "model",
-        "reward",
-        "data.train",
-        "data.eval",
-        "data.rollouts",
-        "device",
-        "speed",
-        "checkpoint",
-    ),
-    *("log.trackers", "rollout.cache_gib", "optim.micro_batch_tokens", "optim.gradient_checkpointing"),
+    *("steps", "model", "reward", "data.train", "data.eval", "data.rollouts", "checkpoint", "log.trackers"),
+    *("device", "cluster", "speed", "rollout.engine", "rollout.cache_gib"),
+    *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
 )
 
 
@@ -45,7 +35,7 @@ def start(config: Config, progress: Progress | None = None) -> Run:
     config = dataclasses.replace(config, output=str(folder))
     refuse_existing(folder)
     check_trainable(config)
-    trackers.check_installed(config)
+    check_installed(config)
     with Scorer(config.reward, config.correct_at, config.steps) as scorer:
         inputs = read_inputs(config, scorer)
         if not inputs.eval:
@@ -54,16 +44,20 @@ def start(config: Config, progress: Progress | None = None) -> Run:
             )
         from offbeat.assembly import Assembly
 
-        parts = Assembly(config, inputs, scorer, progress or Progress())
-        with creating(folder, inputs.data_hash, parts.hardware()) as draft:
-            write_config(config, draft)
-            copy_method_files(config, draft)
-            for file, rows in rows_in_memory(config):
-                (draft / file).parent.mkdir(exist_ok=True)
-                write_rows(rows, draft / file)
-        with locked(folder):
-            parts.train(Run(folder), checkpoint=None)
+        with Assembly(config, inputs, scorer, progress or Progress()) as parts:
+            _create(folder, config, inputs.data_hash, parts.workers.hardware)
+            with locked(folder):
+                parts.train(Run(folder), checkpoint=None)
     return Run(folder)
+
+
+def _create(folder: Path, config: Config, data_hash: str, hardware: dict[str, Any]) -> None:
+    with creating(folder, data_hash, hardware) as draft:
+        write_config(config, draft)
+        copy_method_files(config, draft)
+        for file, rows in rows_in_memory(config):
+            (draft / file).parent.mkdir(exist_ok=True)
+            write_rows(rows, draft / file)
 
 
 def resume(
@@ -77,7 +71,7 @@ def resume(
         if run.status == "finished" and config.steps == before.steps:
             log.warning("%s is finished. To extend it, add steps=N with N above %d.", run.path, config.steps)
             return run
-        trackers.check_installed(config)
+        check_installed(config)
         with Scorer(config.reward, config.correct_at, config.steps) as scorer:
             inputs = read_inputs(config, scorer)
             if inputs.data_hash != read_record(run.path)["data_hash"]:
@@ -88,9 +82,9 @@ def resume(
             checkpoint = _checkpoint_to_resume(run, config)
             from offbeat.assembly import Assembly
 
-            parts = Assembly(config, inputs, scorer, progress or Progress())
-            _record_changes(run, before, config, checkpoint)
-            parts.train(run, checkpoint)
+            with Assembly(config, inputs, scorer, progress or Progress()) as parts:
+                _record_changes(run, before, config, checkpoint)
+                parts.train(run, checkpoint)
     return run
 
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from offbeat.records import Attempt, Completion, Group, Prompt, Request, Sample
@@ -11,10 +12,22 @@ from offbeat.rewards import Scorer
 from offbeat.sampling import Sampler
 
 
+@dataclass
 class Solver:
-    def __init__(self, sampler: Sampler, tokenizer: Any, scorer: Scorer) -> None:
-        self.sampler, self.tokenizer, self.scorer = sampler, tokenizer, scorer
-        self.seconds: defaultdict[str, float] = defaultdict(float)  # by activity, until someone clears it
+    sampler: Sampler
+    tokenizer: Any
+    scorer: Scorer
+    context: int | None = None  # the most tokens that its model can take
+    seconds: defaultdict[str, float] = field(
+        default_factory=lambda: defaultdict(float)
+    )  # by activity, until someone takes them out
+
+    def untimed(self) -> "Solver":
+        """For work that is no part of a step."""
+        return Solver(self.sampler, self.tokenizer, self.scorer, self.context)
+
+    def fits(self, tokens: int) -> bool:
+        return self.context is None or tokens <= self.context
 
     @contextlib.contextmanager
     def timing(self, activity: str) -> Iterator[None]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offbeat.config import Config
-from offbeat.learning import Update
+from offbeat.learning import Drift, Update
 from offbeat.records import Batch, Target
 from offbeat.seeds import derive_seed
 
@@ -31,6 +31,14 @@ def update_metrics(update: Update, targets: Sequence[Target]) -> dict[str, Any]:
         "clip_fraction": update.clipped_tokens / max(with_advantage, 1),
         "skipped": int(not update.finite),
     }
+
+
+def drift_metrics(drift: Sequence[Drift]) -> dict[str, float]:
+    if not drift:
+        return {}
+    kl = statistics.fmean(value for target in drift for value in target.kl)
+    entropy = statistics.fmean(value for target in drift for value in target.entropy)
+    return {"kl": max(kl, 0.0), "entropy": entropy}  # rounding can leave a KL just under 0
 
 
 def sampler_gap(targets: Sequence[Target], logprobs: Sequence[Sequence[float]]) -> float | None:

@@ -12,9 +12,11 @@ from offbeat.errors import Interrupted
 class Stop:
     def __init__(self) -> None:
         self.requested = False
+        self._thread = threading.current_thread()
 
     def check(self) -> None:
-        if self.requested:
+        # Sampling that overlaps learning has a thread of its own. It must finish: its weights are gone.
+        if self.requested and threading.current_thread() is self._thread:
             raise Interrupted
 
     @contextlib.contextmanager

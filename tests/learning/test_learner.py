@@ -12,6 +12,7 @@ from offbeat.learning.logprobs import token_logprobs
 from offbeat.learning.optimiser import learning_rate
 from offbeat.models import Policy, memory
 from offbeat.records import Completion, Group, Problem, Prompt, Sample, Score, Target
+from offbeat.step_metrics import drift_metrics
 
 TEMPERATURE = 0.7
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": 300}  # large enough for the tuned kernels
@@ -136,9 +137,9 @@ def test_the_kl_and_entropy_terms_and_their_metrics():
     accumulate(learner, groups)
     assert_same_gradient(policy, plain)
 
-    drift = learner.drift(learner.method.targets(groups, 50, TEMPERATURE, 0))
+    drift = drift_metrics(learner.drift(learner.method.targets(groups, 50, TEMPERATURE, 0)))
     kl = (distribution.exp() * (distribution - first)).sum(-1)
-    assert [drift.kl, drift.entropy] == pytest.approx(
+    assert [drift["kl"], drift["entropy"]] == pytest.approx(
         [((x * mask).sum() / mask.sum()).item() for x in (kl, entropy)], rel=1e-4
     )
 

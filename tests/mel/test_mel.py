@@ -40,11 +40,11 @@ class Scripted:
 
 def study(groups, sampler, context=1024, **mel):
     config = tiny.config(mel={"max_tokens": 20} | mel, reward="exact", rollout={"max_tokens": 8})
-    policy = tiny.policy(changes={"max_position_embeddings": context})
     with Scorer(config.reward) as scorer:
-        return Student(config, policy, Solver(sampler, policy.tokenizer, scorer)).study(
-            [Batch(0, 0, groups)]
-        )[0]
+        solver = Solver(sampler, tiny.tokenizer(), scorer, context)
+        return Student(config, load_prompts(config.mel.prompts), solver, solver).study([Batch(0, 0, groups)])[
+            0
+        ]
 
 
 def test_pairs_are_distinct_and_need_both_kinds():

@@ -8,7 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from offbeat.config import Config
 from offbeat.errors import InputError
-from offbeat.runs.trackers import Trackers, check_installed
+from offbeat.extras import check_installed
+from offbeat.runs.trackers import Trackers
 
 TENSORBOARD = Config(log={"trackers": ["tensorboard"]})
 

@@ -32,7 +32,8 @@ _WEIGHTS: dict[str, Callable[..., Tensor]] = {
 class Method:
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
-        self._own = _own_functions(algorithm)
+        self.own_functions = _load_own(algorithm)  # by role
+        self._own = _bind_own(self.own_functions, algorithm.options)
         self.mask: TokenFunction = self._own.get("mask") or _bind(
             _MASKS[str(algorithm.mask)], vars(algorithm)
         )
@@ -121,17 +122,27 @@ def _bind(function: Callable[..., Any], options: dict[str, Any]) -> functools.pa
     return functools.partial(function, **wanted)
 
 
-def _own_functions(algorithm: Algorithm) -> dict[str, Callable[..., Tensor]]:
-    """A researcher's own advantage, mask and weight, each tried once so that a slip shows at start-up."""
-    own, unused = {}, set(algorithm.options)
+def _load_own(algorithm: Algorithm) -> dict[str, Callable[..., Any]]:
+    """A researcher's own advantage, mask and weight."""
+    functions = {}
     for role in ("advantage", "mask", "weight"):
         spec, key = getattr(algorithm, role), f"algorithm.{role}"
         if callable(spec) or split_plugin(spec):
-            bound = _bind(spec if callable(spec) else load_plugin(spec, key), algorithm.options)
-            unused -= set(bound.keywords)
-            own[role] = _checked(bound, key)
+            functions[role] = spec if callable(spec) else load_plugin(spec, key)
         elif ":" in spec:
             raise InputError(f"{key} was a Python function, which a run cannot store. Pass it again.")
+    return functions
+
+
+def _bind_own(
+    functions: dict[str, Callable[..., Any]], options: dict[str, Any]
+) -> dict[str, Callable[..., Tensor]]:
+    """Each with its options, and tried once so that a slip shows at start-up."""
+    own, unused = {}, set(options)
+    for role, function in functions.items():
+        bound = _bind(function, options)
+        unused -= set(bound.keywords)
+        own[role] = _checked(bound, f"algorithm.{role}")
     if unused:
         raise InputError(f"algorithm.options.{min(unused)} is taken by none of your functions. Remove it.")
     trial = torch.tensor([1.0, 0.5, 2.0])

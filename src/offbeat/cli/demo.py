@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import load_config, parse_overrides
+from offbeat.config.loading import RECIPES
 from offbeat.progress import printable
 
-QUICKSTART = Path(__file__).parent.parent / "recipes" / "quickstart.yaml"
+QUICKSTART = RECIPES / "quickstart.yaml"
 
 
 def demo(words: list[str]) -> None:

@@ -27,7 +27,7 @@ _CONFIG = _argument(
     nargs="*",
     default=[],
     metavar="CONFIG.yaml | key=value",
-    help="a config file if any, then overrides",
+    help="a config file or a recipe's name if any, then overrides",
 )
 _RUN = _argument("run", type=Path, metavar="RUN")
 _JSON = _argument("--json", dest="as_json", action="store_true", help="print one JSON object")

@@ -1,6 +1,14 @@
 """The configuration: typed, frozen and validated. Nothing here imports a heavy library."""
 
-from offbeat.config.loading import flatten, load_config, merge, parse_overrides, read_yaml, to_plain
+from offbeat.config.loading import (
+    flatten,
+    load_config,
+    merge,
+    parse_overrides,
+    read_config,
+    read_yaml,
+    to_plain,
+)
 from offbeat.config.schema import Algorithm, Config, Data, Lora, Mel, Optim, Reward, Schedule, Source
 
 __all__ = [
@@ -17,6 +25,7 @@ __all__ = [
     "load_config",
     "merge",
     "parse_overrides",
+    "read_config",
     "read_yaml",
     "to_plain",
 ]

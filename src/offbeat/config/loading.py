@@ -9,11 +9,12 @@ from typing import Any
 
 import yaml
 
-from offbeat.config.fields import Section, shown, walk
+from offbeat.config.fields import Section, shown, suggest, walk
 from offbeat.config.schema import FROM_PYTHON, Config
 from offbeat.errors import InputError
 
 FORMAT_VERSION = 1
+RECIPES = Path(__file__).parent.parent / "recipes"
 
 # Their values are taken as typed, since YAML would read `{question} Be brief: yes` as a broken mapping.
 _TEXT_KEYS = {key for key, field in walk(Config) if field.type == str | None}
@@ -59,6 +60,16 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise InputError(f"{path} must hold `key: value` lines, but holds {shown(content)}.")
     return content or {}
+
+
+def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """A YAML file, or failing that the recipe of that name."""
+    recipes = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
+    if not Path(source).is_file() and str(source) in recipes:
+        return read_yaml(recipes[str(source)])
+    if not Path(source).exists() and re.fullmatch(r"[\w-]+", str(source)):
+        raise InputError(f"There is no file or recipe called {source}. {suggest(source, recipes)}")
+    return read_yaml(source)
 
 
 def parse_overrides(words: Iterable[str]) -> list[dict[str, Any]]:
@@ -112,7 +123,7 @@ def load_config(
     if isinstance(source, Config):
         base = to_plain(source, keep_functions=True)
     else:
-        base = dict(source) if isinstance(source, Mapping) else read_yaml(source) if source else {}
+        base = dict(source) if isinstance(source, Mapping) else read_config(source) if source else {}
     merged = merge(base, *overrides)
     if (version := merged.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"The config has format_version {version}, which needs a newer offbeat.")

@@ -5,14 +5,16 @@ import json
 from offbeat.config import Config, to_plain
 from offbeat.config.fields import walk
 
+_OPTIONAL = ("lora", "mel", "cluster")
+
 
 def key_table() -> str:
-    defaults = to_plain(Config.parse({"lora": {}, "mel": {}})) | {"optim": to_plain(Config().optim)}
+    defaults = to_plain(Config.parse({name: {} for name in _OPTIONAL})) | {"optim": to_plain(Config().optim)}
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in walk(Config):
         section, _, name = key.rpartition(".")
         holder = defaults["reward"][0] if section == "reward" else defaults[section] if section else defaults
-        value = None if key in ("lora", "mel") else "math" if key == "reward" else holder[name]
+        value = None if key in _OPTIONAL else "math" if key == "reward" else holder[name]
         shown = "" if isinstance(value, dict) and value else f"`{json.dumps(value).strip(chr(34))}`"
         lines.append(f"| {f'`{key}`' if section else f'**`{key}`**'} | {shown} | {field.metadata['doc']} |")
     return "\n".join(lines) + "\n"

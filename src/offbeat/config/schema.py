@@ -189,6 +189,9 @@ class Rollout(Section):
     max_tokens: int = setting(512, "The longest completion, end token included.", at_least=1)
     temperature: float = setting(1.0, "For sampling, and for the log-probs that are trained.", above=0)
     stop: tuple[str, ...] = setting((), "Texts that end a completion.")
+    engine: Literal["offbeat", "vllm"] = setting(
+        "offbeat", "What samples. `vllm` needs the extra of that name."
+    )
     cache_gib: float | None = setting(
         None, "Memory for the sampler's cache. Chosen for you when null.", above=0
     )
@@ -274,9 +277,21 @@ class Speed(Section):
     varlen_attention: bool = setting(False, "One attention kernel per pass, in bf16. Never run on a GPU.")
 
 
-def _parse_cluster(value: Any, key: str) -> None:
-    if value is not None:
-        raise InputError(f"{key}: this version of offbeat trains in one process. Remove the block.")
+@dataclass(frozen=True)
+class Cluster(Section):
+    KEY = "cluster."
+    address: str = setting("local", "`local` starts a private Ray here. `auto` or `host:port` joins yours.")
+    samplers: int = setting(
+        1, "Workers that sample, each with a whole model and, if there are any, a GPU.", at_least=1
+    )
+    learners: int = setting(1, "Workers that train. Two or more shard the model with FSDP2.", at_least=1)
+    cpus: int | None = setting(
+        None, "Cores per worker. When null: an equal share under `local`, and otherwise 1.", at_least=1
+    )
+
+    @property
+    def workers(self) -> int:
+        return self.samplers + self.learners
 
 
 @dataclass(frozen=True)
@@ -302,7 +317,7 @@ class Config(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "Of the arithmetic; trained weights stay float32. `auto`: bf16 where the hardware has it."
     )
-    cluster: None = setting(None, "Reserved.", parse=_parse_cluster)
+    cluster: Cluster | None = setting(None, "Train on Ray workers instead of in one process.")
     steps: int = setting(100, "Optimiser steps.", at_least=1)
     seed: int = setting(0, "Names every random draw.", at_least=0)
     output: str | None = setting(None, "The run folder. A new one under `runs/` when null.")
@@ -316,3 +331,9 @@ class Config(Section):
             object.__setattr__(self, "schedule", Schedule(offline=True))
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
+        if self.cluster and self.device == "mps":
+            raise InputError("A cluster's workers cannot use device=mps. Use cpu or cuda, or remove cluster.")
+
+    @property
+    def needs_starting_model(self) -> bool:
+        return bool(self.log.kl_share or self.algorithm.kl_coef or self.schedule.offline)

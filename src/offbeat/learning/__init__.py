@@ -1,5 +1,25 @@
 """Targets in, one optimiser step out."""
 
-from offbeat.learning.learner import Learner, Update
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
-__all__ = ["Learner", "Update"]
+from offbeat.learning.learner import Drift, Learner, Update
+from offbeat.records import Target
+
+__all__ = ["Drift", "Learner", "Learning", "Update"]
+
+
+class Learning(Protocol):
+    """What the loop asks of one `Learner`, or of several that share a model."""
+
+    def step(self, targets: Sequence[Target], step: int) -> Update: ...
+
+    def logprobs(self, targets: Sequence[Target], as_started: bool = False) -> list[list[float]]: ...
+
+    def drift(self, targets: Sequence[Target]) -> list[Drift]: ...
+
+    def tensors(self) -> Mapping[str, Mapping[str, Any]]:
+        """The live weights and optimiser state, by file and name. Copying into them restores a checkpoint."""
+
+    def save_model(self, folder: Path) -> None: ...

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -23,6 +24,9 @@ from offbeat.records import Target
 log = logging.getLogger("offbeat")
 T = TypeVar("T")
 
+# What a pass with no targets runs on. Learners that share a model must all make the same number of passes.
+_FILLER = Target([0], [0])
+
 
 @dataclass
 class Update:
@@ -39,11 +43,11 @@ class Update:
 
 @dataclass(frozen=True)
 class Drift:
-    """Means over some targets' positions."""
+    """At each of a target's tokens."""
 
-    kl: float  # from the starting model
-    entropy: float
-    logprobs: list[list[float]]
+    kl: list[float]  # from the starting model
+    entropy: list[float]
+    logprobs: list[float]
 
 
 class Learner:
@@ -72,10 +76,7 @@ class Learner:
 
     def accumulate(self, targets: Sequence[Target]) -> Update:
         """Leave the gradient of the targets' loss on the parameters."""
-        reference = None
-        if self.method.algorithm.kl_coef:
-            with self.policy.as_started():
-                reference = self.logprobs(targets)
+        reference = self.logprobs(targets, as_started=True) if self.method.algorithm.kl_coef else None
 
         def all_passes(batches: list[list[int]]) -> Update:
             self.optimiser.zero_gradients()
@@ -94,12 +95,12 @@ class Learner:
         update: Update,
     ) -> None:
         self.on_pass()
-        targets = [step_targets[index] for index in indices]
+        targets = [step_targets[index] for index in indices] or [_FILLER]
         layout = Layout(self.policy, targets)
         with self.policy.recomputing() if self._should_recompute(targets) else contextlib.nullcontext():
             readout = self.policy.read(targets)
         constants = self._constants(targets, layout, readout)
-        if reference is not None:
+        if reference is not None and indices:
             # Where there is no regulariser, exp(reference − logp) must not overflow into 0 · ∞.
             joined = layout.join([reference[index] for index in indices])
             constants["reference"] = joined.masked_fill(constants["scale"] == 0, -1e4)
@@ -124,7 +125,7 @@ class Learner:
             update.clipped_tokens += int(clipped.sum())
         if readout.states.requires_grad:
             readout.states.backward(torch.cat(gradients))
-        for index, values in zip(indices, layout.apart(torch.cat(logprobs)), strict=True):
+        for index, values in zip(indices, layout.apart(torch.cat(logprobs)), strict=False):
             update.logprobs[index] = values
 
     def _constants(self, targets: Sequence[Target], layout: Layout, readout: Readout) -> dict[str, Tensor]:
@@ -150,17 +151,40 @@ class Learner:
             return max(len(model_inputs(target)) for target in targets) > RECOMPUTE_ABOVE * self.max_tokens
         return setting
 
+    def logprobs(self, targets: Sequence[Target], as_started: bool = False) -> list[list[float]]:
+        def measure(batch: list[Target], layout: Layout) -> list[list[float]]:
+            return layout.apart(layout.logprobs(self.policy.read(batch)))
+
+        with self.policy.as_started() if as_started else contextlib.nullcontext():
+            return self._for_each(targets, measure)
+
+    def drift(self, targets: Sequence[Target]) -> list[Drift]:
+        def measure(batch: list[Target], layout: Layout) -> list[Drift]:
+            with self.policy.as_started():
+                started = self.policy.read(batch)
+            kls, entropies, logprobs = [], [], []
+            for chunk, now in zip(layout.chunks, layout.distributions(self.policy.read(batch)), strict=True):
+                with self.policy.as_started(only=self.policy.model.get_output_embeddings()):
+                    reference = layout.logits(started, started.states[chunk], chunk).log_softmax(-1)
+                kls.append(exact_kl(now, reference))
+                entropies.append(entropy(now))
+                logprobs.append(now.gather(1, layout.ids[chunk, None])[:, 0])
+            return list(map(Drift, *(layout.apart(torch.cat(part)) for part in (kls, entropies, logprobs))))
+
+        return self._for_each(targets, measure)
+
     @torch.no_grad()
-    def logprobs(self, targets: Sequence[Target]) -> list[list[float]]:
-        def all_passes(batches: list[list[int]]) -> list[list[float]]:
-            found: dict[int, list[float]] = {}
+    def _for_each(
+        self, targets: Sequence[Target], measure: Callable[[list[Target], Layout], list[T]]
+    ) -> list[T]:
+        """Measure a micro-batch at a time, and give the results in the targets' order."""
+
+        def all_passes(batches: list[list[int]]) -> list[T]:
+            found: dict[int, T] = {}
             for indices in batches:
                 self.on_pass()
-                batch = [targets[index] for index in indices]
-                layout = Layout(self.policy, batch)
-                found.update(
-                    zip(indices, layout.apart(layout.logprobs(self.policy.read(batch))), strict=True)
-                )
+                batch = [targets[index] for index in indices] or [_FILLER]
+                found.update(zip(indices, measure(batch, Layout(self.policy, batch)), strict=False))
             return [found[index] for index in range(len(targets))]
 
         return self._within_memory(targets, all_passes)
@@ -181,26 +205,8 @@ class Learner:
                 "Out of memory while learning; halving the micro-batch to %d tokens.", self.max_tokens
             )
 
-    @torch.no_grad()
-    def drift(self, targets: Sequence[Target]) -> Drift:
-        def all_passes(batches: list[list[int]]) -> Drift:
-            kls, entropies = [], []
-            found: dict[int, list[float]] = {}
-            for indices in batches:
-                self.on_pass()
-                batch = [targets[index] for index in indices]
-                layout, logprobs = Layout(self.policy, batch), []
-                with self.policy.as_started():
-                    started = self.policy.read(batch)
-                pairs = zip(layout.chunks, layout.distributions(self.policy.read(batch)), strict=True)
-                for chunk, current in pairs:
-                    with self.policy.as_started(only=self.policy.model.get_output_embeddings()):
-                        reference = layout.logits(started, started.states[chunk], chunk).log_softmax(-1)
-                    kls.append(exact_kl(current, reference))
-                    entropies.append(entropy(current))
-                    logprobs.append(current.gather(1, layout.ids[chunk, None])[:, 0])
-                found.update(zip(indices, layout.apart(torch.cat(logprobs)), strict=True))
-            kl, mean_entropy = (float(torch.cat(values).mean()) for values in (kls, entropies))
-            return Drift(max(kl, 0.0), mean_entropy, [found[index] for index in range(len(targets))])
+    def tensors(self) -> dict[str, Mapping[str, Tensor]]:
+        return {"weights": self.policy.parameters, "optimiser": self.optimiser.state()}
 
-        return self._within_memory(targets, all_passes)
+    def save_model(self, folder: Path) -> None:
+        self.policy.save(folder)

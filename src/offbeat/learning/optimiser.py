@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.config import Optim
+from offbeat.models import gathered
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -31,7 +32,11 @@ class Optimiser:
         )
         # Allocated now, side by side, so that a model too large fails at once and every checkpoint is alike.
         for parameter in parameters.values():
-            values = parameter.new_zeros(()), torch.zeros_like(parameter), torch.zeros_like(parameter)
+            values = (
+                torch.zeros((), device=parameter.device),
+                torch.zeros_like(parameter),
+                torch.zeros_like(parameter),
+            )
             self.adamw.state[parameter] = dict(zip(_STATE, values, strict=True))
 
     def zero_gradients(self) -> None:
@@ -43,7 +48,8 @@ class Optimiser:
         self.adamw.zero_grad(set_to_none=True)
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        return gathered(nn.utils.get_total_norm(gradients))
 
     def step(self, lr: float, norm: Tensor) -> None:
         if 0 < self.grad_clip < norm:

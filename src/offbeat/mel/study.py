@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from offbeat.config import Config
 from offbeat.mel.lessons import draw_pairs
-from offbeat.mel.prompts import load_prompts
-from offbeat.models import Policy, context_length
+from offbeat.mel.prompts import Prompts
 from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Request
 from offbeat.rewards import states_answer
 from offbeat.seeds import derive_seed
@@ -29,13 +28,11 @@ class _Candidate:
 
 
 class Student:
-    def __init__(
-        self, config: Config, policy: Policy, solver: Solver, analyst: tuple[Policy, Solver] | None = None
-    ) -> None:
+    def __init__(self, config: Config, prompts: Prompts, solver: Solver, analyst: Solver) -> None:
+        """`analyst` writes the lessons, and is `solver` itself unless `mel.analyst` names another model."""
         assert config.mel is not None
-        self.config, self.mel, self.prompts = config, config.mel, load_prompts(config.mel.prompts)
-        self.policy, self.solver = policy, solver
-        self.analyst, self.analyst_solver = analyst or (policy, solver)
+        self.config, self.mel, self.prompts = config, config.mel, prompts
+        self.solver, self.analyst = solver, analyst
 
     def study(self, batches: Sequence[Batch]) -> dict[int, list[Lesson]]:
         """Each step's lessons, with their verdicts."""
@@ -71,18 +68,16 @@ class Student:
         # The system prompt says how to answer problems, which is not the job here.
         data = dataclasses.replace(self.config.data, system_prompt=None)
         encoded = [(c, encode_prompt(c.analysis, self.analyst.tokenizer, data)) for c in candidates]
-        fitting = [(c, ids) for c, ids in encoded if _fits(self.analyst, len(ids) + self.mel.max_tokens)]
+        fitting = [(c, ids) for c, ids in encoded if self.analyst.fits(len(ids) + self.mel.max_tokens)]
         requests = [
             Request(ids, [self._seed("analysis", c)], self.mel.max_tokens, self.config.rollout.temperature)
             for c, ids in fitting
         ]
         written = []
-        for (candidate, prompt_ids), (sample,) in zip(
-            fitting, self.analyst_solver.sample(requests), strict=True
-        ):
-            text, token_ids = self.analyst_solver.text(sample), sample.token_ids
-            if self.analyst is not self.policy:  # the policy learns the lesson in its own tokens
-                tokenizer = self.policy.tokenizer
+        for (candidate, prompt_ids), (sample,) in zip(fitting, self.analyst.sample(requests), strict=True):
+            text, token_ids = self.analyst.text(sample), sample.token_ids
+            if self.analyst is not self.solver:  # the policy learns the lesson in its own tokens
+                tokenizer = self.solver.tokenizer
                 prompt_ids = encode_prompt(candidate.analysis, tokenizer, data)
                 end = [] if sample.truncated or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
                 token_ids = tokenizer.encode(text, add_special_tokens=False) + end
@@ -91,17 +86,17 @@ class Student:
             candidate.note(prompt_ids=prompt_ids, token_ids=token_ids, text=text, leaks=leaks)
             if not text.strip():
                 candidate.note(verdict="empty")
-            elif _fits(self.policy, len(prompt_ids) + len(token_ids)):
+            elif self.solver.fits(len(prompt_ids) + len(token_ids)):
                 written.append(candidate)
         return written
 
     def _replay(self, hinted: list[tuple[_Candidate, str]]) -> list[tuple[_Candidate, Completion]]:
-        rollout, tokenizer = self.config.rollout, self.policy.tokenizer
+        rollout, tokenizer = self.config.rollout, self.solver.tokenizer
         encoded = [
             (c, encode_prompt(self.prompts.for_replay(c.problem, hint), tokenizer, self.config.data))
             for c, hint in hinted
         ]
-        fitting = [(c, ids) for c, ids in encoded if _fits(self.policy, len(ids) + rollout.max_tokens)]
+        fitting = [(c, ids) for c, ids in encoded if self.solver.fits(len(ids) + rollout.max_tokens)]
         if not fitting:
             return []
         samples = self.solver.sample(
@@ -118,10 +113,6 @@ class Student:
     def _seed(self, stage: str, candidate: _Candidate) -> int:
         lesson = candidate.lesson
         return derive_seed(self.config.seed, stage, candidate.step, lesson.group, lesson.right, lesson.wrong)
-
-
-def _fits(policy: Policy, tokens: int) -> bool:
-    return tokens <= (context_length(policy.architecture) or tokens)
 
 
 def _with_anothers_lesson(candidates: list[_Candidate]) -> list[tuple[_Candidate, str]]:

@@ -52,6 +52,11 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, -1)
 
 
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a tensor that may be sharded over several learners. Each of them must then ask for it."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
     phrases = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc")

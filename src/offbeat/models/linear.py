@@ -94,7 +94,11 @@ def tune_linears(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _SMALL:
             module.__class__ = TunedLinear
-        elif isinstance(module, nn.Embedding) and module.weight.is_cpu:
+
+
+def make_embeddings_sparse(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Embedding) and module.weight.is_cpu:
             module.sparse = True  # a pass then adds only its own rows to the dense gradient
 
 

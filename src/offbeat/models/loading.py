@@ -56,7 +56,7 @@ def load_architecture(config: Config) -> Any:
     """The model's transformers config; no weights are read."""
     with _opening(config) as name:
         architecture = transformers.AutoConfig.from_pretrained(
-            _base_of(name), trust_remote_code=config.trust_remote_code
+            base_of(name), trust_remote_code=config.trust_remote_code
         )
     if getattr(architecture, "is_encoder_decoder", False):
         raise InputError(
@@ -76,20 +76,20 @@ def load_model(config: Config, dtype: torch.dtype) -> Any:
     capped = getattr(load_architecture(config), "attn_logit_softcapping", None)
     with _opening(config) as name, _seeded(config.seed):
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            _base_of(name),
+            base_of(name),
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=config.trust_remote_code,
             attn_implementation="eager" if capped else None,
         )
-        if _base_of(name) != name:
+        if base_of(name) != name:
             import peft
 
             model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
     return model.eval().requires_grad_()
 
 
-def _base_of(name: str) -> str:
+def base_of(name: str) -> str:
     """The model under an adapter, such as a LoRA run's `model/`. Any other model is its own base."""
     adapter = Path(name, "adapter_config.json")
     if not adapter.is_file():

@@ -1,5 +1,6 @@
 """Memory budgets, from the architecture and the device's total memory alone, so that reruns batch alike."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -73,7 +74,12 @@ def _count_weights(config: Config, architecture: Any) -> tuple[int, int]:
 
 
 def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> dict[str, float]:
-    """GiB by part. The total adds the sampler's and the learner's parts, since the allocator may keep both."""
+    """GiB by part, for one process or for each learner of a cluster.
+
+    In one process the total adds the sampler's and the learner's parts, since the allocator may keep both.
+    """
+    if config.cluster:  # the driver need not have the workers' GPUs
+        config = dataclasses.replace(config, device="auto" if config.device == "cuda" else config.device)
     weights, trained = _count_weights(config, architecture)
     dtype, rollout = _dtype(config), config.rollout
     longest = longest_prompt + rollout.max_tokens
@@ -96,11 +102,35 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         "weights": weights * (dtype.itemsize if config.lora else 4),
         "optimiser": 8 * trained,
         "gradients, or the sampler's weights": max(4 * trained, weights * dtype.itemsize),
-        "starting weights": 4 * trained if config.log.kl_share or config.algorithm.kl_coef else 0,
+        "starting weights": 4 * trained if config.needs_starting_model else 0,
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
         + 6 * 4 * LOGITS_PER_CHUNK[choose_device(config.device).type],
         "sampler's cache": min(
             cache_bytes(config), sequences * longest * kv_bytes_per_token(architecture, dtype)
         ),
     }
+    if config.cluster:
+        parts = _on_a_learner(
+            parts, 4 * trained, config.cluster.learners, _gathered_share(architecture, weights)
+        )
     return {name: size / GIB for name, size in (parts | {"total": sum(parts.values())}).items()}
+
+
+def _gathered_share(architecture: Any, weights: int) -> float:
+    """Of a sharded model, a pass holds in full the embeddings, the output layer, and two layers at a time."""
+    tied = getattr(architecture, "tie_word_embeddings", False)
+    outer = (1 if tied else 2) * architecture.vocab_size * architecture.hidden_size / weights
+    return outer + 2 * (1 - outer) / _layers(architecture)
+
+
+def _on_a_learner(
+    alone: dict[str, float], gradients: float, learners: int, gathered: float
+) -> dict[str, float]:
+    start = alone["starting weights"]
+    if start and learners > 1:  # a whole second model, even under adapters
+        start = alone["weights"]
+    shared = {"weights": alone["weights"], "optimiser": alone["optimiser"], "gradients": gradients}
+    parts = {name: size / learners for name, size in (shared | {"starting weights": start}).items()}
+    if learners > 1:
+        parts["gathered layers"] = gathered * (alone["weights"] + gradients)
+    return {"libraries": alone["libraries"]} | parts | {"activations": alone["activations"]}

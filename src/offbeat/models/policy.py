@@ -18,7 +18,7 @@ from offbeat.config import Config
 from offbeat.models import attention, loading
 from offbeat.models.hardware import choose_device, choose_dtype, keep_freed_memory
 from offbeat.models.lean import make_lean
-from offbeat.models.linear import packed_weights, tune_linears
+from offbeat.models.linear import make_embeddings_sparse, packed_weights, tune_linears
 from offbeat.models.packing import Row, pack
 from offbeat.models.row_attention import RowPlan, VarlenPlan
 from offbeat.models.self_check import why_not_tuned
@@ -44,7 +44,7 @@ class Policy:
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device)
         self.adapters = loading.add_adapters(model, config.lora, config.seed) if config.lora else None
-        self.model = model.to(self.device)
+        self.model = self._place(model)
         self.tokenizer = tokenizer
         self.architecture = model.config.get_text_config()
         self.end_tokens = loading.end_tokens(model, tokenizer)
@@ -53,16 +53,23 @@ class Policy:
         self._varlen = config.speed.varlen_attention and self.device.type == "cuda"
         self.tuned = config.speed.path == "auto" and self._tune()
 
+    def _place(self, model: Any) -> Any:
+        return model.to(self.device)
+
     def _tune(self) -> bool:
         own_attention = self.model.config._attn_implementation
         if reason := why_not_tuned(self):
             self.model.config._attn_implementation = own_attention
             log.warning("Taking the plain path, which is slower, because %s.", reason)
             return False
+        self._fit_kernels()
+        return True
+
+    def _fit_kernels(self) -> None:
         tune_linears(self.model)
+        make_embeddings_sparse(self.model)
         if self.dtype == torch.float32:
             make_lean(self.model)
-        return True
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -162,6 +169,18 @@ class Policy:
             for parameter, data in current.items():
                 parameter.data = data
 
+    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every weight, as a model without adapters has it. Nothing is merged in place."""
+        for name, weight in self.model.named_parameters():
+            layer, adapted, kind = name.partition(".base_layer.")
+            if adapted and kind == "weight":
+                yield (
+                    f"{layer}.weight",
+                    (weight + self.model.get_submodule(layer).get_delta_weight("default")).detach(),
+                )
+            elif ".lora_" not in name:
+                yield name.replace(".base_layer.", "."), weight.detach()
+
     def save(self, folder: Path, merged: bool = False) -> None:
         """An ordinary model folder, or under LoRA the adapter. `merged` uses the policy up."""
         model = self.model if self.adapters is None else self.adapters
@@ -172,10 +191,12 @@ class Policy:
         self.tokenizer.save_pretrained(folder)
 
 
-def load_policy(config: Config, tokenizer: Any, trainable: bool = True) -> Policy:
+def load_policy(
+    config: Config, tokenizer: Any, trainable: bool = True, kind: type[Policy] = Policy
+) -> Policy:
     device = choose_device(config.device)
     if device.type == "cpu":
         keep_freed_memory()
     # Weights that learn stay fp32: at lr 1e-6, bf16 would round every update away.
     dtype = torch.float32 if trainable and not config.lora else choose_dtype(config.dtype, device)
-    return Policy(loading.load_model(config, dtype), tokenizer, config)
+    return kind(loading.load_model(config, dtype), tokenizer, config)

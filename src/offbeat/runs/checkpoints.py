@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors import safe_open
 
 from offbeat.errors import InputError
 from offbeat.runs.files import link_or_copy, remove, replacing
 from offbeat.runs.run import FORMAT_VERSION
+from offbeat.runs.tensor_files import Stored, write_tensors
 
 log = logging.getLogger("offbeat")
 
@@ -36,19 +35,13 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdigit())
 
     def save(
-        self, step: int, tensors: Mapping[str, Mapping[str, Tensor]], queue: Sequence[Path], keep: int
+        self, step: int, tensors: Mapping[str, Mapping[str, Stored]], queue: Sequence[Path], keep: int
     ) -> None:
         """`tensors` maps a file's stem to its contents. Raises OSError, leaving older checkpoints as they were."""
         with replacing(self.path(step)) as partial:
             partial.mkdir()
-            digests = {}
-            for stem, named in tensors.items():
-                file = partial / f"{stem}.safetensors"
-                try:
-                    save_file({name: tensor.detach().contiguous() for name, tensor in named.items()}, file)
-                except SafetensorError as error:
-                    raise OSError(str(error)) from error
-                digests[file.name] = _digest(file)
+            files = {f"{stem}.safetensors": named for stem, named in tensors.items()}
+            digests = {name: write_tensors(partial / name, named) for name, named in files.items()}
             for file in queue:
                 link_or_copy(file, partial / "queue" / file.name)
             known = self._queue_digests
@@ -97,7 +90,7 @@ class Checkpoints:
                 self.path(later).rename(aside)
 
     @torch.no_grad()
-    def load(self, step: int, tensors: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def load(self, step: int, tensors: Mapping[str, Mapping[str, Stored]]) -> None:
         """Copy a checkpoint into live tensors, one at a time."""
         for stem, named in tensors.items():
             path = self.path(step) / f"{stem}.safetensors"

@@ -16,13 +16,13 @@ from offbeat.runs.files import replacing
 _OWN_FUNCTIONS = ("advantage", "mask", "weight")
 
 
-def _absolute(value: Any) -> Any:
+def absolute(value: Any) -> Any:
     if plugin := split_plugin(value):
         return f"{plugin[0].resolve()}:{plugin[1]}"
     if isinstance(value, str) and value != "arithmetic" and Path(value).expanduser().exists():
         return str(Path(value).expanduser().resolve())
     if isinstance(value, dict):
-        return value | {"path": _absolute(value["path"])}
+        return value | {"path": absolute(value["path"])}
     return value
 
 
@@ -36,17 +36,15 @@ def stored_form(config: Config) -> dict[str, Any]:
     plain, output = to_plain(config), Path(config.output or ".").expanduser().resolve()
     copies = {id(rows): str(output / file) for file, rows in rows_in_memory(config)}
     data = plain["data"]
-    data["train"] = copies.get(id(data["train"])) or _absolute(data["train"])
-    data["eval"] = {
-        name: copies.get(id(source)) or _absolute(source) for name, source in data["eval"].items()
-    }
+    data["train"] = copies.get(id(data["train"])) or absolute(data["train"])
+    data["eval"] = {name: copies.get(id(source)) or absolute(source) for name, source in data["eval"].items()}
     paths = [(plain, "model"), (data, "rollouts")]
     paths += [(plain["mel"], key) for key in ("prompts", "analyst") if config.mel]
     functions = [(reward, "fn") for reward in plain["reward"]] + [
         (plain["algorithm"], k) for k in _OWN_FUNCTIONS
     ]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
-        section[key] = _absolute(section[key])
+        section[key] = absolute(section[key])
     return plain | {"output": str(output)}
 
 

@@ -1,6 +1,5 @@
 """Copies of a run's metrics for TensorBoard and Weights & Biases. The run folder stays the record."""
 
-import importlib.util
 import logging
 import os
 import uuid
@@ -9,18 +8,9 @@ from typing import Protocol
 
 from offbeat.config import Config, to_plain
 from offbeat.errors import InputError
+from offbeat.extras import check_installed
 
 log = logging.getLogger("offbeat")
-
-
-def check_installed(config: Config) -> None:
-    for name in config.log.trackers:
-        spec = importlib.util.find_spec(name)
-        # A folder of logs called `wandb` in the working directory is found too, but has no origin.
-        if spec is None or spec.origin is None:
-            raise InputError(
-                f"log.trackers names {name}, which is not installed. Run: pip install 'offbeat[{name}]'"
-            )
 
 
 class _Tracker(Protocol):

@@ -8,8 +8,9 @@ from offbeat.models import Policy, cache_bytes
 from offbeat.records import Request, Sample
 from offbeat.sampling.engine import Engine
 from offbeat.sampling.plain import PlainSampler
+from offbeat.sampling.vllm import VllmSampler
 
-__all__ = ["Sampler", "make_sampler"]
+__all__ = ["Sampler", "VllmSampler", "make_sampler"]
 
 
 class Sampler(Protocol):
@@ -21,6 +22,10 @@ def make_sampler(
     policy: Policy, config: Config, on_tokens: Callable[[int], None] = lambda _: None
 ) -> Sampler:
     """`on_tokens` hears of each batch of new tokens, and may raise to stop the sampler."""
+    if config.rollout.engine == "vllm":
+        sampler = VllmSampler(config, gpu_share=0.3, on_tokens=on_tokens)  # the policy is on the same GPU
+        sampler.load(policy.merged_weights())
+        return sampler
     if policy.tuned:
         graphs = config.speed.cuda_graphs and policy.device.type == "cuda"
         return Engine(policy, cache_bytes(config), on_tokens, graphs)

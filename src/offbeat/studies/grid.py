@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from offbeat.config import Config, flatten, load_config, merge, read_yaml, to_plain
+from offbeat.config import Config, flatten, load_config, merge, read_config, read_yaml, to_plain
 from offbeat.config.fields import convert, shown, suggest
 from offbeat.errors import InputError
 from offbeat.studies.labels import differing, text_of, under
@@ -92,7 +92,7 @@ def _mapping(value: Any, key: str) -> dict[str, Any]:
 
 def _base(value: Any, sweep_folder: Path) -> dict[str, Any]:
     if isinstance(value, str):
-        return read_yaml(sweep_folder / value if (sweep_folder / value).is_file() else value)
+        return read_config(sweep_folder / value if (sweep_folder / value).is_file() else value)
     return _mapping(value, "base")
 
 

@@ -11,6 +11,7 @@ from offbeat.errors import InputError, RunError
 from offbeat.progress import Progress
 from offbeat.runs import Run
 from offbeat.runs.run import is_run
+from offbeat.runs.stored_config import stored_form
 from offbeat.studies.grid import Job, Sweep
 from offbeat.studies.labels import differing, text_of, write_manifest
 from offbeat.studies.report import write_report, write_run_report
@@ -56,11 +57,9 @@ def _started(job: Job) -> bool:
 
 def _check_unchanged(job: Job) -> None:
     """Skipping a run that was made with other settings would pass it off as the one asked for."""
-    from offbeat import launch
-
     stored, asked = (
         flatten(to_plain(config)) | {"output": None}
-        for config in (Run(job.folder).config, load_config(launch.stored_form(job.config)))
+        for config in (Run(job.folder).config, load_config(stored_form(job.config)))
     )
     changes = [
         f"{key} is {text_of(stored.get(key))} there and {text_of(asked.get(key))} now"

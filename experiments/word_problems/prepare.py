@@ -1,0 +1,57 @@
+"""Write the word-problem sets with overlaps removed: `python experiments/word_problems/prepare.py DATA OUTPUT`.
+
+SVAMP was made by varying ASDiv's problems, and MAWPS shares problems with both. So two problems count as the same
+when their words mostly are, whatever their numbers.
+"""
+
+import json
+import random
+import re
+import sys
+from pathlib import Path
+
+from offbeat.config import Data
+from offbeat.records import Problem
+from offbeat.tasks import load_problems, prompt_identity
+
+SAME_ABOVE = 0.8  # shared words, over the words in either
+
+
+def words(problem: Problem) -> frozenset[str]:
+    return frozenset(re.findall(r"[a-z]+", prompt_identity(problem.prompt).lower()))
+
+
+def overlaps(these: frozenset[str], others: set[frozenset[str]]) -> bool:
+    return any(len(these & those) > SAME_ABOVE * len(these | those) for those in others)
+
+
+def read(path: Path) -> list[Problem]:
+    """Without repeats or answers in words, and shuffled so that `eval.limit` takes a fair sample."""
+    numeric = (
+        p for p in load_problems(str(path), Data(), "eval") if re.fullmatch(r"-?[\d.]+", p.answer or "")
+    )
+    problems = list({prompt_identity(problem.prompt): problem for problem in numeric}.values())
+    random.Random(0).shuffle(problems)
+    return problems
+
+
+def prepare(data: Path, folder: Path) -> None:
+    sets = {name: read(data / name / "test.jsonl") for name in ("svamp", "asdiv", "mawps")}
+    tested = {words(problem) for problem in sets["svamp"] + sets["asdiv"]}
+    everything = len(sets["mawps"])
+    sets["mawps"] = [problem for problem in sets["mawps"] if not overlaps(words(problem), tested)]
+    print(
+        f"{everything - len(sets['mawps'])} of MAWPS's {everything} problems overlap an eval set.",
+        file=sys.stderr,
+    )
+    sets["math500"] = load_problems(str(data / "math500" / "test.jsonl"), Data(), "eval")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, problems in sets.items():
+        rows = (
+            json.dumps({"prompt": problem.prompt, "answer": problem.answer}) + "\n" for problem in problems
+        )
+        (folder / f"{name}.jsonl").write_text("".join(rows))
+
+
+if __name__ == "__main__":
+    prepare(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,101 @@
+"""What travels through Ray's object store: tensors, a model's files, and a researcher's own functions."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from torch import Tensor
+
+from offbeat.algorithms import Method
+
+_PARCEL_BYTES = 2**28
+_NEVER_READ = (".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")  # other copies of the weights
+
+Packed = tuple[np.ndarray, torch.dtype, torch.Size]
+
+
+def pack(tensor: Tensor) -> Packed:
+    """As bytes, since Ray moves arrays without pickling their content, and numpy has no bf16."""
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy(), tensor.dtype, tensor.shape
+
+
+def unpack(packed: Packed) -> Tensor:
+    content, dtype, shape = packed
+    return torch.from_numpy(content.copy()).view(dtype).view(shape)  # the store's own copy is read-only
+
+
+def put_tensors(tensors: Iterable[tuple[str, Tensor]]) -> list[ray.ObjectRef]:
+    parcels, parcel, size = [], {}, 0
+    for name, tensor in tensors:
+        parcel[name] = pack(tensor)
+        size += tensor.nbytes
+        if size >= _PARCEL_BYTES:
+            parcels.append(ray.put(parcel))
+            parcel, size = {}, 0
+    return [*parcels, ray.put(parcel)]
+
+
+def get_tensors(parcels: Iterable[ray.ObjectRef]) -> Iterator[tuple[str, Tensor]]:
+    for parcel in parcels:
+        yield from ((name, unpack(packed)) for name, packed in ray.get(parcel).items())
+
+
+def listing(model: str) -> dict[str, tuple[int, int]]:
+    """Size and time of each file of a model folder. Equal listings on two machines mean that they share it."""
+    folder = Path(model)
+    files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if folder.is_absolute() else []
+    return {
+        str(file.relative_to(folder)): (file.stat().st_size, file.stat().st_mtime_ns)
+        for file in files
+        if file.is_file() and file.suffix not in _NEVER_READ
+    }
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A hub id or a folder, and the folder's content if some worker cannot see it."""
+
+    name: str
+    parcels: dict[str, list[ray.ObjectRef]] | None = None
+
+    def sent(self) -> "ModelFiles":
+        return ModelFiles(self.name, {file: _put_file(Path(self.name, file)) for file in listing(self.name)})
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[str]:
+        if self.parcels is None:
+            yield self.name
+            return
+        with tempfile.TemporaryDirectory(prefix="offbeat-") as folder:
+            for name, parcels in self.parcels.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                with Path(folder, name).open("wb") as file:
+                    file.writelines(ray.get(parcel) for parcel in parcels)
+            yield folder
+
+
+def _put_file(path: Path) -> list[ray.ObjectRef]:
+    with path.open("rb") as file:
+        return [ray.put(piece) for piece in iter(lambda: file.read(_PARCEL_BYTES), b"")]
+
+
+def pickled(method: Method) -> bytes:
+    """With the code of its own functions, which other machines could not import."""
+    functions = (
+        getattr(function, "func", function) for function in method.own_functions.values()
+    )  # of a partial
+    modules: set[Any] = {sys.modules.get(function.__module__) for function in functions} - {None}
+    for module in modules:
+        ray.cloudpickle.register_pickle_by_value(module)
+    try:
+        return ray.cloudpickle.dumps(method)
+    finally:
+        for module in modules:
+            ray.cloudpickle.unregister_pickle_by_value(module)

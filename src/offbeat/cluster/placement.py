@@ -1,0 +1,52 @@
+"""What each worker needs, and whether the cluster has it. Ray itself would wait for ever."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from offbeat.config import Config
+from offbeat.errors import InputError, RunError
+
+PATIENCE = 30  # seconds to wait for room that the cluster has, but that is in use
+
+
+def local_cpus(config: Config) -> int:
+    """Per worker. With more workers than cores they take turns, which is slow but lets a laptop try a config."""
+    assert config.cluster is not None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return config.cluster.cpus or max(cores // config.cluster.workers, 1)
+
+
+def worker_needs(config: Config, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """One worker's resources, given each node's."""
+    cluster = config.cluster
+    assert cluster is not None
+    on_gpus = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes))
+    cpus = local_cpus(config) if cluster.address == "local" else cluster.cpus or 1
+    needs = {"CPU": float(cpus)} | ({"GPU": 1.0} if on_gpus else {})
+    room = sum(int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes)
+    if room < cluster.workers:
+        raise InputError(
+            f"cluster asks for {cluster.workers} workers with {_in_words(needs)} each, and there is room for "
+            f"{room}. Lower cluster.samplers, cluster.learners or cluster.cpus, or add machines."
+        )
+    return needs
+
+
+def reserve(needs: dict[str, float], count: int) -> PlacementGroup:
+    """Room for `count` workers, on as few machines as will hold them."""
+    group = placement_group([needs] * count, strategy="PACK")
+    if not group.wait(PATIENCE):
+        remove_placement_group(group)
+        free = {name: ray.available_resources().get(name, 0) for name in needs}
+        raise RunError(
+            f"After {PATIENCE} s the cluster still has no room for {count} more workers with {_in_words(needs)} "
+            f"each: {_in_words(free)} are free. Wait for other jobs to end, or ask for fewer workers."
+        )
+    return group
+
+
+def _in_words(resources: Mapping[str, float]) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())

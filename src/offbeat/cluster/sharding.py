@@ -1,0 +1,124 @@
+"""FSDP2, applied from outside to the policy and the learner that one process uses.
+
+Every learner must make the same collective calls in the same order. So each makes the same number of passes, and
+the output layer, whose chunks differ in number, belongs to the root: that stays gathered for a whole pass.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from offbeat.config import Config
+from offbeat.learning import Learner, Update
+from offbeat.learning.logprobs import micro_batches
+from offbeat.models import Policy, load_policy
+from offbeat.models.linear import tune_linears
+from offbeat.models.policy import Readout
+from offbeat.records import Target
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """FSDP gathers weights when a module is called, and the tuned path never calls the model as a whole."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, read: Callable[[], Readout]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        readout = read()
+        return readout.states, readout.logits
+
+
+class ShardedPolicy(Policy):
+    def __init__(self, model: Any, tokenizer: Any, config: Config) -> None:
+        self._config = config
+        self._other: Any = None  # the starting model, sharded too
+        super().__init__(model, tokenizer, config)
+        self.release()
+
+    def _place(self, model: Any) -> Any:
+        """Layer by layer, so that no device ever holds the whole model."""
+        mesh = init_device_mesh(self.device.type, (distributed.get_world_size(),))
+        self.root: Any = _Root(model)
+        layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for module in [*reversed(layers), self.root]:
+            sharded = fully_shard(module, mesh=mesh, reshard_after_forward=module is not self.root)
+            # Each target's scale holds the global 1 / N already, so gradients must add up, not average.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        return model
+
+    def _fit_kernels(self) -> None:
+        tune_linears(
+            self.model
+        )  # FSDP takes no sparse gradients, and a shard cannot be probed for a lean form
+
+    def read_plain(self, targets: Sequence[Target]) -> Readout:
+        return Readout(*self.root(lambda: Policy.read_plain(self, targets)))
+
+    def read_packed(self, targets: Sequence[Target]) -> Readout:
+        return Readout(*self.root(lambda: Policy.read_packed(self, targets)))
+
+    def release(self) -> None:
+        """A pass with no backward leaves the root gathered, and that copy would miss the next update."""
+        for policy in filter(None, (self, self._other)):
+            for module in policy.root.modules():
+                if hasattr(module, "reshard"):
+                    module.reshard()
+
+    def remember_start(self) -> None:
+        self._other = load_policy(self._config, self.tokenizer, kind=ShardedPolicy)
+
+    @contextlib.contextmanager
+    def as_started(self, only: nn.Module | None = None) -> Iterator[None]:
+        """FSDP keeps its own views of the weights, so the whole model is swapped instead of their data."""
+        self._swap()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        other = self._other
+        self.model, self.root, other.model, other.root = other.model, other.root, self.model, self.root
+
+
+class ShardedLearner(Learner):
+    policy: ShardedPolicy
+
+    def accumulate(self, targets: Sequence[Target]) -> Update:
+        """With the loss of all the learners, so that they agree on whether to skip the update."""
+        update = super().accumulate(targets)
+        update.loss = self._across_learners(update.loss, distributed.ReduceOp.SUM)
+        return update
+
+    def _within_memory(self, targets: Sequence[Target], work: Callable[[list[list[int]]], T]) -> T:
+        """One learner cannot start again alone, so running out of memory is left to the driver."""
+        batches = micro_batches(self.policy, targets, self.max_tokens)
+        passes = int(self._across_learners(len(batches), distributed.ReduceOp.MAX))
+        result = work(batches + [[]] * (passes - len(batches)))
+        self.policy.release()
+        return result
+
+    def _across_learners(self, value: float, reduction: Any) -> float:
+        shared = torch.tensor(value, dtype=torch.float64, device=self.policy.device)
+        distributed.all_reduce(shared, reduction)
+        return shared.item()
+
+
+@torch.no_grad()
+def copy_into(tensor: Tensor, whole: Tensor) -> None:
+    """Each learner keeps its own part."""
+    if isinstance(tensor, DTensor):
+        whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.copy_(whole)

@@ -1,0 +1,91 @@
+"""A cluster's samplers and learners together: the `Workers` that can sample and learn at once."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from offbeat.algorithms import Method
+from offbeat.cluster.crew import Crew, last_line
+from offbeat.cluster.learners import Learners
+from offbeat.cluster.placement import worker_needs
+from offbeat.cluster.samplers import Analysts, Samplers
+from offbeat.config import Config, Data, load_config
+from offbeat.errors import InputError, RunError
+from offbeat.runs.stored_config import absolute
+from offbeat.sampling import Sampler
+
+
+class Team:
+    sampler: Sampler
+    analyst: Sampler | None
+    hardware: dict[str, Any]
+
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Any,
+        method: Method,
+        on_tokens: Callable[[int], None],
+        on_pass: Callable[[], None],
+    ) -> None:
+        needs = worker_needs(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        self._config = _for_workers(config, "cuda" if "GPU" in needs else "cpu")
+        self._tokenizer, self._method, self._on_tokens, self._on_pass = tokenizer, method, on_tokens, on_pass
+        self._crew = Crew(needs)
+        self._scratch = tempfile.TemporaryDirectory(prefix="offbeat-")
+        self._background = ThreadPoolExecutor(1, "sampling")
+        self._sampling: Future[None] | None = None
+        self._version_sent: int | None = None
+
+    def start(self) -> None:
+        config, crew = self._config, self._crew
+        assert config.cluster is not None
+        self.learner = Learners(crew, config, self._tokenizer, self._on_pass)
+        self.sampler = self._samplers = Samplers(crew, config, self._on_tokens)
+        self.analyst = Analysts(self._samplers) if config.mel and config.mel.analyst else None
+        meeting = str(Path(self._scratch.name, "meeting")) if config.cluster.address == "local" else None
+        try:
+            loading = self._samplers.load(self._samplers.workers)
+            self.hardware = self.learner.load(self._method, meeting)
+            crew.results(loading)
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            raise RunError(f"A worker failed while loading the model: {last_line(error)}") from error
+        self.hardware |= {"samplers": config.cluster.samplers, "learners": config.cluster.learners}
+
+    @contextlib.contextmanager
+    def sampling_with(self, version: int, step: int) -> Iterator[None]:
+        self.wait()
+        if version != self._version_sent:
+            self._samplers.use([])  # the object store need not hold two versions
+            self._samplers.use(self.learner.ask("send_weights", version != step))
+            self._version_sent = version
+        yield
+
+    def meanwhile(self, sampling: Callable[[], None]) -> None:
+        self._sampling = self._background.submit(sampling)
+
+    def wait(self) -> None:
+        if self._sampling:
+            self._sampling.result()
+
+    def close(self) -> None:
+        self._crew.close()  # first, so that any sampling fails at once
+        self._background.shutdown()
+        self._scratch.cleanup()
+
+
+def _for_workers(config: Config, device: str) -> Config:
+    """Without the data and the user's functions, and with paths that mean the same in any working folder."""
+    functions = {"algorithm.advantage": "mean", "algorithm.mask": "none", "algorithm.weight": "one"}
+    changes = functions | {"reward": "math", "device": device, "model": absolute(config.model)}
+    if config.mel:
+        changes["mel.analyst"] = absolute(config.mel.analyst)
+    return load_config(dataclasses.replace(config, data=Data()), changes)

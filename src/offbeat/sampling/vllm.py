@@ -1,0 +1,88 @@
+"""vLLM as the sampler. Every call is checked against the source of the pinned release, and none has been run."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from offbeat.config import Config
+from offbeat.errors import InputError, RunError
+from offbeat.models import base_of, load_architecture
+from offbeat.models.hardware import choose_device, choose_dtype
+from offbeat.records import Request, Sample
+
+
+class VllmSampler:
+    def __init__(
+        self, config: Config, gpu_share: float, on_tokens: Callable[[int], None] = lambda _: None
+    ) -> None:
+        # With its engine in this process, vLLM takes our tensors as they are, without serialising them.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
+        try:
+            import vllm
+        except ImportError as error:
+            raise InputError(
+                f"vLLM cannot be imported ({error}). Run: pip install 'offbeat[vllm]'"
+            ) from error
+
+        self.on_tokens, self._settings = on_tokens, vllm.SamplingParams
+        # vLLM knows the end tokens of the tokenizer and of the generation config, but not these.
+        ends = getattr(load_architecture(config), "eos_token_id", None)
+        self._ends = [ends] if isinstance(ends, int) else list(ends or [])
+        cache, folder = config.rollout.cache_gib, Path(str(config.model)).expanduser()
+        self.llm = vllm.LLM(
+            base_of(str(folder if folder.is_dir() else config.model)),
+            trust_remote_code=config.trust_remote_code,
+            dtype=str(choose_dtype(config.dtype, choose_device(config.device))).removeprefix("torch."),
+            load_format="safetensors",  # never a pickle
+            logprobs_mode="processed_logprobs",  # its default leaves the temperature out
+            generation_config="vllm",  # not the model's own top_k or repetition penalty
+            enable_prefix_caching=True,
+            max_model_len=-1,  # as much of the context as the cache can hold
+            distributed_executor_backend="uni",
+            gpu_memory_utilization=gpu_share,
+            kv_cache_memory_bytes=int(cache * 2**30) if cache else None,
+        )
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """In place. It must be every weight: vLLM rebuilds fused layers, and would not keep a part left out."""
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if not self.llm.reset_prefix_cache():
+            raise RunError("vLLM kept prompts that older weights computed. Use rollout.engine=offbeat.")
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        # One request a completion, so that each has its own seed. The prefix cache shares their prompt.
+        each = [(request, seed) for request in requests for seed in request.seeds]
+        if not each:
+            return []
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": request.prompt_ids} for request, _ in each],
+            [self._settings_for(request, seed) for request, seed in each],
+            use_tqdm=False,
+        )
+        samples = [_sample(output.outputs[0]) for output in outputs]
+        self.on_tokens(sum(len(sample.token_ids) for sample in samples))
+        in_turn = iter(samples)
+        return [[next(in_turn) for _ in request.seeds] for request in requests]
+
+    def _settings_for(self, request: Request, seed: int) -> Any:
+        return self._settings(
+            temperature=request.temperature,
+            max_tokens=request.max_tokens,
+            seed=seed,
+            logprobs=0,  # those of the drawn tokens, and of no others
+            stop=list(request.stop),
+            stop_token_ids=list(self._ends),
+            detokenize=bool(request.stop),
+            skip_special_tokens=False,
+        )
+
+
+def _sample(output: Any) -> Sample:
+    token_ids = list(output.token_ids)
+    logprobs = [found[token].logprob for token, found in zip(token_ids, output.logprobs, strict=True)]
+    return Sample(token_ids, logprobs, truncated=output.finish_reason == "length")
