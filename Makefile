@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test test-vllm bench bench-quick
+.PHONY: demo test test-vllm bench bench-quick study study-quick mel word-problems
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -25,6 +25,10 @@ bench: .venv/.installed-bench
 
 bench-quick: .venv/.installed
 	$(BIN)/python -m benchmarks.speed $(GSM8K) quick
+
+# The experiments in docs/results.md and docs/mel.md. Each can be stopped and started again.
+study study-quick mel word-problems: .venv/.installed
+	$(MAKE) -j2 -f experiments/Makefile $@
 
 # On Linux the default torch is a CUDA build of several GB, so without a GPU the CPU build goes in first:
 # from wherever pip already looks, or else from PyTorch's own index.

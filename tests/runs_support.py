@@ -60,6 +60,10 @@ def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
+def _measured(row):
+    return {key: value for key, value in row.items() if value is not None}
+
+
 def assert_close_runs(found, expected):
     """The same draws, and numbers that differ only as sums do when they are taken in another order."""
     for ours, theirs in zip(found.rollouts(), expected.rollouts(), strict=True):
@@ -68,7 +72,7 @@ def assert_close_runs(found, expected):
     assert list(found.lessons()) == list(expected.lessons())
     assert found.evals == expected.evals
     for ours, theirs in zip(untimed(found), untimed(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+        assert _measured(ours) == pytest.approx(_measured(theirs), rel=1e-4, abs=1e-5)
     for checkpoint in sorted(expected.path.glob("checkpoints/step-*")):
         # Adam's first moment is a running mean of the gradients, and after one step a tenth of the gradient.
         states = (

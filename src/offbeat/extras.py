@@ -7,7 +7,9 @@ from offbeat.errors import InputError
 
 
 def check_installed(config: Config) -> None:
-    needs = [(f"log.trackers names {name}, which", name, name) for name in config.log.trackers]
+    needs: list[tuple[str, str, str]] = [
+        (f"log.trackers names {name}, which", name, name) for name in config.log.trackers
+    ]
     if config.cluster:
         needs.append(("cluster needs Ray, which", "ray", "cluster"))
     elif config.rollout.engine == "vllm":  # on a cluster, only the samplers' machines need it

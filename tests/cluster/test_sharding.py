@@ -18,6 +18,7 @@ CASES = {
     "tuned kernels": ("llama", WIDE, {"algorithm": {"name": "gspo", "kl_coef": 0.1, "entropy_coef": 0.1}}),
     "tied, recomputed": ("qwen2", WIDE, {"optim.gradient_checkpointing": True}),
     "plain path": ("gpt2", {}, {"speed.path": "plain"}),
+    "bf16": ("llama", {}, {"dtype": "bfloat16", "algorithm": "reinforce"}),
     "LoRA": ("llama", {}, {"lora": {"rank": 1}}),
     "LoRA over bf16": ("qwen2", {}, {"lora": {"rank": 2}, "dtype": "bfloat16"}),
 }

@@ -3,8 +3,6 @@
 import shutil
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 import ray
@@ -23,6 +21,17 @@ with private_ray(cpus=2, gpus=0) as address:
     print(address, flush=True)
     sys.stdin.read()
 """
+# `ray start` refuses to join a cluster while Ray is held to loopback.
+SECOND = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+ports = {"min_worker_port": 0, "max_worker_port": 0}
+Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=2, num_gpus=0, **ports), head=False)
+print("joined", flush=True)
+sys.stdin.read()
+"""
 BAND = "def band(ratio, advantage, width):\n    return (ratio - 1).abs() <= width\n"
 
 
@@ -40,18 +49,9 @@ def address(tmp_path_factory):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with loopback_only(), subprocess.Popen([*hidden, sys.executable, "-c", HEAD], **pipes) as head:
         address = head.stdout.readline().strip()
-        start = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=2", "--num-gpus=0"]
-        with subprocess.Popen([*hidden, *start, f"--address={address}"], stdout=subprocess.DEVNULL) as second:
-            try:
-                ray.init(address, log_to_driver=False)
-                deadline = time.monotonic() + 60
-                while ray.cluster_resources().get("CPU") != 4:
-                    assert time.monotonic() < deadline and second.poll() is None
-                    time.sleep(0.2)
-                ray.shutdown()
-                yield address
-            finally:
-                second.terminate()
+        with subprocess.Popen([*hidden, sys.executable, "-c", SECOND, address], **pipes) as second:
+            assert second.stdout.readline() == "joined\n"
+            yield address
 
 
 def test_a_stale_run_with_mel_finishes_and_equals_one_process(address, settings, watch, tmp_path):

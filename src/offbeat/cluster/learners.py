@@ -87,16 +87,7 @@ class Learners:
             )  # the others may wait in a collective for ever
             if explained:
                 raise
-            raise self._lost(error) from error
-
-    def _lost(self, error: Exception) -> LearnerLost:
-        if isinstance(error, ray.exceptions.RayActorError):
-            return LearnerLost("A learner was lost.")
-        if is_out_of_memory(error) and (half := self.max_tokens // 2):
-            return LearnerLost(
-                f"A learner ran out of memory; halving the micro-batch to {half} tokens.", half
-            )
-        return LearnerLost(f"A learner was lost or failed: {last_line(error)}")
+            raise lost_to(error, self.max_tokens) from error
 
     def tensors(self) -> dict[str, dict[str, "_RemoteTensor"]]:
         return {
@@ -113,6 +104,14 @@ class Learners:
         for name, weight in self.tensors()["weights"].items():
             policy.parameters[name].copy_(weight.cpu())
         policy.save(folder)
+
+
+def lost_to(error: Exception, micro_batch_tokens: int) -> LearnerLost:
+    if isinstance(error, ray.exceptions.RayActorError):
+        return LearnerLost("A learner was lost.")
+    if is_out_of_memory(error) and (half := micro_batch_tokens // 2):
+        return LearnerLost(f"A learner ran out of memory; halving the micro-batch to {half} tokens.", half)
+    return LearnerLost(f"A learner was lost or failed: {last_line(error)}")  # its peers fail when it dies
 
 
 @dataclasses.dataclass(frozen=True)

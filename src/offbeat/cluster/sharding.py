@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -50,8 +50,14 @@ class ShardedPolicy(Policy):
         mesh = init_device_mesh(self.device.type, (distributed.get_world_size(),))
         self.root: Any = _Root(model)
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for module in [*reversed(layers), self.root]:
-            sharded = fully_shard(module, mesh=mesh, reshard_after_forward=module is not self.root)
+        # Layers are gathered in the type that they compute in. Under autocast alone, each would leave a whole bf16
+        # copy behind for the backward pass. The root stays fp32, since its gradient adds up chunk by chunk.
+        mixed = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        units = [
+            fully_shard(layer, mesh=mesh, mp_policy=mixed, reshard_after_forward=True)
+            for layer in reversed(layers)
+        ]
+        for sharded in [*units, fully_shard(self.root, mesh=mesh, reshard_after_forward=False)]:
             # Each target's scale holds the global 1 / N already, so gradients must add up, not average.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)

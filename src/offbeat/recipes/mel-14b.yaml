@@ -17,7 +17,11 @@ rollout:
   group_size: 8
   temperature: 1.0
   max_tokens: 4096  # ours
-optim: {lr: 1.0e-6}
+optim:
+  lr: 1.0e-6
+  micro_batch_tokens: 8192  # ours: few, long passes, since each gathers the whole model
+  gradient_checkpointing: true  # ours
 eval: {samples: 8, temperature: 0.6}
+log: {kl_share: 0}  # ours: no room for a copy of the starting model
 cluster: {address: local, samplers: 2, learners: 6}  # ours
 steps: 120

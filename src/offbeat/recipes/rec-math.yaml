@@ -10,6 +10,9 @@ rollout:
   temperature: 1.0
   group_size: 8  # ours
   max_tokens: 2048  # ours
-optim: {lr: 6.0e-8}
+optim:
+  lr: 6.0e-8
+  micro_batch_tokens: 8192  # ours: few, long passes, since each gathers the whole model
+  gradient_checkpointing: true  # ours
 cluster: {address: local, samplers: 4, learners: 4}  # ours
 steps: 500

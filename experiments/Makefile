@@ -1,0 +1,56 @@
+# The studies in docs/results.md and docs/mel.md. Run them from the project's root, through its Makefile.
+# Sweeps skip what is finished, so any of these can be stopped and started again.
+
+OFFBEAT := .venv/bin/offbeat
+# Two sweeps on a thread each finish sooner than one after the other on two.
+SWEEP := OMP_NUM_THREADS=1 $(OFFBEAT) sweep
+REPORT := $(OFFBEAT) report
+DATA ?= data
+SUMS := experiments/sums
+FIGURES := runs/figures
+FIGURE_A := --rows accuracy,reward,kl,clip_fraction --log kl --target accuracy=0.8
+
+.PHONY: study study-quick a low-rate b c-and-d intervals mel lessons entropy word-problems
+
+study: intervals a low-rate b c-and-d
+
+runs/sums/model:
+	.venv/bin/python $(SUMS)/prepare.py runs/sums
+
+study-quick: | runs/sums/model
+	$(OFFBEAT) sweep $(SUMS)/schedules.yaml 'seeds=[0]' output=runs/sums/quick
+	$(REPORT) runs/sums/quick -o $(FIGURES)/a-quick.html $(FIGURE_A)
+
+a: | runs/sums/model
+	$(SWEEP) $(SUMS)/schedules.yaml
+	$(REPORT) runs/sums/schedules -o $(FIGURES)/a.html $(FIGURE_A)
+
+low-rate: | runs/sums/model
+	$(SWEEP) $(SUMS)/schedules.yaml optim.lr=3e-5 'grid.schedule=[{sync_interval: 20}]' output=runs/sums/low-rate
+	$(REPORT) runs/sums/low-rate -o $(FIGURES)/a-low-rate.html $(FIGURE_A)
+
+b: | runs/sums/model
+	$(SWEEP) $(SUMS)/long.yaml steps=1500 eval.every=50 'seeds=[0]' output=runs/sums/longest
+	$(REPORT) runs/sums/longest -o $(FIGURES)/b.html --rows reward,kl --log kl --smooth 50
+
+c-and-d: | runs/sums/model
+	$(SWEEP) $(SUMS)/long.yaml steps=500 eval.every=20
+	$(REPORT) runs/sums/long -o $(FIGURES)/c.html --rows reward,kl,entropy,response_length
+	$(REPORT) runs/sums/long -o $(FIGURES)/d.html --rows accuracy
+
+intervals: | runs/sums/model
+	$(SWEEP) $(SUMS)/intervals.yaml
+	$(REPORT) runs/sums/intervals -o $(FIGURES)/intervals.html --rows accuracy --target accuracy=0.8
+
+mel: lessons entropy
+	$(REPORT) runs/mel/lessons runs/mel/entropy -o $(FIGURES)/e.html --rows reward --columns model --smooth 3
+	.venv/bin/python experiments/mel/replays.py runs/mel/lessons
+
+word-problems:
+	.venv/bin/python experiments/word_problems/prepare.py $(DATA) runs/word-problems/data
+	$(OFFBEAT) sweep experiments/word_problems/sweep.yaml
+	$(REPORT) runs/word-problems/runs -o $(FIGURES)/word-problems.html --rows accuracy,reward,kl,response_length
+	$(REPORT) runs/word-problems/runs -o $(FIGURES)/d-real.html --rows eval/math500/accuracy
+
+lessons entropy:
+	$(SWEEP) experiments/mel/$@.yaml
