@@ -34,12 +34,12 @@ b: | runs/sums/model
 	$(REPORT) runs/sums/longest -o $(FIGURES)/b.html --rows reward,kl --log kl --smooth 50
 
 c-and-d: | runs/sums/model
-	$(SWEEP) $(SUMS)/long.yaml steps=500 eval.every=20
+	$(SWEEP) $(SUMS)/long.yaml steps=400 eval.every=20
 	$(REPORT) runs/sums/long -o $(FIGURES)/c.html --rows reward,kl,entropy,response_length
 	$(REPORT) runs/sums/long -o $(FIGURES)/d.html --rows accuracy
 
 intervals: | runs/sums/model
-	$(SWEEP) $(SUMS)/intervals.yaml
+	$(SWEEP) $(SUMS)/intervals.yaml log.kl_share=0
 	$(REPORT) runs/sums/intervals -o $(FIGURES)/intervals.html --rows accuracy --target accuracy=0.8
 
 mel: lessons entropy

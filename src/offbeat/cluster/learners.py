@@ -27,7 +27,7 @@ class Learners:
         self.crew, self.config, self.tokenizer, self.on_pass = crew, config, tokenizer, on_pass
         self.workers = crew.hire(LearnerHost, config.cluster.learners, "learner")
         self.max_tokens = 0
-        self._broken = False
+        self._failure: Exception | None = None
 
     def load(self, method: Method, meeting_file: str | None) -> dict[str, Any]:
         """Returns the first learner's hardware."""
@@ -74,20 +74,18 @@ class Learners:
         return self._call([call] * len(self.workers))[0]
 
     def _call(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-        if self._broken:
-            raise RunError("the learners have failed")
+        if self._failure:
+            raise self._failure
         try:
             return self.crew.results(
                 [w.call.remote(*call) for w, call in zip(self.workers, calls, strict=True)]
             )
         except Exception as error:
             explained = isinstance(error, InputError | RunError)
-            self._broken = (
-                len(self.workers) > 1 or not explained
-            )  # the others may wait in a collective for ever
-            if explained:
-                raise
-            raise lost_to(error, self.max_tokens) from error
+            failure = error if explained else lost_to(error, self.max_tokens)
+            if len(self.workers) > 1 or not explained:  # the others may be waiting in a collective for ever
+                self._failure = failure
+            raise failure from (None if explained else error)
 
     def tensors(self) -> dict[str, dict[str, "_RemoteTensor"]]:
         return {

@@ -19,9 +19,10 @@ from offbeat.cluster.placement import local_cpus
 from offbeat.config import Config
 from offbeat.errors import InputError
 
-_LOOPBACK = {
+_PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray swaps 127.0.0.1 for the outward address
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at Ray's usual 15, any other program on the machine starves the run
 }
 
 
@@ -29,7 +30,7 @@ _LOOPBACK = {
 def loopback_only() -> Iterator[None]:
     """For this process, and for the Ray processes that it starts."""
     with (
-        patch.dict(os.environ, _LOOPBACK),
+        patch.dict(os.environ, _PRIVATE),
         patch.object(
             ray_constants, "ENABLE_RAY_CLUSTER", False
         ),  # Ray read the variable when it was imported
