@@ -8,8 +8,8 @@ from typing import Any
 
 import transformers
 
-from offbeat import launch
 from offbeat.config import load_config
+from offbeat.jobs import launch
 from offbeat.progress import Progress
 
 

@@ -9,8 +9,8 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from offbeat import launch
 from offbeat.config import load_config, parse_overrides
+from offbeat.jobs import launch
 
 STEPS = 8
 SETTINGS = {

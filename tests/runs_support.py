@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from offbeat import launch
 from offbeat.config import load_config
+from offbeat.jobs import launch
 from offbeat.runs.run import is_run
 
 

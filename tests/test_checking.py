@@ -5,9 +5,9 @@ import json
 import pytest
 from transformers import AutoTokenizer, LlamaConfig
 
-from offbeat.checking import check, describe
 from offbeat.config import load_config
 from offbeat.errors import InputError
+from offbeat.jobs.checking import check, describe
 from offbeat.tasks import write_rows
 
 ROWS = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(10)]

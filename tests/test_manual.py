@@ -10,10 +10,10 @@ import pytest
 import tiny
 import yaml
 
-from offbeat import launch
 from offbeat.cli.parsing import run_command
 from offbeat.config import Config, load_config, read_yaml
 from offbeat.config.fields import walk
+from offbeat.jobs import launch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,10 +5,10 @@ import pytest
 import tiny
 from runs_support import train
 
-from offbeat import checking
 from offbeat.config import load_config
 from offbeat.config.loading import RECIPES
 from offbeat.errors import InputError
+from offbeat.jobs import checking
 
 PAPERS = sorted(file.stem for file in RECIPES.glob("*.yaml") if file.stem != "quickstart")
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'

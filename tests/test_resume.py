@@ -17,8 +17,8 @@ import torch
 from runs_support import assert_same_run, train, train_or_resume, weights
 
 import offbeat
-from offbeat import launch
 from offbeat.errors import InputError, Interrupted, RunError
+from offbeat.jobs import launch
 from offbeat.progress import Progress
 from offbeat.runs import checkpoints, writer
 from offbeat.runs.run import is_run
@@ -45,7 +45,12 @@ def settings(settings):
 def processes():
     """Children forked from one that has the libraries loaded, so that each starts in a moment."""
     context = multiprocessing.get_context("forkserver")
-    heavy = ["offbeat.assembly", "offbeat.launch", "peft", "transformers.models.llama.modeling_llama"]
+    heavy = [
+        "offbeat.jobs.assembly",
+        "offbeat.jobs.launch",
+        "peft",
+        "transformers.models.llama.modeling_llama",
+    ]
     context.set_forkserver_preload(heavy)
     return context
 

@@ -16,10 +16,11 @@ from runs_support import assert_same_run, train, weights
 from safetensors.torch import load_file
 
 import offbeat
-from offbeat import assembly, inference
+from offbeat import workers
 from offbeat.config import load_config
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError, RunError
+from offbeat.jobs import inference
 from offbeat.models import load_policy
 from offbeat.progress import Progress
 from offbeat.records import Batch, Sample, Target
@@ -31,7 +32,7 @@ def live(monkeypatch):
     """The policies that runs load."""
     policies = []
     monkeypatch.setattr(
-        assembly, "load_policy", lambda *given: policies.append(load_policy(*given)) or policies[-1]
+        workers, "load_policy", lambda *given: policies.append(load_policy(*given)) or policies[-1]
     )
     return policies
 

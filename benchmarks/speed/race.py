@@ -8,7 +8,7 @@ from benchmarks.speed.case import Case
 from offbeat.cli.demo import QUICKSTART
 from offbeat.config import load_config
 from offbeat.evaluation import evaluate_sets
-from offbeat.inputs import read_inputs
+from offbeat.jobs.inputs import read_inputs
 from offbeat.models import load_policy
 from offbeat.rewards import Scorer
 from offbeat.sampling import make_sampler

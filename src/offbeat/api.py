@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from offbeat import inference, launch
 from offbeat.config import Config, load_config, merge
+from offbeat.jobs import inference, launch
 from offbeat.progress import Progress
 from offbeat.runs import Run
 from offbeat.studies.report import write_run_report

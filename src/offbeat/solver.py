@@ -1,10 +1,11 @@
 """Sample and score: what rollouts, evaluation and MEL's replays all do."""
 
 import contextlib
+import operator
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offbeat.records import Attempt, Completion, Group, Prompt, Request, Sample
@@ -18,13 +19,13 @@ class Solver:
     tokenizer: Any
     scorer: Scorer
     context: int | None = None  # the most tokens that its model can take
-    seconds: defaultdict[str, float] = field(
-        default_factory=lambda: defaultdict(float)
-    )  # by activity, until someone takes them out
+    run_rewards: Callable[[Callable[[], Any]], Any] = operator.call  # decides on which thread
+    # By activity, until someone takes them out.
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def untimed(self) -> "Solver":
         """For work that is no part of a step."""
-        return Solver(self.sampler, self.tokenizer, self.scorer, self.context)
+        return replace(self, seconds=defaultdict(float))
 
     def fits(self, tokens: int) -> bool:
         return self.context is None or tokens <= self.context
@@ -54,7 +55,7 @@ class Solver:
                 for prompt, group in zip(prompts, samples, strict=True)
                 for sample in group
             ]
-            scores, logged = self.scorer.score(attempts, step) if attempts else ([], {})
+            scores, logged = self.run_rewards(lambda: self.scorer.score(attempts, step))
         graded = ((attempt.text, score) for attempt, score in zip(attempts, scores, strict=True))
         groups = [
             Group(prompt, [Completion(sample, *next(graded)) for sample in group])

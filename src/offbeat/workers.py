@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -12,6 +12,8 @@ from offbeat.config import Config
 from offbeat.learning import Learner, Learning
 from offbeat.models import Policy, load_policy, load_tokenizer
 from offbeat.sampling import Sampler, VllmSampler, make_sampler
+
+T = TypeVar("T")
 
 
 class Workers(Protocol):
@@ -30,6 +32,9 @@ class Workers(Protocol):
 
     def wait(self) -> None:
         """Until that sampling is done. Raises whatever stopped it."""
+
+    def in_foreground(self, work: Callable[[], T]) -> T:
+        """For that sampling to have something done on the loop's own thread."""
 
 
 class OneProcess:
@@ -61,6 +66,9 @@ class OneProcess:
 
     def wait(self) -> None:
         """Nothing is ever left running."""
+
+    def in_foreground(self, work: Callable[[], T]) -> T:
+        return work()
 
 
 def analyst_config(config: Config) -> Config | None:

@@ -7,6 +7,15 @@ import pytest
 
 from offbeat.progress import Progress
 
+# As a reward built on math-verify does. It raises on any thread but the main one.
+ALARM = """
+import signal
+
+def sets_an_alarm(completions):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    return [0.0] * len(completions)
+"""
+
 
 def descendants():
     return {p for p in psutil.Process().children(recursive=True) if _alive(p)}
@@ -58,7 +67,9 @@ def watch():
 
 
 @pytest.fixture
-def settings(settings):
+def settings(settings, tmp_path):
+    (tmp_path / "alarm.py").write_text(ALARM)
+    settings["reward"] = [settings["reward"], f"{tmp_path / 'alarm.py'}:sets_an_alarm"]
     settings["data"]["holdout"] = 0.2
     # Adam turns the rounding in a gradient near 0 into a good part of a step, so runs drift apart in proportion
     # to the rate. At this one, weights that are a step out of date still show a hundred times over.

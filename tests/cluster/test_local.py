@@ -10,8 +10,8 @@ import transformers
 from runs_support import assert_close_runs, relative_error, train, weights
 
 import offbeat
-from offbeat import launch
 from offbeat.errors import InputError, Interrupted
+from offbeat.jobs import launch
 
 MEL = {"max_tokens": 5, "control": True}
 

@@ -5,10 +5,10 @@ import tiny
 import torch
 from runs_support import assert_close_runs, train
 
-from offbeat import checking
 from offbeat.cluster.learners import lost_to
 from offbeat.config import load_config
 from offbeat.errors import LearnerLost, RunError
+from offbeat.jobs import checking
 from offbeat.learning import Learner
 
 

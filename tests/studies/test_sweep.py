@@ -1,9 +1,9 @@
 import pytest
 import yaml
 
-from offbeat import launch
 from offbeat.cli import studies as commands
 from offbeat.errors import InputError, Interrupted, RunError
+from offbeat.jobs import launch
 from offbeat.runs import Run
 
 

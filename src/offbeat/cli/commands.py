@@ -28,8 +28,8 @@ def _finish(run: Any) -> None:
 def train(words: list[str]) -> None:
     """Train a model. Keys are dotted and values are YAML, as in optim.lr=1e-5."""
     config = _config(words)
-    from offbeat import launch
     from offbeat.cli.progress import Display
+    from offbeat.jobs import launch
 
     _finish(launch.start(config, Display()))
 
@@ -37,8 +37,8 @@ def train(words: list[str]) -> None:
 def resume(run: Path, words: list[str]) -> None:
     """Carry on from a run's last good checkpoint; steps=N extends it."""
     overrides = merge({}, *parse_overrides(words))
-    from offbeat import launch
     from offbeat.cli.progress import Display
+    from offbeat.jobs import launch
 
     _finish(launch.resume(run, overrides, Display()))
 
@@ -46,7 +46,7 @@ def resume(run: Path, words: list[str]) -> None:
 def check(words: list[str], as_json: bool) -> None:
     """Check a config and its data, without loading weights."""
     config = _config(words)
-    from offbeat import checking
+    from offbeat.jobs import checking
 
     report = checking.check(config)
     print(json.dumps(report) if as_json else printable(checking.describe(report)))
@@ -56,7 +56,7 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:
     """Score a model or a run on data.eval, and save its answers."""
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
-    from offbeat import inference
+    from offbeat.jobs import inference
 
     metrics, folder = inference.evaluate(model_or_run, overrides, Progress())
     print(
@@ -95,7 +95,7 @@ def grade(file: str, reward: str) -> None:
 def sample(words: list[str], output: Path) -> None:
     """Sample and score `steps` batches, for training with data.rollouts=FILE."""
     config = _config(words)
-    from offbeat import inference
+    from offbeat.jobs import inference
 
     rollout = config.rollout
     print(f"Sampling {config.steps} × {rollout.prompts} × {rollout.group_size} completions.", file=sys.stderr)
@@ -105,7 +105,7 @@ def sample(words: list[str], output: Path) -> None:
 
 def export(run: Path, folder: Path) -> None:
     """Write a run's newest weights as a plain model folder, with any adapter merged in."""
-    from offbeat import inference
+    from offbeat.jobs import inference
     from offbeat.runs import Run
 
     inference.export(Run(run), folder)

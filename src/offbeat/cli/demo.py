@@ -14,8 +14,8 @@ QUICKSTART = RECIPES / "quickstart.yaml"
 def demo(words: list[str]) -> None:
     """Teach SmolLM2-135M arithmetic on stale rollouts, in a few minutes on a laptop."""
     config = load_config(QUICKSTART, *parse_overrides(words))
-    from offbeat import launch
     from offbeat.cli.progress import Display
+    from offbeat.jobs import launch
     from offbeat.runs.files import read_lines
     from offbeat.runs.run import step_file
     from offbeat.runs.writer import unused_folder

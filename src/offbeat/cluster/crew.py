@@ -13,6 +13,7 @@ import torch
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from offbeat.cluster.errands import POLL_SECONDS, Errands
 from offbeat.cluster.parcels import ModelFiles, listing
 from offbeat.cluster.placement import reserve
 from offbeat.errors import InputError, RunError
@@ -42,8 +43,8 @@ class Host:
 class Crew:
     """Every worker of a run."""
 
-    def __init__(self, needs: dict[str, float]) -> None:
-        self.needs = needs
+    def __init__(self, needs: dict[str, float], errands: Errands) -> None:
+        self.needs, self.errands = needs, errands
         self._rooms: dict[Any, PlacementGroup] = {}  # by worker
         self._warned: set[str] = set()
         self._closed = False
@@ -93,7 +94,7 @@ class Crew:
 
     def results(self, replies: Sequence[ray.ObjectRef]) -> list[Any]:
         """Fails with the first worker that does, since the others may be waiting for it."""
-        found = {reply: self.result(reply) for reply in as_they_come(replies)}
+        found = {reply: self.result(reply) for reply in as_they_come(replies, self.errands.serve)}
         return [found[reply] for reply in replies]
 
     def ask_all(self, workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
@@ -120,12 +121,12 @@ class Crew:
 
 
 def as_they_come(
-    replies: Sequence[ray.ObjectRef], while_waiting: Callable[[], None] = lambda: None
+    replies: Sequence[ray.ObjectRef], while_waiting: Callable[[], None]
 ) -> Iterator[ray.ObjectRef]:
     waiting = list(replies)
     while waiting:
         while_waiting()
-        done, waiting = ray.wait(waiting, timeout=0.2)
+        done, waiting = ray.wait(waiting, timeout=POLL_SECONDS)
         yield from done
 
 

@@ -88,9 +88,8 @@ def _put_file(path: Path) -> list[ray.ObjectRef]:
 
 def pickled(method: Method) -> bytes:
     """With the code of its own functions, which other machines could not import."""
-    functions = (
-        getattr(function, "func", function) for function in method.own_functions.values()
-    )  # of a partial
+    # A partial belongs to functools, so look at the function inside it.
+    functions = (getattr(function, "func", function) for function in method.own_functions.values())
     modules: set[Any] = {sys.modules.get(function.__module__) for function in functions} - {None}
     for module in modules:
         ray.cloudpickle.register_pickle_by_value(module)

@@ -64,9 +64,8 @@ class ShardedPolicy(Policy):
         return model
 
     def _fit_kernels(self) -> None:
-        tune_linears(
-            self.model
-        )  # FSDP takes no sparse gradients, and a shard cannot be probed for a lean form
+        # FSDP takes no sparse gradients, and a shard cannot be probed for a lean form.
+        tune_linears(self.model)
 
     def read_plain(self, targets: Sequence[Target]) -> Readout:
         return Readout(*self.root(lambda: Policy.read_plain(self, targets)))

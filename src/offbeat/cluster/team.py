@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
 from offbeat.algorithms import Method
 from offbeat.cluster.crew import Crew, last_line
+from offbeat.cluster.errands import POLL_SECONDS, Errands
 from offbeat.cluster.learners import Learners
 from offbeat.cluster.placement import worker_needs
 from offbeat.cluster.samplers import Analysts, Samplers
@@ -19,6 +20,8 @@ from offbeat.config import Config, Data, load_config
 from offbeat.errors import InputError, RunError
 from offbeat.runs.stored_config import absolute
 from offbeat.sampling import Sampler
+
+T = TypeVar("T")
 
 
 class Team:
@@ -37,10 +40,11 @@ class Team:
         needs = worker_needs(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         self._config = _for_workers(config, "cuda" if "GPU" in needs else "cpu")
         self._tokenizer, self._method, self._on_tokens, self._on_pass = tokenizer, method, on_tokens, on_pass
-        self._crew = Crew(needs)
+        self._errands = Errands()
+        self._crew = Crew(needs, self._errands)
         self._scratch = tempfile.TemporaryDirectory(prefix="offbeat-")
-        self._background = ThreadPoolExecutor(1, "sampling")
-        self._sampling: Future[None] | None = None
+        self._background = futures.ThreadPoolExecutor(1, "sampling")
+        self._sampling: futures.Future[None] | None = None
         self._version_sent: int | None = None
 
     def start(self) -> None:
@@ -74,9 +78,15 @@ class Team:
 
     def wait(self) -> None:
         if self._sampling:
+            while not futures.wait([self._sampling], POLL_SECONDS).done:
+                self._errands.serve()
             self._sampling.result()
 
+    def in_foreground(self, work: Callable[[], T]) -> T:
+        return self._errands.run(work)
+
     def close(self) -> None:
+        self._errands.closed = True
         self._crew.close()  # first, so that any sampling fails at once
         self._background.shutdown()
         self._scratch.cleanup()

@@ -61,9 +61,8 @@ class _Packed:
         self.kernel: Callable[..., Tensor] = nn.functional.linear
         if self.weight.is_cpu and has_onednn(dtype):
             self.kernel, self.weight = _onednn, torch.ops.mkldnn._reorder_linear_weight(self.weight, 64)
-        self.waiting: dict[
-            TunedLinear, tuple[Tensor, Tensor]
-        ] = {}  # an input, and the output not yet asked for
+        # An input, and the output not yet asked for.
+        self.waiting: dict[TunedLinear, tuple[Tensor, Tensor]] = {}
 
     def output(self, layer: "TunedLinear", inputs: Tensor) -> Tensor:
         seen, output = self.waiting.pop(layer, (None, inputs))

@@ -25,9 +25,8 @@ def _opening(config: Config) -> Iterator[str]:
     if not folder.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise InputError(f"model: there is no folder {name}.")
     transformers.logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(
-        logging.ERROR
-    )  # it logs every retry when there is no network
+    # It logs every retry when there is no network.
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         yield str(folder) if folder.is_dir() else name
     except Exception as error:

@@ -26,9 +26,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._functions: dict[
-            str, Any
-        ] = {}  # settings that hold Python functions, which a folder cannot keep
+        # Settings that hold Python functions, which a folder cannot keep.
+        self._functions: dict[str, Any] = {}
         if not is_run(path):
             raise InputError(f"{path} is not a run folder: it has no run.json.")
         version = read_record(self.path).get("format_version")

@@ -73,7 +73,7 @@ def _check_unchanged(job: Job) -> None:
 
 
 def _finish(job: Job, heading: str, keep_weights: bool, progress: Progress | None) -> None:
-    from offbeat import launch
+    from offbeat.jobs import launch
 
     finished_before = _started(job) and Run(job.folder).status == "finished"
     if finished_before:

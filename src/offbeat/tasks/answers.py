@@ -10,9 +10,8 @@ from offbeat.tasks.rows import is_blank
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_WITH_UNIT = re.compile(
-    r"(-?\d[\d,./:]*) +\( ?(?:[^\W\d]|[°$%])(?:[^\W\d]|[ ./'°²³-]|\^?\d(?=\)))*\)"
-)  # 9 (apples)
+# Such as "9 (apples)".
+_WITH_UNIT = re.compile(r"(-?\d[\d,./:]*) +\( ?(?:[^\W\d]|[°$%])(?:[^\W\d]|[ ./'°²³-]|\^?\d(?=\)))*\)")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,\u00a0\u202f'])\d{3}(\1\d{3})*(\.\d+)?")  # 1,000
 _EXPONENT = re.compile(r"-?\d(\.\d+)?E[-+]\d\d")  # 2.70E+01, as spreadsheets write it
 _TYPOGRAPHY = str.maketrans("−０１２３４５６７８９", "-0123456789")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config, load_config, to_plain
 from offbeat.errors import InputError
-from offbeat.inputs import read_inputs
+from offbeat.jobs.inputs import read_inputs
 from offbeat.progress import Progress
 from offbeat.rewards import Scorer
 from offbeat.runs import Run

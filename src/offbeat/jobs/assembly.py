@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 from typing import Any, Self
 
 from offbeat.algorithms import Method
 from offbeat.config import Config, load_config
 from offbeat.errors import InputError, LearnerLost, RunError
-from offbeat.inputs import Inputs
+from offbeat.jobs.inputs import Inputs
 from offbeat.journal import Journal
 from offbeat.loop import Trainer
 from offbeat.mel import Student, load_prompts
@@ -81,12 +82,15 @@ class Assembly:
         analyst = solver
         if self.workers.analyst and (own := analyst_config(self.config)):
             context = context_length(load_architecture(own))
-            analyst = Solver(self.workers.analyst, load_tokenizer(own), self.scorer, context, solver.seconds)
+            analyst = replace(
+                solver, sampler=self.workers.analyst, tokenizer=load_tokenizer(own), context=context
+            )
         return Student(self.config, self.mel_prompts, solver, analyst)
 
     def _train_once(self, run: Run, checkpoint: int | None) -> None:
         config, inputs, workers = self.config, self.inputs, self.workers
-        solver = Solver(workers.sampler, inputs.tokenizer, self.scorer, context_length(inputs.architecture))
+        context = context_length(inputs.architecture)
+        solver = Solver(workers.sampler, inputs.tokenizer, self.scorer, context, workers.in_foreground)
         source: BatchSource = self.recorded or SampledBatches(
             config, inputs.train, solver, self._student(solver)
         )

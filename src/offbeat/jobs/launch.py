@@ -10,7 +10,7 @@ from typing import Any
 from offbeat.config import Config, flatten, load_config
 from offbeat.errors import InputError
 from offbeat.extras import check_installed
-from offbeat.inputs import read_inputs
+from offbeat.jobs.inputs import read_inputs
 from offbeat.progress import Progress
 from offbeat.rewards import Scorer
 from offbeat.rollouts import check_trainable
@@ -42,7 +42,7 @@ def start(config: Config, progress: Progress | None = None) -> Run:
             log.warning(
                 "There is no eval set. Add data.eval=FILE, or data.holdout=0.1 to set some problems aside."
             )
-        from offbeat.assembly import Assembly
+        from offbeat.jobs.assembly import Assembly
 
         with Assembly(config, inputs, scorer, progress or Progress()) as parts:
             _create(folder, config, inputs.data_hash, parts.workers.hardware)
@@ -80,7 +80,7 @@ def resume(
                     f"names, or start a new run with model={run.path / 'model'}."
                 )
             checkpoint = _checkpoint_to_resume(run, config)
-            from offbeat.assembly import Assembly
+            from offbeat.jobs.assembly import Assembly
 
             with Assembly(config, inputs, scorer, progress or Progress()) as parts:
                 _record_changes(run, before, config, checkpoint)
