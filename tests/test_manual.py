@@ -13,6 +13,7 @@ import yaml
 from offbeat.cli.parsing import run_command
 from offbeat.config import Config, load_config, read_yaml
 from offbeat.config.fields import walk
+from offbeat.config.loading import RECIPES
 from offbeat.jobs import launch
 
 ROOT = Path(__file__).parent.parent
@@ -52,7 +53,7 @@ def home(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     tiny.save(tmp_path / "tiny", max_position_embeddings=8192)
-    for name in (tiny.SMOL, load_config("rec-gsm8k").model):
+    for name in {load_config(recipe).model for recipe in RECIPES.glob("*.yaml")}:
         shutil.copytree("tiny", name)
     rows = [{"question": f"what is {i}+1?", "answer": str(i + 1)} for i in range(20)]
     for file in map(Path, MATH_FILES):
