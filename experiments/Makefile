@@ -42,9 +42,16 @@ intervals: | runs/sums/model
 	$(SWEEP) $(SUMS)/intervals.yaml log.kl_share=0
 	$(REPORT) runs/sums/intervals -o $(FIGURES)/intervals.html --rows accuracy --target accuracy=0.8
 
-mel: lessons entropy
+mel: lessons entropy runs/mel/kept/model
 	$(REPORT) runs/mel/lessons runs/mel/entropy -o $(FIGURES)/e.html --rows reward --columns model --smooth 3
 	.venv/bin/python experiments/mel/replays.py runs/mel/lessons
+	.venv/bin/python experiments/mel/internalised.py runs/mel/kept
+
+# The sweep's first run again, with its weights kept.
+runs/mel/kept/model:
+	rm -rf runs/mel/kept
+	OMP_NUM_THREADS=1 $(OFFBEAT) train experiments/mel/base.yaml model=HuggingFaceTB/SmolLM2-135M-Instruct \
+		mel.max_tokens=96 'data.eval={}' output=runs/mel/kept
 
 word-problems:
 	.venv/bin/python experiments/word_problems/prepare.py $(DATA) runs/word-problems/data
