@@ -24,6 +24,7 @@ study-quick: | runs/sums/model
 a: | runs/sums/model
 	$(SWEEP) $(SUMS)/schedules.yaml
 	$(REPORT) runs/sums/schedules -o $(FIGURES)/a.html $(FIGURE_A)
+	$(REPORT) runs/sums/schedules -o $(FIGURES)/headline.html --rows accuracy
 
 low-rate: | runs/sums/model
 	$(SWEEP) $(SUMS)/schedules.yaml optim.lr=3e-5 'grid.schedule=[{sync_interval: 20}]' output=runs/sums/low-rate
