@@ -1,4 +1,4 @@
-"""How well a cluster overlaps sampling with learning, on one core each: `python benchmarks/overlap.py`.
+"""How well a cluster overlaps sampling with learning, on one core each: `python -m benchmarks.overlap`.
 
 The same run is timed with the two taking turns, which gives each one's time alone, and then with `sync_offset` 1.
 """
@@ -6,9 +6,9 @@ The same run is timed with the two taking turns, which gives each one's time alo
 import statistics
 import sys
 import tempfile
-import zlib
 from pathlib import Path
 
+from benchmarks.speed.case import text_hash
 from offbeat.config import load_config, parse_overrides
 from offbeat.jobs import launch
 
@@ -21,11 +21,6 @@ SETTINGS = {
     "checkpoint": {"every": 0},
     "steps": STEPS,
 }
-
-
-def text_hash(completions: list[str], **columns: object) -> list[float]:
-    """Gives every group a signal, so that the learner skips nothing."""
-    return [zlib.crc32(text.encode()) / 2**32 for text in completions]
 
 
 def seconds(offset: int) -> dict[str, float]:

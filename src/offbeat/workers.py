@@ -51,14 +51,17 @@ class OneProcess:
         self.analyst = load_analyst(config, on_tokens)
         self.learner = Learner(self.policy, method, config, on_pass)
         self.hardware = describe_hardware(self.policy)
+        self._version_sent: int | None = None
         if config.needs_starting_model:
             self.policy.remember_start()
 
     @contextlib.contextmanager
     def sampling_with(self, version: int, step: int) -> Iterator[None]:
         with self.policy.as_started() if version != step else contextlib.nullcontext():
-            if isinstance(self.sampler, VllmSampler):  # our own samplers run the learner's very model
+            # Our own samplers run the learner's very model.
+            if isinstance(self.sampler, VllmSampler) and version != self._version_sent:
                 self.sampler.load(self.policy.merged_weights())
+                self._version_sent = version
             yield
 
     def meanwhile(self, sampling: Callable[[], None]) -> None:

@@ -25,6 +25,6 @@ def start_cluster(
     on_tokens: Callable[[int], None],
     on_pass: Callable[[], None],
 ) -> Iterator[Workers]:
-    with connected(config), contextlib.closing(Team(config, tokenizer, method, on_tokens, on_pass)) as team:
-        team.start()
+    with connected(config), contextlib.closing(Team(config)) as team:
+        team.start(tokenizer, method, on_tokens, on_pass)
         yield team

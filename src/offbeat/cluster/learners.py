@@ -39,10 +39,9 @@ class Learners:
             crew.results(
                 [w.call.remote("meet", place, rank, len(workers), self.config.device) for rank, w in ranks]
             )
+        parcel = pickled(method)
         pairs = zip(workers, crew.model_for(workers, str(self.config.model)), strict=True)
-        replies = [
-            worker.call.remote("load_model", self.config, model, pickled(method)) for worker, model in pairs
-        ]
+        replies = [worker.call.remote("load_model", self.config, model, parcel) for worker, model in pairs]
         hardware, self.max_tokens = crew.results(replies)[0]
         return hardware
 

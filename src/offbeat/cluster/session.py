@@ -31,9 +31,8 @@ def loopback_only() -> Iterator[None]:
     """For this process, and for the Ray processes that it starts."""
     with (
         patch.dict(os.environ, _PRIVATE),
-        patch.object(
-            ray_constants, "ENABLE_RAY_CLUSTER", False
-        ),  # Ray read the variable when it was imported
+        # Ray read that first variable when it was imported.
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard and usage statistics off, this server probes cloud metadata addresses.
         patch.object(node.Node, "start_api_server", lambda *_, **__: None),
     ):

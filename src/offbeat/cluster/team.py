@@ -29,17 +29,9 @@ class Team:
     analyst: Sampler | None
     hardware: dict[str, Any]
 
-    def __init__(
-        self,
-        config: Config,
-        tokenizer: Any,
-        method: Method,
-        on_tokens: Callable[[int], None],
-        on_pass: Callable[[], None],
-    ) -> None:
+    def __init__(self, config: Config) -> None:
         needs = worker_needs(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         self._config = _for_workers(config, "cuda" if "GPU" in needs else "cpu")
-        self._tokenizer, self._method, self._on_tokens, self._on_pass = tokenizer, method, on_tokens, on_pass
         self._errands = Errands()
         self._crew = Crew(needs, self._errands)
         self._scratch = tempfile.TemporaryDirectory(prefix="offbeat-")
@@ -47,16 +39,19 @@ class Team:
         self._sampling: futures.Future[None] | None = None
         self._version_sent: int | None = None
 
-    def start(self) -> None:
+    def start(
+        self, tokenizer: Any, method: Method, on_tokens: Callable[[int], None], on_pass: Callable[[], None]
+    ) -> None:
+        """Apart from `__init__`, so that `close` can end the workers of a start that fails."""
         config, crew = self._config, self._crew
         assert config.cluster is not None
-        self.learner = Learners(crew, config, self._tokenizer, self._on_pass)
-        self.sampler = self._samplers = Samplers(crew, config, self._on_tokens)
+        self.learner = Learners(crew, config, tokenizer, on_pass)
+        self.sampler = self._samplers = Samplers(crew, config, on_tokens)
         self.analyst = Analysts(self._samplers) if config.mel and config.mel.analyst else None
         meeting = str(Path(self._scratch.name, "meeting")) if config.cluster.address == "local" else None
         try:
             loading = self._samplers.load(self._samplers.workers)
-            self.hardware = self.learner.load(self._method, meeting)
+            self.hardware = self.learner.load(method, meeting)
             crew.results(loading)
         except (InputError, RunError):
             raise

@@ -56,7 +56,6 @@ def _create(folder: Path, config: Config, data_hash: str, hardware: dict[str, An
         write_config(config, draft)
         copy_method_files(config, draft)
         for file, rows in rows_in_memory(config):
-            (draft / file).parent.mkdir(exist_ok=True)
             write_rows(rows, draft / file)
 
 

@@ -125,7 +125,7 @@ class Learner:
             update.clipped_tokens += int(clipped.sum())
         if readout.states.requires_grad:
             readout.states.backward(torch.cat(gradients))
-        for index, values in zip(indices, layout.apart(torch.cat(logprobs)), strict=False):
+        for index, values in zip(indices, layout.apart(torch.cat(logprobs)), strict=bool(indices)):
             update.logprobs[index] = values
 
     def _constants(self, targets: Sequence[Target], layout: Layout, readout: Readout) -> dict[str, Tensor]:
@@ -184,7 +184,7 @@ class Learner:
             for indices in batches:
                 self.on_pass()
                 batch = [targets[index] for index in indices] or [_FILLER]
-                found.update(zip(indices, measure(batch, Layout(self.policy, batch)), strict=False))
+                found.update(zip(indices, measure(batch, Layout(self.policy, batch)), strict=bool(indices)))
             return [found[index] for index in range(len(targets))]
 
         return self._within_memory(targets, all_passes)

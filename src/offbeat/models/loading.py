@@ -132,10 +132,10 @@ def make_saveable(generation: Any) -> None:
             setattr(generation, name, None)
 
 
-def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    """Chat models often list more end tokens than their tokenizer does."""
+def end_tokens(*sources: Any) -> frozenset[int]:
+    """Of a tokenizer and a model's configs together: chat models often list more than their tokenizer does."""
     ends: set[int] = set()
-    for source in (tokenizer, model.config.get_text_config(), model.generation_config):
+    for source in sources:
         ids = getattr(source, "eos_token_id", None)
         ends.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
     return frozenset(ends)

@@ -47,7 +47,7 @@ class Policy:
         self.model = self._place(model)
         self.tokenizer = tokenizer
         self.architecture = model.config.get_text_config()
-        self.end_tokens = loading.end_tokens(model, tokenizer)
+        self.end_tokens = loading.end_tokens(tokenizer, self.architecture, model.generation_config)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._starting: dict[Tensor, Tensor] = {}
         self._varlen = config.speed.varlen_attention and self.device.type == "cuda"

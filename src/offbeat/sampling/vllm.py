@@ -11,6 +11,7 @@ from offbeat.config import Config
 from offbeat.errors import InputError, RunError
 from offbeat.models import base_of, load_architecture
 from offbeat.models.hardware import choose_device, choose_dtype
+from offbeat.models.loading import end_tokens
 from offbeat.records import Request, Sample
 
 
@@ -31,8 +32,7 @@ class VllmSampler:
 
         self.on_tokens, self._settings = on_tokens, vllm.SamplingParams
         # vLLM knows the end tokens of the tokenizer and of the generation config, but not these.
-        ends = getattr(load_architecture(config), "eos_token_id", None)
-        self._ends = [ends] if isinstance(ends, int) else list(ends or [])
+        self._ends = end_tokens(load_architecture(config))
         cache, folder = config.rollout.cache_gib, Path(str(config.model)).expanduser()
         self.llm = vllm.LLM(
             base_of(str(folder if folder.is_dir() else config.model)),
