@@ -27,8 +27,12 @@ bench-quick: .venv/.installed
 	$(BIN)/python -m benchmarks.speed $(GSM8K) quick
 
 # The experiments in docs/results.md and docs/mel.md. Each can be stopped and started again.
-study study-quick mel word-problems: .venv/.installed
+study mel: .venv/.installed
 	$(MAKE) -j2 -f experiments/Makefile $@
+
+# These have three equal parts, and two at a time would leave a core idle for the last.
+study-quick word-problems: .venv/.installed
+	$(MAKE) -j3 -f experiments/Makefile $@
 
 # On Linux the default torch is a CUDA build of several GB, so without a GPU the CPU build goes in first:
 # from wherever pip already looks, or else from PyTorch's own index.

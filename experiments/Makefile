@@ -7,6 +7,7 @@ SWEEP := OMP_NUM_THREADS=1 $(OFFBEAT) sweep
 REPORT := $(OFFBEAT) report
 DATA ?= data
 SUMS := experiments/sums
+WORDS := runs/word-problems
 FIGURES := runs/figures
 FIGURE_A := --rows accuracy,reward,kl,clip_fraction --log kl --target accuracy=0.8
 
@@ -17,9 +18,14 @@ study: intervals a low-rate b c-and-d
 runs/sums/model:
 	.venv/bin/python $(SUMS)/prepare.py runs/sums
 
-study-quick: | runs/sums/model
-	$(OFFBEAT) sweep $(SUMS)/schedules.yaml 'seeds=[0]' output=runs/sums/quick
-	$(REPORT) runs/sums/quick -o $(FIGURES)/a-quick.html $(FIGURE_A)
+study-quick: quick-interval quick-offset quick-offline
+	$(REPORT) $(^:quick-%=runs/sums/quick/%) -o $(FIGURES)/a-quick.html $(FIGURE_A)
+
+quick-interval: SCHEDULE := sync_interval: 20
+quick-offset: SCHEDULE := sync_interval: 1, sync_offset: 10
+quick-offline: SCHEDULE := sync_interval: 1, offline: true
+quick-%: | runs/sums/model
+	$(SWEEP) $(SUMS)/schedules.yaml 'grid.schedule=[{$(SCHEDULE)}]' 'seeds=[0]' output=runs/sums/quick/$*
 
 a: | runs/sums/model
 	$(SWEEP) $(SUMS)/schedules.yaml
@@ -55,11 +61,17 @@ runs/mel/kept/model:
 	OMP_NUM_THREADS=1 $(OFFBEAT) train experiments/mel/base.yaml model=HuggingFaceTB/SmolLM2-135M-Instruct \
 		mel.max_tokens=96 'data.eval={}' output=runs/mel/kept
 
-word-problems:
-	.venv/bin/python experiments/word_problems/prepare.py $(DATA) runs/word-problems/data
-	$(OFFBEAT) sweep experiments/word_problems/sweep.yaml
-	$(REPORT) runs/word-problems/runs -o $(FIGURES)/word-problems.html --rows accuracy,reward,kl,response_length
-	$(REPORT) runs/word-problems/runs -o $(FIGURES)/d-real.html --rows eval/math500/accuracy
+word-problems: words-grpo words-rec-oneside-nois words-opmd
+	$(REPORT) $(^:words-%=$(WORDS)/%) -o $(FIGURES)/word-problems.html \
+		--rows eval/svamp/accuracy,eval/asdiv/accuracy,reward,kl,entropy,response_length --smooth 41
+	$(REPORT) $(^:words-%=$(WORDS)/%) -o $(FIGURES)/d-real.html --rows eval/math500/accuracy
+
+words-%: | $(WORDS)/data/math500.jsonl
+	$(SWEEP) experiments/word_problems/sweep.yaml 'grid.algorithm=[$*]' output=$(WORDS)/$*
+
+# The last file that the script writes.
+$(WORDS)/data/math500.jsonl:
+	.venv/bin/python experiments/word_problems/prepare.py $(DATA) $(@D)
 
 lessons entropy:
 	$(SWEEP) experiments/mel/$@.yaml

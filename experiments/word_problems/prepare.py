@@ -15,6 +15,13 @@ from offbeat.records import Problem
 from offbeat.tasks import load_problems, prompt_identity
 
 SAME_ABOVE = 0.8  # shared words, over the words in either
+# Left to itself the model rambles: it runs out of tokens, and few groups hold a right answer to learn from.
+INSTRUCTION = "Answer with one equation."
+EXAMPLES = {
+    "Ann has 9 pens and loses 2. How many are left?": "9 - 2 = 7",
+    "A box holds 4 eggs. How many eggs are in 3 boxes?": "4 * 3 = 12",
+    "Bo had 15 cards and got 6 more. How many has he now?": "15 + 6 = 21",
+}
 
 
 def words(problem: Problem) -> frozenset[str]:
@@ -35,6 +42,14 @@ def read(path: Path) -> list[Problem]:
     return problems
 
 
+def row(problem: Problem) -> dict[str, object]:
+    turns = [("system", INSTRUCTION)]
+    for question, answer in EXAMPLES.items():
+        turns += [("user", question), ("assistant", answer)]
+    turns.append(("user", str(problem.prompt)))
+    return {"prompt": [{"role": role, "content": text} for role, text in turns], "answer": problem.answer}
+
+
 def prepare(data: Path, folder: Path) -> None:
     sets = {name: read(data / name / "test.jsonl") for name in ("svamp", "asdiv", "mawps")}
     tested = {words(problem) for problem in sets["svamp"] + sets["asdiv"]}
@@ -47,10 +62,7 @@ def prepare(data: Path, folder: Path) -> None:
     sets["math500"] = load_problems(str(data / "math500" / "test.jsonl"), Data(), "eval")
     folder.mkdir(parents=True, exist_ok=True)
     for name, problems in sets.items():
-        rows = (
-            json.dumps({"prompt": problem.prompt, "answer": problem.answer}) + "\n" for problem in problems
-        )
-        (folder / f"{name}.jsonl").write_text("".join(rows))
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row(one)) + "\n" for one in problems))
 
 
 if __name__ == "__main__":
