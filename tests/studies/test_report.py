@@ -161,6 +161,21 @@ def test_bad_paths_and_targets(tmp_path):
         Goal.parse("high")
 
 
+@pytest.mark.parametrize("name", ["r.html", "r.png"])
+def test_a_report_never_replaces_a_folder(make_run, tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=f"Cannot write .*{name}"):
+        write_report([make_run("a")], tmp_path / "r.html")
+    assert (tmp_path / name / "notes.txt").read_text() == "mine"
+
+
+def test_a_newer_sweep_is_not_called_damaged(grid):
+    (grid / "sweep.json").write_text('{"format_version": 2, "runs": []}')
+    with pytest.raises(InputError, match="newer offbeat"):
+        study_of(grid)
+
+
 def test_a_run_with_no_steps_still_gets_a_report(make_run):
     assert "No step has finished" in write_run_report(Run(make_run("a", [], status="failed"))).read_text()
 

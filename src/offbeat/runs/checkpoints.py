@@ -1,6 +1,5 @@
 """Checkpoints: safetensors and JSON, written whole or not at all, and checked before they are trusted."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -10,16 +9,11 @@ import torch
 from safetensors import safe_open
 
 from offbeat.errors import InputError
-from offbeat.runs.files import link_or_copy, remove, replacing
+from offbeat.runs.files import link_or_copy, remove, replacing, sha256
 from offbeat.runs.run import FORMAT_VERSION
 from offbeat.runs.tensor_files import Stored, write_tensors
 
 log = logging.getLogger("offbeat")
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Checkpoints:
@@ -46,7 +40,7 @@ class Checkpoints:
                 link_or_copy(file, partial / "queue" / file.name)
             known = self._queue_digests
             self._queue_digests = {
-                f"queue/{f.name}": known.get(f"queue/{f.name}") or _digest(f) for f in queue
+                f"queue/{f.name}": known.get(f"queue/{f.name}") or sha256(f) for f in queue
             }
             manifest = {
                 "format_version": FORMAT_VERSION,
@@ -75,7 +69,7 @@ class Checkpoints:
             if manifest["step"] != step or "weights.safetensors" not in manifest["sha256"]:
                 return f"{name} describes another"
             for name, digest in manifest["sha256"].items():
-                if _digest(self.path(step) / name) != digest:
+                if sha256(self.path(step) / name) != digest:
                     return f"{name} has changed"
         except (OSError, ValueError, KeyError, TypeError):
             return f"{name} cannot be read"

@@ -1,6 +1,7 @@
 """Files that are whole or absent, even after a power cut."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -55,7 +56,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         yield partial
         for written in [*partial.rglob("*"), partial] if durable else []:
             flush(written)
-        if path.is_dir():
+        if path.is_dir() and partial.is_dir():  # a file never takes a folder's place
             remove(path)
         partial.replace(path)
         if durable:
@@ -80,6 +81,11 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     raise InputError(
                         f"{path} line {number} is damaged. Restore or delete that line."
                     ) from None
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -8,7 +8,6 @@ from typing import Protocol
 
 from offbeat.config import Config, to_plain
 from offbeat.errors import InputError
-from offbeat.extras import check_installed
 
 log = logging.getLogger("offbeat")
 
@@ -22,7 +21,6 @@ class Trackers:
     """Every tracker in `config.log.trackers`. A resumed run gives the step that it starts from."""
 
     def __init__(self, config: Config, folder: Path, start_step: int = 0) -> None:
-        check_installed(config)
         self._open: dict[str, _Tracker] = {}
         if "wandb" in config.log.trackers:  # first, since it can refuse and would leave the other open
             self._open["wandb"] = _WeightsAndBiases(config, folder)

@@ -7,10 +7,12 @@ from typing import Any
 
 from offbeat.config import Algorithm, Mel, Schedule, flatten, to_plain
 from offbeat.errors import InputError
+from offbeat.runs.files import replacing
 
 Flat = dict[str, Any]  # dotted key to value
 
 MANIFEST = "sweep.json"  # in a sweep's folder: each run's labels, in the order of the grid
+FORMAT_VERSION = 1
 
 
 def under(key: str, sections: Iterable[str]) -> bool:
@@ -96,14 +98,17 @@ def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
     if not file.is_file():
         return {}
     try:
-        return {name: dict(labels) for name, labels in json.loads(file.read_bytes())["runs"].items()}
+        manifest = json.loads(file.read_bytes())
+        if (version := manifest["format_version"]) == FORMAT_VERSION:
+            return {name: dict(labels) for name, labels in manifest["runs"].items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{file} is damaged. Delete it; `offbeat sweep` writes it again.") from None
+    raise InputError(f"{file} has format_version {version}, which needs a newer offbeat.")
 
 
 def write_manifest(folder: Path, labels: Mapping[str, Mapping[str, str]]) -> None:
     """Runs that have left the grid keep their labels, after the others."""
     earlier = {name: given for name, given in read_manifest(folder).items() if name not in labels}
-    draft = folder / f"{MANIFEST}.tmp"
-    draft.write_text(json.dumps({"format_version": 1, "runs": {**labels, **earlier}}, indent=1))
-    draft.replace(folder / MANIFEST)
+    manifest = {"format_version": FORMAT_VERSION, "runs": {**labels, **earlier}}
+    with replacing(folder / MANIFEST, durable=False) as partial:
+        partial.write_text(json.dumps(manifest, indent=1))

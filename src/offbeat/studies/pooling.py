@@ -1,6 +1,5 @@
 """Finding runs, pooling those that differ only by seed, and giving each pool its column and colour."""
 
-import hashlib
 import json
 import logging
 import os
@@ -13,6 +12,7 @@ from offbeat.config import Config, flatten, to_plain
 from offbeat.config.fields import suggest, walk
 from offbeat.errors import InputError
 from offbeat.runs import Run
+from offbeat.runs.files import sha256
 from offbeat.runs.run import is_run, read_record
 from offbeat.studies.labels import Flat, describe, differing, read_manifest, spell_out, under
 from offbeat.studies.options import Options
@@ -114,13 +114,8 @@ def _identity(trial: Trial) -> Flat:
     for key, value in config.items():
         if home and under(key, ["data"]) and isinstance(value, str) and Path(value).is_relative_to(home):
             copy = trial.path / Path(value).relative_to(home)
-            config[key] = f"rows {_digest(copy)}" if copy.is_file() else value
+            config[key] = f"rows {sha256(copy)[:8]}" if copy.is_file() else value
     return config
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()[:8]
 
 
 def _roles(varying: list[str], options: Options) -> tuple[list[str], list[str], list[str]]:

@@ -13,6 +13,7 @@ import yaml
 from offbeat.config import to_plain
 from offbeat.errors import InputError
 from offbeat.runs import Run
+from offbeat.runs.files import replacing
 from offbeat.runs.health import review
 from offbeat.studies import figures, scores, spreadsheet
 from offbeat.studies.curves import curve, logged_metrics, matching, require
@@ -127,7 +128,5 @@ def _number(value: float | None) -> str:
 
 def _write(file: Path, content: str | bytes) -> None:
     """Whole or not at all. A completion can hold half of a surrogate pair, which UTF-8 refuses."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{file.name}.tmp")
-    draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
-    draft.replace(file)
+    with replacing(file, durable=False) as partial:
+        partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)

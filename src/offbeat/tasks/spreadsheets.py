@@ -9,13 +9,9 @@ from offbeat.records import Problem
 _FROM_SPREADSHEET = re.compile(r"\.(csv|tsv|xlsx)\b", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d+([./]\d+)?")
 _DOUBTS = {
-    re.compile(
-        r"[-+]?\d+([. ]\d{3})*,\d+"
-    ): "could be one number or two. Write it as 2.5 for one, or 2, 5 for two",
-    re.compile(
-        r"[-+]?\d{1,3}( \d{3})+(\.\d+)?"
-    ): "could be one number or several. Remove the spaces, or add commas",
-    re.compile(r"\([\d.]+\)|[\d.]+-"): "may be a negative number. Put the minus sign in front",
+    r"[-+]?\d+([. ]\d{3})*,\d+": "could be one number or two. Write it as 2.5 for one, or 2, 5 for two",
+    r"[-+]?\d{1,3}( \d{3})+(\.\d+)?": "could be one number or several. Remove the spaces, or add commas",
+    r"\([\d.]+\)|[\d.]+-": "may be a negative number. Put the minus sign in front",
 }
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -38,4 +34,4 @@ def refuse_spreadsheet_damage(problems: Sequence[Problem]) -> None:
 def _doubt(gold: str, mostly_numbers: bool) -> str | None:
     if mostly_numbers and _DATE.fullmatch(gold):
         return "is a date, as a spreadsheet makes of a fraction. Format the column as text, and type it again"
-    return next((doubt for pattern, doubt in _DOUBTS.items() if pattern.fullmatch(gold)), None)
+    return next((doubt for pattern, doubt in _DOUBTS.items() if re.fullmatch(pattern, gold)), None)

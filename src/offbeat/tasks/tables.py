@@ -34,11 +34,9 @@ def _fit(path: Path, delimiter: str) -> float:
         widths = [len(cells) for cells in itertools.islice(filter(None, reader), _SAMPLE)]
     except csv.Error:
         return 0.0
-    if not widths:
+    if max(widths, default=0) < 2:
         return 0.0
-    width, count = (
-        Counter(width for width in widths if width > 1).most_common(1)[0] if max(widths) > 1 else (0, 0)
-    )
+    [(width, count)] = Counter(width for width in widths if width > 1).most_common(1)
     return count / len(widths) + (widths[0] == width) + (widths[0] > 1) / 2
 
 

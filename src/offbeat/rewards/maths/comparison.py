@@ -122,9 +122,8 @@ def _same_value(answer: str, gold: str) -> bool:
         return _same_in_order(entries[1], gold_entries[1])
     if entries or gold_entries:
         return False
-    if (word := spoken(gold)) and max(
-        map(len, word.split())
-    ) > LONGEST_PRODUCT:  # as a product of letters, any anagram would match
+    # Read as a product of letters, a word would match any of its anagrams.
+    if (word := spoken(gold)) and max(map(len, word.split())) > LONGEST_PRODUCT:
         return spoken(answer) == word
     number, gold_number = read_number(answer), read_number(gold)
     if number and gold_number:
