@@ -16,6 +16,7 @@ class Problem:
     columns: Mapping[str, Any] = field(default_factory=dict)  # the raw row, for users' rewards
     origin: str = ""  # such as "train.jsonl line 7", for messages
     tools: list[dict[str, Any]] | None = None  # JSON schemas of the functions that may be called
+    answer_as_written: str | None = None  # the cell, such as "9 (apples)" where the gold is "9"
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from offbeat.config.schema import Reward
+from offbeat.config.schema import Data, Reward
 from offbeat.errors import InputError, RunError
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
+from offbeat.tasks import load_problems
 
 PROBLEMS = [Problem(f"Q{n}", str(n), {"level": n}, f"train.jsonl line {n}") for n in (1, 2)]
 ATTEMPTS = [
@@ -52,6 +53,19 @@ def test_exact_ignores_case_outer_spaces_and_closing_punctuation():
     texts = [" billing.\n", "hm</think> BILLING!", "billing issue", "bill ing", ""]
     attempts = [Attempt(Problem("?", "Billing"), text) for text in texts]
     assert rewards(run("exact", attempts=attempts)) == [1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("cell", "gold", "other"),
+    [("1 (low)", "1", "1 (high)"), ("1,000", "1000", "1,001"), ("2.0", "2", "2.1"), ("$x$", "x", "$y$")],
+)
+def test_exact_takes_the_cell_as_written_as_well_as_its_gold(cell, gold, other):
+    [problem] = load_problems([{"prompt": "?", "answer": cell}], Data(), "train")
+    assert rewards(run("exact", attempts=[Attempt(problem, text) for text in (cell, gold, other)])) == [
+        1,
+        1,
+        0,
+    ]
 
 
 def test_a_trl_function_gets_its_keywords_and_can_log():

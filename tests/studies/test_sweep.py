@@ -37,6 +37,17 @@ def test_a_sweep_trains_pools_skips_and_notices_changes(sweep_file, tmp_path, ca
         commands.sweep(file, ["steps=4"])
 
 
+@pytest.mark.parametrize("holdout", [0, 0.3])
+def test_a_run_on_other_data_is_not_passed_off_as_finished(sweep_file, tmp_path, holdout):
+    file, words = sweep_file(seeds=[0, 1]), ["steps=1", f"data.holdout={holdout}"]
+    commands.sweep(file, words)
+    commands.sweep(file, words)
+    rows = tmp_path / "train.jsonl"
+    rows.write_text(rows.read_text().replace('"0"', '"1"'))
+    with pytest.raises(InputError, match=r"data has changed since .*seed0"):
+        commands.sweep(file, words)
+
+
 def test_a_failed_run_does_not_stop_the_others(sweep_file, settings, tmp_path):
     models = [
         {"label": "lost", "value": str(tmp_path / "lost")},

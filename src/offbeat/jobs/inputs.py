@@ -52,6 +52,12 @@ def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> In
     )
 
 
+def data_hash(config: Config) -> str:
+    """What a run with this config would record, without loading a tokenizer."""
+    recorded = read_rollouts(config.data.rollouts) if config.data.rollouts else []
+    return _with_rollouts(load_data(config.data, config.seed).fingerprint, recorded)
+
+
 def _with_gold(problems: list[Problem], scorer: Scorer) -> list[Problem]:
     if not scorer.needs_gold:
         return problems

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from offbeat.records import Attempt
+from offbeat.records import Attempt, Problem
 from offbeat.rewards.maths.grader import MathGrader
 from offbeat.rewards.outcome import Context, Outcome
 from offbeat.rewards.text import exact_reward
@@ -25,19 +25,19 @@ class MathJudge:
         self._grader.close()
 
 
-class PairJudge:
-    """A reward that is a quick function of the response and the gold."""
+class QuickJudge:
+    """A reward that is a quick function of the response and its problem's gold."""
 
-    def __init__(self, name: str, reward: Callable[[str, str], float]) -> None:
+    def __init__(self, name: str, reward: Callable[[str, Problem], float]) -> None:
         self.name = name
         self._reward = reward
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Outcome]:
-        return [self._judge(attempt.text, attempt.problem.answer) for attempt in attempts]
+        return [self._judge(attempt.text, attempt.problem) for attempt in attempts]
 
-    def _judge(self, response: str, gold: str | None) -> Outcome:
+    def _judge(self, response: str, problem: Problem) -> Outcome:
         try:
-            return Outcome(None if gold is None else self._reward(response, gold))
+            return Outcome(None if problem.answer is None else self._reward(response, problem))
         except UnreadableGold as error:
             return Outcome(None, str(error))
 
@@ -45,8 +45,18 @@ class PairJudge:
         """There is nothing to release."""
 
 
-BUILT_IN: dict[str, Callable[[], MathJudge | PairJudge]] = {
+def _exact(response: str, problem: Problem) -> float:
+    """The label "1 (low)" is read as the gold "1", and a response that copies the label is still right."""
+    golds = (problem.answer, problem.answer_as_written)
+    return max(exact_reward(response, gold) for gold in golds if gold is not None)
+
+
+def _tool_call(response: str, problem: Problem) -> float:
+    return tool_call_reward(response, str(problem.answer))
+
+
+BUILT_IN: dict[str, Callable[[], MathJudge | QuickJudge]] = {
     "math": MathJudge,
-    "exact": lambda: PairJudge("exact", exact_reward),
-    "tool_call": lambda: PairJudge("tool_call", tool_call_reward),
+    "exact": lambda: QuickJudge("exact", _exact),
+    "tool_call": lambda: QuickJudge("tool_call", _tool_call),
 }

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from offbeat.config import flatten, load_config, to_plain
 from offbeat.errors import InputError, RunError
+from offbeat.jobs import launch
+from offbeat.jobs.inputs import data_hash
 from offbeat.progress import Progress
 from offbeat.runs import Run
-from offbeat.runs.run import is_run
+from offbeat.runs.run import is_run, read_record
 from offbeat.runs.stored_config import stored_form
 from offbeat.studies.grid import Job, Sweep
 from offbeat.studies.labels import differing, text_of, write_manifest
@@ -29,8 +31,10 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
     """Ctrl-C and SIGTERM pass through, once the run in hand has saved itself."""
     if is_run(sweep.output):
         raise InputError(f"{sweep.output} is a run's folder. Give the sweep another output.")
-    for job in filter(_started, sweep.jobs):
-        _check_unchanged(job)
+    started = list(filter(_started, sweep.jobs))
+    for job in started:
+        _check_same_config(job)
+    _check_same_data(started)
     try:
         sweep.output.mkdir(parents=True, exist_ok=True)
         write_manifest(sweep.output, {job.folder.name: job.labels for job in sweep.jobs})
@@ -55,7 +59,7 @@ def _started(job: Job) -> bool:
     return is_run(job.folder)
 
 
-def _check_unchanged(job: Job) -> None:
+def _check_same_config(job: Job) -> None:
     """Skipping a run that was made with other settings would pass it off as the one asked for."""
     stored, asked = (
         flatten(to_plain(config)) | {"output": None}
@@ -72,9 +76,21 @@ def _check_unchanged(job: Job) -> None:
         )
 
 
-def _finish(job: Job, heading: str, keep_weights: bool, progress: Progress | None) -> None:
-    from offbeat.jobs import launch
+def _check_same_data(jobs: list[Job]) -> None:
+    hashes: dict[str, str] = {}  # most sweeps have one data set, which is then read once
+    for job in jobs:
+        data = job.config.data
+        key = repr((data, job.config.seed if data.holdout else None))
+        if key not in hashes:
+            hashes[key] = data_hash(job.config)
+        if read_record(job.folder)["data_hash"] != hashes[key]:
+            raise InputError(
+                f"The data has changed since {job.folder} ran. Restore the files that its config.yaml names, "
+                "give the sweep a new output, or delete that folder to run it again."
+            )
 
+
+def _finish(job: Job, heading: str, keep_weights: bool, progress: Progress | None) -> None:
     finished_before = _started(job) and Run(job.folder).status == "finished"
     if finished_before:
         log.info("%s: already finished.", heading)

@@ -50,7 +50,8 @@ def _problem(
     if system and isinstance(text := system(row), str):
         prompt = with_system(as_messages(prompt), text)
     schemas = tool_schemas(tools(row), origin) if tools else None
-    return Problem(prompt, _gold(gold, origin, bool(schemas)), row, origin, schemas)
+    written = gold if isinstance(gold, str) else None
+    return Problem(prompt, _gold(gold, origin, bool(schemas)), row, origin, schemas, written)
 
 
 def _gold(cell: Any, origin: str, has_tools: bool) -> str | None:
