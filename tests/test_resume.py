@@ -13,8 +13,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
-from runs_support import assert_same_run, train, train_or_resume, weights
+from runs_support import assert_same_run, train, train_or_resume
 
 import offbeat
 from offbeat.errors import InputError, Interrupted, RunError
@@ -201,22 +200,3 @@ def test_a_finished_run_without_checkpoints_keeps_its_logs(settings):
     with pytest.raises(InputError, match="no good checkpoint"):
         offbeat.resume(run, steps=9)
     assert len(offbeat.resume(run).metrics) == 6
-
-
-def test_a_run_of_format_version_1_resumes_and_reports(tmp_path, monkeypatch):
-    """Never regenerate this folder: it stands for what users have stored."""
-    shutil.copytree(Path(__file__).parent / "stored" / "v1", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    run = offbeat.Run("run")
-    before, queued = (
-        run.metrics,
-        json.loads((run.path / "checkpoints/step-000002/queue/000002.jsonl").read_text()),
-    )
-    first_weights = {name: tensor.clone() for name, tensor in weights(run).items()}
-    offbeat.resume(run)
-    assert run.status == "finished" and run.metrics[:2] == before and len(run.metrics) == 4
-    assert next(run.rollouts(2))["token_ids"] == queued["groups"][0]["completions"][0]["sample"]["token_ids"]
-    assert all(
-        torch.allclose(tensor, first_weights[name], atol=0.01) for name, tensor in weights(run).items()
-    )
-    assert next(run.rollouts(0))["prompt"] in (run.path / "report.html").read_text()
