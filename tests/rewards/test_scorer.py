@@ -49,6 +49,25 @@ def test_without_a_gold_there_is_no_reward(name):
     assert (score.reward, score.error) == (None, None)
 
 
+@pytest.mark.parametrize("as_chat", [False, True])
+@pytest.mark.parametrize(
+    ("question", "gold", "response", "reward"),
+    [
+        ("What is $41^2 - 39^2$?", "160", "41^2 - 39^2", 0),
+        ("What is $41^2 - 39^2$?", "160", "41^2 - 39^2 = 160", 1),
+        (r"Simplify $\sqrt{49}$.", "7", r"\boxed{\sqrt{49}}", 0),
+        (r"Find $\dbinom{6}{2}$.", "15", r"The answer is $\binom{6}{2}$.", 0),
+        ("Compute 2^10.", "1024", r"\boxed{x = 2^{10}}", 0),
+        ("How many subsets has a set of 10?", "1024", r"\boxed{2^{10}}", 1),
+        ("Which is larger, $2^{10}$ or $10^3$?", "2^{10}", r"\boxed{2^{10}}", 1),
+        ("Which is larger, 7 or 9?", "9", r"\boxed{9 \text{ units}}", 1),
+    ],
+)
+def test_math_pays_nothing_for_a_copy_of_the_question(question, gold, response, reward, as_chat):
+    prompt = [{"role": "user", "content": question}] if as_chat else question
+    assert rewards(run("math", attempts=[Attempt(Problem(prompt, gold), response)])) == [reward]
+
+
 def test_exact_ignores_case_outer_spaces_and_closing_punctuation():
     texts = [" billing.\n", "hm</think> BILLING!", "billing issue", "bill ing", ""]
     attempts = [Attempt(Problem("?", "Billing"), text) for text in texts]

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from offbeat.records import Attempt, Problem
+from offbeat.rewards.maths.copying import copies_question
 from offbeat.rewards.maths.grader import MathGrader
+from offbeat.rewards.maths.pool import Verdict
 from offbeat.rewards.outcome import Context, Outcome
 from offbeat.rewards.text import exact_reward
 from offbeat.rewards.tools.matching import tool_call_reward
@@ -18,11 +20,28 @@ class MathJudge:
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Outcome]:
         pairs = [(one.text, one.problem.answer) for one in attempts if one.problem.answer is not None]
-        graded = (Outcome(float(verdict.right), verdict.note) for verdict in self._grader.grade(pairs))
-        return [Outcome(None) if one.problem.answer is None else next(graded) for one in attempts]
+        verdicts = iter(self._grader.grade(pairs))
+        return [
+            Outcome(None) if one.problem.answer is None else self._outcome(one, next(verdicts))
+            for one in attempts
+        ]
+
+    @staticmethod
+    def _outcome(attempt: Attempt, verdict: Verdict) -> Outcome:
+        gold, question = str(attempt.problem.answer), _question(attempt.problem)
+        right = verdict.right and not (question and copies_question(attempt.text, gold, question))
+        return Outcome(float(right), verdict.note)
 
     def close(self) -> None:
         self._grader.close()
+
+
+def _question(problem: Problem) -> str:
+    """The last thing that the user said. Earlier turns may be worked examples."""
+    if not isinstance(problem.prompt, list):
+        return str(problem.prompt)
+    asked = [turn for turn in problem.prompt if isinstance(turn, dict) and turn.get("role") == "user"]
+    return str(asked[-1].get("content")) if asked else ""
 
 
 class QuickJudge:
