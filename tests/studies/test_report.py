@@ -152,6 +152,17 @@ def test_bad_options_name_the_fix(make_run, options, message):
         study_of(make_run("a"), **options)
 
 
+def test_error_bars_do_not_hide_each_other(make_run, tmp_path):
+    for name in ("grpo", "opmd", "reinforce"):
+        make_run(f"s/{name}", algorithm=name)
+    study = study_of(tmp_path / "s", rows=("accuracy",))
+    [axes] = figures.draw(study.curves, study.pools, study.log).axes
+    last_bars = [bars.get_segments()[-1] for bars in axes.collections]
+    places = {bar[0, 0] for bar in last_bars}
+    assert len(places) == 3 and all(2.9 < place < axes.get_xlim()[1] for place in places)
+    assert all(bar[:, 1].tolist() == [0.4, 0.6] for bar in last_bars)
+
+
 def test_bad_paths_and_targets(tmp_path):
     with pytest.raises(InputError, match="holds no run"):
         write_report([tmp_path], tmp_path / "r.html")

@@ -96,9 +96,9 @@ def draw(curves: Curves, pools: Sequence[Pool], log: Collection[str]) -> Figure:
             axes.set_xlabel("Step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
         axes.set_xlim(-0.02 * max(last_step, 1), 1.02 * max(last_step, 1))
-        for pool, line in curves[metric].items():
-            if pool.column == column and line.steps:
-                _plot(axes, line, styles[pool.label], is_eval(metric), len(pool.trials))
+        lines = {pool: line for pool, line in curves[metric].items() if pool.column == column and line.steps}
+        for (pool, line), nudge in zip(lines.items(), _nudges(len(lines), last_step), strict=True):
+            _plot(axes, line, styles[pool.label], is_eval(metric), len(pool.trials), nudge)
     return figure
 
 
@@ -145,13 +145,19 @@ def _scale(axes: Axes, lines: Collection[Curve], log: bool) -> None:
         axes.yaxis.set_minor_locator(NullLocator())
 
 
-def _plot(axes: Axes, line: Curve, style: dict[str, Any], evaluation: bool, seeds: int) -> None:
+def _nudges(count: int, last_step: int) -> list[float]:
+    """Error bars at one step stand side by side, or the last would hide the others."""
+    return [0.04 * last_step * ((index + 0.5) / count - 0.5) for index in range(count)]
+
+
+def _plot(axes: Axes, line: Curve, style: dict[str, Any], evaluation: bool, seeds: int, nudge: float) -> None:
     marked = len(line.steps) <= (30 if evaluation else 3)
     axes.plot(line.steps, line.mean, linewidth=1.3, marker="o" if marked else "", markersize=2.5, **style)
     if seeds > 1:
         axes.fill_between(line.steps, line.low, line.high, color=style["color"], alpha=0.16, linewidth=0)
     elif evaluation:
-        axes.vlines(line.steps, line.low, line.high, color=style["color"], alpha=0.5, linewidth=0.8)
+        places = [step + nudge for step in line.steps]
+        axes.vlines(places, line.low, line.high, color=style["color"], alpha=0.6, linewidth=0.8)
 
 
 def _literal(text: str, width: int) -> str:
