@@ -33,8 +33,7 @@ a: | runs/sums/model
 	$(REPORT) runs/sums/schedules -o $(FIGURES)/headline.html --rows accuracy
 
 low-rate: | runs/sums/model
-	$(SWEEP) $(SUMS)/schedules.yaml optim.lr=3e-5 'grid.schedule=[{sync_interval: 20}]' 'seeds=[0]' \
-		output=runs/sums/low-rate
+	$(SWEEP) $(SUMS)/schedules.yaml optim.lr=3e-5 output=runs/sums/low-rate
 	$(REPORT) runs/sums/low-rate -o $(FIGURES)/a-low-rate.html $(FIGURE_A)
 
 b: | runs/sums/model
