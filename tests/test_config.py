@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ from offbeat.config import Config, load_config, parse_overrides, to_plain
 from offbeat.config.fields import walk
 from offbeat.config.reference import key_table
 from offbeat.errors import InputError
+from offbeat.runs.stored_config import write_config
 
 
 def config(*words, base=None):
@@ -103,3 +105,81 @@ def test_any_value_is_refused_clearly_or_survives_being_stored(key, value):
 
 def test_the_reference_is_up_to_date(pytestconfig):
     assert key_table() in (pytestconfig.rootpath / "docs" / "config.md").read_text()
+
+
+@pytest.mark.parametrize("way", ["stored", "stored by the first release", "load_config", "replace"])
+@pytest.mark.parametrize(
+    ("first", "change"),
+    [
+        ({"algorithm": "mel"}, {"algorithm": "grpo"}),
+        ({"algorithm": "mel", "mel": {"pairs": 2}}, {"algorithm": "grpo"}),
+        ({}, {"lora": {}}),
+        ({"lora": {}}, {"lora": None}),
+        ({"optim": {"lr": 3e-6}}, {"lora": {}}),
+        ({"data": {"rollouts": "r.jsonl"}}, {"data": {"rollouts": None}}),
+    ],
+)
+def test_derived_defaults_follow_a_change(tmp_path, way, first, change):
+    found = changed(tmp_path, way, first, change)
+    assert to_plain(found) | {"output": None} == to_plain(Config(**first | change))
+
+
+@pytest.mark.parametrize("way", ["stored", "load_config", "replace"])
+def test_a_value_that_the_user_set_stays_even_if_it_is_the_default(tmp_path, way):
+    assert changed(tmp_path, way, {"optim": {"lr": 1e-6}}, {"lora": {}}).optim.lr == 1e-6
+    assert changed(tmp_path, way, {"algorithm": "mel", "mel": {}}, {"algorithm": "grpo"}).mel.pairs == 1
+    offline = {"data": {"rollouts": "r.jsonl"}, "schedule": {"sync_interval": 4}}
+    schedule = changed(tmp_path, way, offline, {"data": {"rollouts": None}}).schedule
+    assert (schedule.sync_interval, schedule.offline) == (4, False)
+
+
+def changed(folder, way, first, change):
+    if way == "replace":
+        return dataclasses.replace(Config(**first), **change)
+    if way == "load_config":
+        return load_config(Config(**first), change)
+    file = folder / "config.yaml"
+    write_config(Config(**first), folder)
+    if way != "stored":
+        file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text())))
+    return load_config(file, change)
+
+
+def test_a_stored_config_is_complete_and_an_edit_to_it_holds(tmp_path):
+    file = tmp_path / "config.yaml"
+    write_config(Config(algorithm="mel", rollout={"stop": ["09", "1e3", "no", "1:30"]}), tmp_path)
+    stored = yaml.safe_load(file.read_text())
+    assert (stored["optim"]["lr"], stored["mel"]["pairs"]) == (1e-6, 1)
+    file.write_text(file.read_text().replace("lr: 1.0e-06", "lr: 2.0e-06"))
+    found = config("lora={}", base=file)
+    assert (found.optim.lr, found.rollout.stop) == (2e-6, ("09", "1e3", "no", "1:30"))
+
+
+def test_replace_takes_a_new_rate_or_preset():
+    first = Config(algorithm={"name": "grpo", "tau": 2})
+    optim, algorithm = (
+        dataclasses.replace(first.optim, lr=1e-6),
+        dataclasses.replace(first.algorithm, name="rloo"),
+    )
+    found = dataclasses.replace(first, lora={}, optim=optim, algorithm=algorithm)
+    assert found == Config(lora={}, optim={"lr": 1e-6}, algorithm={"name": "rloo", "tau": 2})
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[("0100", 100), ("-09", -9), ("1_000", 1000), ("0x10", 16), ("-.5", -0.5), ("010.5", 10.5)],
+        *[("1:30", "1:30"), ("1:30.5", "1:30.5"), ("2024-01-02", "2024-01-02"), ("=", "="), ("no", False)],
+        ("{on: 1}", {"on": 1}),
+    ],
+)
+def test_yaml_values_mean_what_they_seem_to(tmp_path, text, value):
+    (tmp_path / "c.yaml").write_text(f"algorithm:\n  options:\n    x: {text}")
+    for found in (config(base=tmp_path / "c.yaml"), config(f"algorithm.options.x={text}")):
+        assert repr(found.algorithm.options["x"]) == repr(value)
+
+
+def test_no_is_a_word_where_text_is_wanted():
+    found = config("steps=0100", "rollout.stop=[no, Yes]", "data={answer_key: on}", "schedule.offline=yes")
+    assert (found.steps, found.rollout.stop, found.data.answer_key) == (100, ("no", "Yes"), "on")
+    assert found.schedule.offline is True

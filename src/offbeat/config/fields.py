@@ -42,7 +42,7 @@ class Section:
 
     KEY: ClassVar[str] = ""  # the prefix of its dotted keys
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, *carried: Any) -> None:
         for field in dataclasses.fields(self):
             key, value = self.KEY + field.name, getattr(self, field.name)
             parse = field.metadata.get("parse")
@@ -52,7 +52,14 @@ class Section:
                 if limit is not None and value is not None and not holds(value, limit):
                     raise InputError(f"{key} is {value}, but must be {bound.replace('_', ' ')} {limit}.")
             object.__setattr__(self, field.name, value)
+        self.derive(*carried)
         self.validate()
+
+    def derive(self, carried: Any = None) -> None:
+        """Fill in the defaults that follow other keys.
+
+        `carried` is the section's `InitVar`, by which `dataclasses.replace` tells what the original derived.
+        """
 
     def validate(self) -> None:
         """Rules that span several fields."""

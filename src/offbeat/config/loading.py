@@ -1,6 +1,8 @@
 """From YAML files and `key=value` words to a `Config`, and back to plain data."""
 
+import contextlib
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,7 +12,7 @@ from typing import Any
 import yaml
 
 from offbeat.config.fields import Section, shown, suggest, walk
-from offbeat.config.schema import FROM_PYTHON, Config
+from offbeat.config.schema import FROM_PYTHON, Config, Schedule
 from offbeat.errors import InputError
 
 FORMAT_VERSION = 1
@@ -20,10 +22,29 @@ RECIPES = Path(__file__).parent.parent / "recipes"
 _TEXT_KEYS = {key for key, field in walk(Config) if field.type == str | None}
 # A new value for one of these replaces the old one: half of one source and half of another is no source.
 _REPLACED = ("data.train", "reward")
+# Under these keys, `no` and `on` are words. Elsewhere they stay switches, as in `enable_thinking: no`.
+_WORD_KEYS = tuple(f".{key}" for key in (*_TEXT_KEYS, "rollout.stop", "lora.targets", "answer", "label"))
+# A comment in a stored config, which maps each key that follows others to what the user gave for it.
+_DERIVED = "# derived: "
+
+_TAG = "tag:yaml.org,2002:"
+_NUMBERS = {
+    "int": r"[-+]?(\d[\d_]*|0x[\da-fA-F][\da-fA-F_]*|0b[01][01_]*)$",
+    "float": r"[-+]?((\d[\d_]*\.?|\.\d)[\d_]*([eE][-+]?\d+)?|\.(inf|Inf|INF|nan|NaN|NAN))$",
+}
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1, except that `1e-6` is a number and a repeated key is an error."""
+    """YAML in which `1e-6` and `0100` are decimal, `1:30` and dates are text, and no key comes twice."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in forms if tag.removeprefix(_TAG) in ("null", "bool", "merge")]
+        for first, forms in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        digits = node.value.replace("_", "")
+        return int(digits, 10 if digits.lstrip("+-").isdigit() else 0)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -35,14 +56,35 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
-)
+class _Dumper(yaml.SafeDumper):
+    """It quotes any text that either YAML 1.1 or `_Loader` would read as something else."""
 
 
-def _parse_yaml(text: str | bytes, where: str) -> Any:
+_Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
+for _kind, _form in _NUMBERS.items():
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_form, re.ASCII), list("-+0123456789."))
+    _Dumper.add_implicit_resolver(_TAG + _kind, re.compile(_form, re.ASCII), list("-+0123456789."))
+
+
+def _keep_words(node: yaml.Node, key: str, is_name: bool = False) -> None:
+    if isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            _keep_words(name, key, is_name=True)
+            _keep_words(value, f"{key}.{name.value}")
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _keep_words(item, key)
+    elif node.value.lower() in ("yes", "no", "on", "off") and (is_name or key.endswith(_WORD_KEYS)):
+        node.tag = _TAG + "str"
+
+
+def _parse_yaml(text: str | bytes, where: str, key: str = "") -> Any:
     try:
-        return yaml.load(text, _Loader)
+        loader = _Loader(text)
+        if (node := loader.get_single_node()) is None:
+            return None
+        _keep_words(node, f".{key}")
+        return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = (
             f" line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
@@ -69,7 +111,36 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
         return read_yaml(recipes[str(source)])
     if not Path(source).exists() and re.fullmatch(r"[\w-]+", str(source)):
         raise InputError(f"There is no file or recipe called {source}. {suggest(source, recipes)}")
-    return read_yaml(source)
+    return _as_given(read_yaml(source), Path(source))
+
+
+def _as_given(content: dict[str, Any], file: Path) -> dict[str, Any]:
+    """A stored config without the values that were derived, unless they have been edited since."""
+    if not content.keys() >= {"format_version", "optim", "mel", "schedule", "speed"} or not file.is_file():
+        return content
+    # The first release wrote no note, so there a value that equals its default counts as the default.
+    given = {"optim.lr": None, "mel": None, "schedule": to_plain(Schedule())}
+    if note := re.search(f"^{_DERIVED}({{.*}})".encode(), file.read_bytes(), re.MULTILINE):
+        given = _parse_yaml(note[1], str(file))
+    for key, value in given.items():
+        with contextlib.suppress(InputError):  # an override may yet mend the file
+            if load_config(content, {key: value}) == load_config(content):
+                content = merge(content, {key: value})
+    return content
+
+
+def _given(config: Config) -> dict[str, Any]:
+    return {key: to_plain(given) for key, (given, _) in vars(config)["_derived"].items()}
+
+
+def dump_config(config: Config, plain: Mapping[str, Any]) -> str:
+    """The text of a config.yaml that holds `plain`, which is `config` as it is to be stored."""
+    try:
+        content = {"format_version": FORMAT_VERSION, **plain}
+        text = yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    except yaml.YAMLError as error:
+        raise InputError(f"The config holds {error.args[-1]!r}. Use plain numbers, text and lists.") from None
+    return f"{text}{_DERIVED}{json.dumps(_given(config))}\n"
 
 
 def parse_overrides(words: Iterable[str]) -> list[dict[str, Any]]:
@@ -82,7 +153,7 @@ def parse_overrides(words: Iterable[str]) -> list[dict[str, Any]]:
         literal = (
             key in _TEXT_KEYS and text not in ("", "null", "~") and not re.fullmatch(r"(['\"]).*\1", text)
         )
-        overrides.append({key: text if literal else _parse_yaml(text, f"The value of {key}")})
+        overrides.append({key: text if literal else _parse_yaml(text, f"The value of {key}", key)})
     # Naming a preset resets its fields, but not those set beside it on the same command line.
     return sorted(overrides, key=lambda override: override.keys().isdisjoint({"algorithm", "algorithm.name"}))
 
@@ -121,7 +192,7 @@ def load_config(
 ) -> Config:
     """Build a config from a file, a mapping or another config, and overrides on top."""
     if isinstance(source, Config):
-        base = to_plain(source, keep_functions=True)
+        base = merge(to_plain(source, keep_functions=True), _given(source))
     else:
         base = dict(source) if isinstance(source, Mapping) else read_config(source) if source else {}
     merged = merge(base, *overrides)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from pathlib import PurePath
 from typing import Any, Literal, Self
 
@@ -156,6 +156,15 @@ class Algorithm(Section):
     refill_tries: int = setting(0, "Rounds that replace equal-reward groups with fresh prompts.", at_least=0)
     skip_truncated: bool = setting(False, "Leave completions that hit `max_tokens` out of the loss and of N.")
     options: dict[str, Any] = setting(dict, "Keywords for your own advantage, mask or weight.")
+    _preset: InitVar[str | None] = None
+
+    def derive(self, carried: str | None = None) -> None:
+        if carried not in (None, self.name):
+            old, new = self.parse(carried), self.parse(self.name)
+            for field in dataclasses.fields(self):
+                if getattr(self, field.name) == getattr(old, field.name):
+                    object.__setattr__(self, field.name, getattr(new, field.name))
+        object.__setattr__(self, "_preset", self.name)
 
     @classmethod
     def parse(cls, value: Any) -> Self:
@@ -321,14 +330,27 @@ class Config(Section):
     steps: int = setting(100, "Optimiser steps.", at_least=1)
     seed: int = setting(0, "Names every random draw.", at_least=0)
     output: str | None = setting(None, "The run folder. A new one under `runs/` when null.")
+    # For each key whose value follows other keys: what the user gave, and what took its place.
+    _derived: InitVar[dict[str, tuple[Any, Any]] | None] = None
+
+    def derive(self, carried: dict[str, tuple[Any, Any]] | None = None) -> None:
+        values: dict[str, Any] = {"optim.lr": self.optim.lr, "mel": self.mel, "schedule": self.schedule}
+        # By identity, since an equal value that the user passed is the user's.
+        values |= {key: given for key, (given, made) in (carried or {}).items() if values[key] is made}
+        derived: dict[str, Any] = {}
+        if values["optim.lr"] is None:
+            derived["optim.lr"] = 1e-5 if self.lora else 1e-6
+        if values["mel"] is None and self.algorithm.name == "mel":
+            derived["mel"] = Mel()
+        if self.data.rollouts:
+            derived["schedule"] = Schedule(offline=True)
+        object.__setattr__(self, "_derived", {key: (values[key], made) for key, made in derived.items()})
+        values |= derived
+        values["optim"] = dataclasses.replace(self.optim, lr=values.pop("optim.lr"))
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
     def validate(self) -> None:
-        if self.optim.lr is None:
-            object.__setattr__(self, "optim", dataclasses.replace(self.optim, lr=1e-5 if self.lora else 1e-6))
-        if self.algorithm.name == "mel" and self.mel is None:
-            object.__setattr__(self, "mel", Mel())
-        if self.data.rollouts:
-            object.__setattr__(self, "schedule", Schedule(offline=True))
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
         if self.cluster and self.device == "mps":

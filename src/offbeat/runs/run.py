@@ -1,12 +1,13 @@
 """Read a run folder, finished or not."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from offbeat.config import Config, load_config, read_yaml
+from offbeat.config import Config, load_config, read_config
 from offbeat.errors import InputError
 from offbeat.runs.files import read_lines
 
@@ -44,13 +45,13 @@ class Run:
 
     @property
     def config(self) -> Config:
-        stored = read_yaml(self.path / "config.yaml")
+        stored = read_config(self.path / "config.yaml")
         return load_config(_moved(stored, str(stored.get("output")), str(self.path.resolve())))
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One dict per step."""
-        return list(read_lines(self.path / "metrics.jsonl"))
+        return read_metrics(self.path)
 
     @property
     def evals(self) -> list[dict[str, Any]]:
@@ -69,6 +70,19 @@ class Run:
         folder = self.path / name
         for file in sorted(folder.glob("[0-9]*.jsonl")) if step is None else [step_file(folder, step)]:
             yield from read_lines(file)
+
+
+def read_metrics(folder: Path, steps_done: int = 0) -> list[dict[str, Any]]:
+    """Every step's line, with a warning if any is missing before the last or before `steps_done`."""
+    rows = list(read_lines(folder / "metrics.jsonl"))
+    steps = {row["step"] for row in rows if type(row.get("step")) is int}
+    if missing := [step for step in range(max(steps_done, len(rows))) if step not in steps]:
+        logging.getLogger("offbeat").warning(
+            "%s has lost lines: the first is that of step %d. Restore the file if you have a copy.",
+            folder / "metrics.jsonl",
+            missing[0],
+        )
+    return rows
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -5,15 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from offbeat.config import Config, to_plain
-from offbeat.config.loading import FORMAT_VERSION
-from offbeat.errors import InputError
+from offbeat.config.loading import dump_config
 from offbeat.plugins import split_plugin
 from offbeat.runs.files import replacing
 
-_OWN_FUNCTIONS = ("advantage", "mask", "weight")
+OWN_FUNCTIONS = ("advantage", "mask", "weight")
 
 
 def absolute(value: Any) -> Any:
@@ -41,7 +38,7 @@ def stored_form(config: Config) -> dict[str, Any]:
     paths = [(plain, "model"), (data, "rollouts")]
     paths += [(plain["mel"], key) for key in ("prompts", "analyst") if config.mel]
     functions = [(reward, "fn") for reward in plain["reward"]] + [
-        (plain["algorithm"], k) for k in _OWN_FUNCTIONS
+        (plain["algorithm"], k) for k in OWN_FUNCTIONS
     ]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
         section[key] = absolute(section[key])
@@ -49,22 +46,23 @@ def stored_form(config: Config) -> dict[str, Any]:
 
 
 def write_config(config: Config, folder: Path) -> None:
-    try:
-        plain = {"format_version": FORMAT_VERSION} | stored_form(config)
-        text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
-    except yaml.YAMLError as error:
-        raise InputError(f"The config holds {error.args[-1]!r}. Use plain numbers, text and lists.") from None
+    text = dump_config(config, stored_form(config))
     with replacing(folder / "config.yaml") as partial:
         partial.write_text(text, encoding="utf-8")
 
 
+def method_files(config: Config) -> dict[str, Path]:
+    """The user's own files that define the method, by the key that names each."""
+    plugins = {f"algorithm.{key}": split_plugin(getattr(config.algorithm, key)) for key in OWN_FUNCTIONS}
+    files = {key: plugin[0] for key, plugin in plugins.items() if plugin}
+    if config.mel and config.mel.prompts:
+        files["mel.prompts"] = Path(config.mel.prompts).expanduser()
+    return files
+
+
 def copy_method_files(config: Config, folder: Path) -> None:
     """For the record. Reward files are not copied, since they often hold a key to some service."""
-    plugins = (split_plugin(getattr(config.algorithm, key)) for key in _OWN_FUNCTIONS)
-    files = {plugin[0] for plugin in plugins if plugin}
-    if config.mel and config.mel.prompts:
-        files.add(Path(config.mel.prompts).expanduser())
-    for index, file in enumerate(sorted(files)):
+    for index, file in enumerate(sorted(set(method_files(config).values()))):
         target = folder / "method" / file.name
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, target.with_stem(f"{file.stem}-{index}") if target.exists() else target)
