@@ -1,7 +1,10 @@
 """Everything that a run does besides learning: log, warn, checkpoint, and end so that it can be resumed."""
 
 import contextlib
+import errno
 import logging
+import math
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +27,7 @@ from offbeat.workers import Workers
 log = logging.getLogger("offbeat")
 
 _SKIPS_IN_A_ROW = 3
+_SPARE_BYTES = 32 * 2**20  # beside the model's weights, for its tokenizer and the logs
 
 
 class Journal:
@@ -47,6 +51,28 @@ class Journal:
         if self.last_evaluated == self.version:  # a tracker forgets everything from this step on
             self.trackers.log(self.version, self.evals[-1])
         self.warned: set[str] = set()
+        sizes = {
+            stem: sum(4 * math.prod(tensor.shape) for tensor in named.values())
+            for stem, named in self.tensors.items()
+        }
+        self.model_bytes, self.checkpoint_bytes = sizes["weights"], sum(sizes.values())
+        self._warn_of_small_disk()
+
+    def _warn_of_small_disk(self) -> None:
+        every, keep = self.config.checkpoint.every, self.config.checkpoint.keep
+        to_come = math.ceil((self.config.steps - self.version) / every) if every else 1
+        # An old checkpoint goes only once the new one is whole.
+        more = min(to_come, max(keep + 1 - len(self.checkpoints.steps()), 1))
+        free = shutil.disk_usage(self.folder).free
+        if free < self.model_bytes + more * self.checkpoint_bytes:
+            loss = (
+                "The model itself will not fit" if free < self.model_bytes else "Checkpoints may be left out"
+            )
+            log.warning(
+                f"The disk is too small: {self.folder} has {free / 1e9:.3g} GB free, and needs "
+                f"{self.model_bytes / 1e9:.3g} GB for the model and {more * self.checkpoint_bytes / 1e9:.3g} GB "
+                f"for checkpoints. {loss}. Free some space, lower checkpoint.keep, or choose another output."
+            )
 
     @property
     def last_evaluated(self) -> int | None:
@@ -61,7 +87,7 @@ class Journal:
         self.progress.step(metrics)
         self._warn(metrics)
         if self.config.checkpoint.every and self.version % self.config.checkpoint.every == 0:
-            self._try_checkpoint()
+            self._try_checkpoint(leaving=self.model_bytes + _SPARE_BYTES)
 
     def record_eval(self, evaluation: Evaluation) -> None:
         self.writer.record_eval(self.version, evaluation.metrics, evaluation.answers)
@@ -96,13 +122,29 @@ class Journal:
             self.checkpoints.save(self.version, self.tensors, self.queue.files(), self.config.checkpoint.keep)
             self.saved = self.version
 
-    def _try_checkpoint(self) -> None:
+    def _try_checkpoint(self, leaving: int = 0) -> None:
         try:
+            if leaving and shutil.disk_usage(self.folder).free < self.checkpoint_bytes + leaving:
+                raise OSError(errno.ENOSPC, "it would leave no room on the disk for the model")
             self._checkpoint()
         except (OSError, RunError) as error:
             log.warning(
                 "Could not write a checkpoint (%s); the last good state is step %d.", error, self.saved or 0
             )
+
+    def _save_model(self) -> None:
+        """Write model/, at the cost of all but the newest checkpoint if the disk has filled up."""
+        self.progress.activity("saving")
+        try:
+            with replacing(self.folder / "model") as partial:
+                self.workers.learner.save_model(partial)
+        except (OSError, SafetensorError) as error:
+            older = self.checkpoints.steps()[:-1]
+            if not older or not any(words in str(error) for words in ("No space", "quota")):
+                raise
+            log.warning("Removing %s to make room for the model.", self.checkpoints.path(older[0]))
+            remove(self.checkpoints.path(older[0]))
+            self._save_model()
 
     def _how_to_resume(self) -> str:
         return f"`offbeat resume {self.folder}` carries on from step {self.saved or 0}."
@@ -114,9 +156,12 @@ class Journal:
         self.progress.start(self.version, self.config.steps)
         try:
             yield
-            self._checkpoint()
-            with replacing(self.folder / "model") as partial:
-                self.workers.learner.save_model(partial)
+            try:
+                self._save_model()  # first, since a checkpoint is three times its size
+            except (OSError, SafetensorError):
+                self._try_checkpoint()
+                raise
+            self._try_checkpoint()
             remove(self.queue.folder)
             status = "finished"
         except Interrupted:  # raised only between updates

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -53,7 +54,14 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     remove(partial)
     try:
+        partial.touch()  # to learn what the umask allows, since asking for it would disturb other threads
+        mode = partial.stat().st_mode
+        partial.unlink()
         yield partial
+        for written in [*partial.rglob("*"), partial]:
+            if written.is_file() and written.stat().st_mode != mode:  # safetensors writes 0600
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    written.chmod(mode)
         for written in [*partial.rglob("*"), partial] if durable else []:
             flush(written)
         if path.is_dir() and partial.is_dir():  # a file never takes a folder's place
@@ -75,12 +83,13 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                yield json.loads(line)
+                row = json.loads(line)
             except ValueError:
-                if line.endswith(b"\n"):
-                    raise InputError(
-                        f"{path} line {number} is damaged. Restore or delete that line."
-                    ) from None
+                row = None
+            if isinstance(row, dict):
+                yield row
+            elif line.endswith(b"\n") or re.search(rb'.\{"(step|version)": \d', line):  # a later line follows
+                raise InputError(f"{path} line {number} is damaged. Restore or delete that line.")
 
 
 def sha256(path: Path) -> str:
