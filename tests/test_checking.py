@@ -1,12 +1,14 @@
 """`offbeat check` shows what a run would see, and warns of what would spoil it."""
 
 import json
+import sys
 
 import pytest
 from transformers import AutoTokenizer, LlamaConfig
 
 from offbeat.config import load_config
 from offbeat.errors import InputError
+from offbeat.jobs import launch
 from offbeat.jobs.checking import check, describe
 from offbeat.tasks import write_rows
 
@@ -80,3 +82,37 @@ def test_escape_codes_in_rows_do_not_reach_the_terminal():
 def test_nothing_to_check():
     with pytest.raises(InputError, match=r"data\.train"):
         report_on()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"algorithm.mask": "broken.py:band"}, "importing .*broken.py failed"),
+        ({"mel.prompts": "prompts.yaml"}, "needs the field"),
+        ({"mel.analyst": "./nowhere"}, "no folder ./nowhere"),
+        ({"log.trackers": ["wandb"]}, r"offbeat\[wandb\]"),
+        ({"reward": "math", "data.train": [{"prompt": "a"}]}, "needs gold answers"),
+        ({"output": "."}, "not an empty folder"),
+        ({"data.rollouts": "rollouts.jsonl"}, "another tokenizer"),
+        ({"device": "mps"}, "no such device"),
+        ({"cluster.address": "no-port"}, "must be local, auto or host:port"),
+        ({"data.train": [{"prompt": "a " * 9000}]}, "every prompt is longer"),
+        ({"algorithm.options.x": object()}, "Use plain numbers"),
+    ],
+)
+def test_check_refuses_what_train_refuses(settings, tmp_path, monkeypatch, change, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    (tmp_path / "broken.py").write_text("def band(:")
+    (tmp_path / "prompts.yaml").write_text("replay: '{question}'")
+    row = {"prompt": "a", "completion": "b", "reward": 1, "token_ids": [10**6], "logprobs": [-1.0]}
+    write_rows([row], tmp_path / "rollouts.jsonl")
+    for job in (check, launch.start):
+        with pytest.raises(InputError, match=message):
+            job(load_config(settings, change))
+
+
+def test_check_without_a_model_still_loads_the_method():
+    with pytest.raises(InputError, match=r"no file missing\.py"):
+        report_on(data={"train": ROWS}, algorithm={"mask": "missing.py:band"})

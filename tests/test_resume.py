@@ -1,6 +1,7 @@
 """However a run is stopped, resuming gives the unbroken run."""
 
 import errno
+import hashlib
 import json
 import multiprocessing
 import os
@@ -14,12 +15,13 @@ from pathlib import Path
 import pytest
 import tiny
 from runs_support import assert_same_run, train, train_or_resume
+from safetensors.torch import load_file, save_file
 
 import offbeat
 from offbeat.errors import InputError, Interrupted, RunError
-from offbeat.jobs import launch
+from offbeat.jobs import inference, launch
 from offbeat.progress import Progress
-from offbeat.runs import checkpoints, writer
+from offbeat.runs import checkpoints, files, writer
 from offbeat.runs.run import is_run
 
 KINDS = {
@@ -200,3 +202,138 @@ def test_a_finished_run_without_checkpoints_keeps_its_logs(settings):
     with pytest.raises(InputError, match="no good checkpoint"):
         offbeat.resume(run, steps=9)
     assert len(offbeat.resume(run).metrics) == 6
+
+
+def record(run):
+    return json.loads((run.path / "run.json").read_text())
+
+
+def as_the_first_release_stored_it(run):
+    new = ("config", "sha256", "rewards", "speed_path")
+    (run.path / "run.json").write_text(json.dumps({k: v for k, v in record(run).items() if k not in new}))
+
+
+def nudge(folder):
+    weights = load_file(folder / "model.safetensors")
+    weights["model.norm.weight"][0] += 0.01
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_another_model_is_refused_and_a_moved_one_is_not(settings, tmp_path, old):
+    first, other = (shutil.copytree(settings["model"], tmp_path / name) for name in ("first", "other"))
+    nudge(other)
+    run = stopped(settings, 2, model=str(first))
+    if old:
+        as_the_first_release_stored_it(run)
+    with pytest.raises(InputError, match=r"other is not the model .* model\.safetensors differs"):
+        launch.resume(run.path, {"model": str(other)})
+    moved = first.rename(tmp_path / "moved")
+    assert_same_run(launch.resume(run.path, {"model": str(moved)}), unbroken(settings))
+    nudge(moved)
+    with pytest.raises(InputError, match="moved is not the model"):
+        launch.resume(run.path, {"steps": 7})
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("name", ["band.py", "prompts.yaml"])
+def test_an_edited_method_is_refused_until_it_is_restored(settings, tmp_path, name, old):
+    (tmp_path / "band.py").write_text("def band(ratio, advantage):\n    return ratio < 2\n")
+    (tmp_path / "prompts.yaml").write_text("replay: '{lesson} 2 {question}'")
+    mel = {"max_tokens": 2, "prompts": str(tmp_path / "prompts.yaml")}
+    settings |= {"steps": 2, "mel": mel, "algorithm": {"mask": f"{tmp_path / 'band.py'}:band"}}
+    run = stopped(settings, 1)
+    if old:
+        as_the_first_release_stored_it(run)
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace("2", "3"))
+    with pytest.raises(InputError, match=f"{name} has changed"):
+        launch.resume(run.path)
+    shutil.copy(run.path / "method" / name, tmp_path)
+    assert launch.resume(run.path).status == "finished"
+
+
+def test_config_yaml_may_be_edited_only_as_a_resume_may_change_it(settings):
+    run = train(settings, steps=2)
+    file = run.path / "config.yaml"
+    longer = file.read_text().replace("\nsteps: 2", "\nsteps: 3")
+    file.write_text(longer.replace("lr: 0.001", "lr: 0.5"))
+    with pytest.raises(InputError, match=r"config\.yaml has been edited.*optim\.lr from 0\.001 to 0\.5"):
+        launch.resume(run.path)
+    file.write_text(longer)
+    assert record(launch.resume(run.path))["extensions"] == [
+        {"at_version": 2, "from_steps": 2, "to_steps": 3}
+    ]
+
+
+def test_an_edited_reward_is_recorded_from_the_first_step_that_it_scores(settings, tmp_path):
+    run = stopped(settings, 2, schedule={"sync_interval": 3})
+    (tmp_path / "reward.py").write_text(
+        "def starts_low(completions, **_):\n    return [7] * len(completions)"
+    )
+    launch.resume(run.path)
+    launch.resume(run.path, {"steps": 7})
+    launch.resume(run.path, {"steps": 8, "reward": "exact"})
+    assert [row["step"] for row in run.metrics if row["reward"] == 7] == [3, 4, 5, 6]
+    history = record(run)["rewards"]
+    assert [entry["from_step"] for entry in history] == [0, 3, 7]
+    assert (
+        history[1]["reward"][0]["sha256"] == hashlib.sha256((tmp_path / "reward.py").read_bytes()).hexdigest()
+    )
+    assert history[2]["reward"][0]["fn"] == "exact"
+
+
+def test_speed_path_follows_a_resume(settings):
+    run = stopped(settings, 2)
+    assert record(run)["speed_path"] == "tuned"
+    assert record(launch.resume(run.path, {"speed.path": "plain"}))["speed_path"] == "plain"
+
+
+@pytest.mark.parametrize("models", [1.5, 3.5])
+def test_a_small_disk_goes_to_the_model(settings, monkeypatch, caplog, models):
+    """A checkpoint is three times the model, so the larger disk holds either but not both."""
+    folder, usage = Path(settings["output"]), shutil.disk_usage(settings["model"])
+    room = models * Path(settings["model"], "model.safetensors").stat().st_size
+
+    def free():
+        return room - sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+
+    def flush(path):
+        if free() < 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free()))
+    monkeypatch.setattr(files, "flush", flush)
+    run = train(settings)
+    assert "The disk is too small" in caplog.text
+    assert run.status == "finished"
+    assert [str(file.relative_to(folder)) for file in folder.rglob("*.safetensors")] == [
+        "model/model.safetensors"
+    ]
+
+
+def test_lost_log_lines_are_reported(settings, caplog):
+    run = stopped(settings, 3)
+    file = run.path / "metrics.jsonl"
+    a, b, c = file.read_text().splitlines(keepends=True)
+    for text in (a + b[:30] + "\n" + c, a + b[:30] + c, a + b[:30] + c.strip(), a + "12\n" + c):
+        file.write_text(text)
+        with pytest.raises(InputError, match=r"metrics\.jsonl line 2 is damaged"):
+            launch.resume(run.path)
+        assert (run.status, file.read_text()) == ("interrupted", text)
+    file.write_text(a + b + c[:30])
+    (run.path / "evals.jsonl").write_text((run.path / "evals.jsonl").read_text()[:20])
+    launch.resume(run.path)
+    assert "metrics.jsonl has lost lines: the first is that of step 2" in caplog.text
+    assert "evals.jsonl line 1 was cut short" in caplog.text
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_every_file_gets_the_umask(settings, tmp_path, lora):
+    before = os.umask(0o007)
+    try:
+        run = train(settings, steps=1, lora=lora)
+        inference.export(run, tmp_path / "export")
+    finally:
+        os.umask(before)
+    written = [file for file in (*run.path.rglob("*"), *tmp_path.glob("export/*")) if file.is_file()]
+    assert {file.name: oct(file.stat().st_mode) for file in written} == {f.name: "0o100660" for f in written}

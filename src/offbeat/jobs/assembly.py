@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from offbeat.algorithms import Method
@@ -13,6 +14,7 @@ from offbeat.journal import Journal
 from offbeat.loop import Trainer
 from offbeat.mel import Student, load_prompts
 from offbeat.models import base_of, context_length, load_architecture, load_tokenizer
+from offbeat.models.hardware import choose_device
 from offbeat.progress import Progress
 from offbeat.rewards import Scorer
 from offbeat.rollouts import BatchSource
@@ -30,7 +32,10 @@ _RESTARTS = 3  # from one and the same checkpoint
 
 
 class Assembly:
-    """A run's parts, made before its folder is touched, so that a failure here leaves nothing behind."""
+    """A run's parts, made before its folder is touched, so that a failure here leaves nothing behind.
+
+    Making it loads no weights, and entering it does.
+    """
 
     def __init__(self, config: Config, inputs: Inputs, scorer: Scorer, progress: Progress) -> None:
         self.config, self.inputs, self.scorer, self.progress = config, inputs, scorer, progress
@@ -38,7 +43,16 @@ class Assembly:
         self.method = Method(config.algorithm)
         self.recorded = self._recorded() if inputs.recorded else None
         self.mel_prompts = load_prompts(config.mel.prompts) if config.mel else None
-        if config.lora and base_of(str(config.model)) != config.model:
+        own = analyst_config(config)
+        self.analyst = own and (load_tokenizer(own), context_length(load_architecture(own)))
+        if config.cluster is None or config.cluster.address == "local":
+            choose_device(config.device)
+        else:
+            from offbeat.cluster.session import _check_reachable
+
+            _check_reachable(config.cluster.address)
+        model = str(Path(str(config.model)).expanduser())
+        if config.lora and base_of(model) != model:
             raise InputError(
                 "model is an adapter, and lora cannot stack on it. Use `offbeat export` to merge it first."
             )
@@ -80,11 +94,9 @@ class Assembly:
         if self.mel_prompts is None:
             return None
         analyst = solver
-        if self.workers.analyst and (own := analyst_config(self.config)):
-            context = context_length(load_architecture(own))
-            analyst = replace(
-                solver, sampler=self.workers.analyst, tokenizer=load_tokenizer(own), context=context
-            )
+        if self.workers.analyst and self.analyst:
+            tokenizer, context = self.analyst
+            analyst = replace(solver, sampler=self.workers.analyst, tokenizer=tokenizer, context=context)
         return Student(self.config, self.mel_prompts, solver, analyst)
 
     def _train_once(self, run: Run, checkpoint: int | None) -> None:

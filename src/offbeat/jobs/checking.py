@@ -1,5 +1,6 @@
 """`offbeat check`: what a run would read and show the model, found without loading any weights."""
 
+import logging
 import statistics
 import textwrap
 from collections import defaultdict
@@ -7,10 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from offbeat import models, rewards, tasks
+from offbeat.algorithms import Method
 from offbeat.config import Config
 from offbeat.config.fields import shown
+from offbeat.jobs import launch
+from offbeat.jobs.inputs import with_gold
+from offbeat.mel import load_prompts
 from offbeat.records import Problem
-from offbeat.rollouts import check_trainable
 
 TRAIN, ROLLOUTS = "data.train", "data.rollouts"
 _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
@@ -19,9 +23,7 @@ _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
 def check(config: Config) -> dict[str, Any]:
     """A report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
     data = config.data
-    check_trainable(config)
-    with rewards.Scorer(config.reward) as scorer:
-        needs_gold = scorer.needs_gold
+    needs_gold = _rehearse(config)
     read = [] if data.train is None else tasks.load_problems(data.train, data, "train")
     dataset = tasks.build_dataset(read, data, config.seed)
     groups = tasks.read_rollouts(data.rollouts) if data.rollouts else []
@@ -57,6 +59,27 @@ def check(config: Config) -> dict[str, Any]:
         "warnings": warnings,
     }
     return report if config.model is None else _with_model(report, config, sets, example)
+
+
+def _rehearse(config: Config) -> bool:
+    """Set up as `train` does, up to the weights, and return whether the reward needs gold answers."""
+    log = logging.getLogger("offbeat")
+    level = log.level
+    log.setLevel(logging.ERROR)  # the report has its own, fuller warnings
+    try:
+        config = launch.with_new_output(config)
+        if config.model is not None:
+            with launch.set_up(config) as parts:
+                return parts.scorer.needs_gold
+        launch.check_settings(config)
+        Method(config.algorithm)
+        load_prompts(config.mel.prompts if config.mel else None)
+        with rewards.Scorer(config.reward) as scorer:
+            if not config.data.rollouts:
+                with_gold(tasks.load_data(config.data, config.seed).train, scorer)
+            return scorer.needs_gold
+    finally:
+        log.setLevel(level)
 
 
 def _with_model(

@@ -27,7 +27,7 @@ class Inputs:
 def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> Inputs:
     data = load_data(config.data, config.seed)
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
-    train = _with_gold(data.train, scorer) if for_training and not recorded else []
+    train = with_gold(data.train, scorer) if for_training and not recorded else []
 
     from offbeat.models import load_architecture, load_tokenizer, prompt_limit  # torch takes seconds
 
@@ -58,7 +58,7 @@ def data_hash(config: Config) -> str:
     return _with_rollouts(load_data(config.data, config.seed).fingerprint, recorded)
 
 
-def _with_gold(problems: list[Problem], scorer: Scorer) -> list[Problem]:
+def with_gold(problems: list[Problem], scorer: Scorer) -> list[Problem]:
     if not scorer.needs_gold:
         return problems
     lacking = [problem for problem in problems if problem.answer is None]

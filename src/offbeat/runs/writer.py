@@ -38,7 +38,7 @@ def refuse_existing(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def creating(folder: Path, data_hash: str, hardware: dict[str, Any]) -> Iterator[Path]:
+def creating(folder: Path, hardware: dict[str, Any], **fields: Any) -> Iterator[Path]:
     """Gives the place for a new run's first files. A kill leaves either no run, or one that can be resumed."""
     refuse_existing(folder)
     with contextlib.nullcontext(folder) if folder.exists() else replacing(folder) as draft:
@@ -48,12 +48,12 @@ def creating(folder: Path, data_hash: str, hardware: dict[str, Any]) -> Iterator
         record = {
             "format_version": FORMAT_VERSION,
             "status": "running",
-            "data_hash": data_hash,
+            "speed_path": hardware["path"],
             "packages": {"python": platform.python_version()} | {name: _version(name) for name in packages},
             "hardware": {"machine": platform.machine(), "system": platform.system()} | hardware,
             "extensions": [],
         }
-        _write_record(draft, record)
+        _write_record(draft, record | fields)
         if draft != folder:
             refuse_existing(folder)  # another process may have been quicker
 
