@@ -1,5 +1,6 @@
 import json
 import math
+import time
 
 import pytest
 import scipy.stats
@@ -61,3 +62,80 @@ def test_rows_with_no_gold_just_get_predictions(tiny_model, tmp_path):
 def test_nothing_to_evaluate(tiny_model):
     with pytest.raises(InputError, match=r"data\.eval"):
         offbeat.evaluate(tiny_model)
+
+
+def by_row(completions, n, **columns):
+    """Right on row 0, wrong on row 1, raises on row 2, junk on row 3, and does not apply to the rest."""
+    if 2 in n:
+        raise ValueError("cannot parse")
+    return [{0: 1.0, 1: 0.0, 3: "junk"}.get(row) for row in n]
+
+
+def fallback(completions, n, **columns):
+    return [None if row == 5 else 1.0 for row in n]
+
+
+def scores_of(model, folder, numbers, reward):
+    rows = [{"prompt": f"say {n}", "answer": "1", "n": n} for n in numbers]
+    shape = {"rollout": {"max_tokens": 2}, "eval": {"samples": 2}}
+    metrics = offbeat.evaluate(model, data={"eval": {"s": rows}}, reward=reward, output=folder, **shape)
+    return {key.removeprefix("eval/s/"): value for key, value in metrics.items()}
+
+
+def test_a_failed_reward_is_wrong_and_the_first_that_applies_judges(tiny_model, tmp_path):
+    found = scores_of(tiny_model, tmp_path / "e", range(6), [by_row, fallback])
+    assert [found[key] for key in ("accuracy", "avg@2", "pass@2")] == [2 / 5] * 3
+    assert (found["problems"], found["errors"]) == (5, 2 * 3)
+    assert (found["reward"], found["reward/by_row"], found["reward/fallback"]) == (4 / 5, 1 / 4, 1)
+    saved = [json.loads(line) for line in (tmp_path / "e/s.jsonl").read_text().splitlines()]
+    assert [row["correct"] for row in saved[:6]] == [True, False, False, False, True, None]
+
+
+def test_a_later_reward_that_fails_on_every_answer_makes_them_all_wrong(tiny_model, tmp_path):
+    found = scores_of(tiny_model, tmp_path / "e", [2, 3], [fallback, by_row])
+    assert (found["accuracy"], found["pass@2"], found["problems"], found["errors"]) == (0, 0, 2, 6)
+
+
+def test_answers_that_hang_do_not_cost_the_later_ones_their_score(tiny_model, tmp_path):
+    def slow(completions, n, **columns):
+        time.sleep(60 * (min(n) < 5))
+        return [1.0] * len(n)
+
+    found = scores_of(tiny_model, tmp_path / "e", range(8), {"fn": slow, "timeout": 0.1})
+    assert (found["accuracy"], found["avg@2"], found["errors"]) == (3 / 8, 3 / 8, 5 * 3)
+
+
+def answers(run, folder, **changes):
+    offbeat.evaluate(run, output=folder, **changes)
+    return [json.loads(line) for line in (folder / "holdout.jsonl").read_text().splitlines()]
+
+
+def test_a_runs_holdout_never_holds_rows_that_it_trained_on(settings, tmp_path):
+    run = offbeat.train(settings, data={"holdout": 0.3}, steps=1)
+    held = [row["prompt"] for row in answers(run, tmp_path / "own")]
+    assert len(held) == 3
+    for name, changes, expected in [
+        ("seed", {"seed": 1}, held),
+        ("less", {"seed": 2, "data.holdout": 0.2}, held[:2]),
+        ("template", {"data.template": "q {question}"}, [f"q {prompt}" for prompt in held]),
+    ]:
+        assert [row["prompt"] for row in answers(run, tmp_path / name, **changes)] == expected
+    with pytest.raises(InputError, match=r"set aside 0\.3"):
+        offbeat.evaluate(run, data={"holdout": 0.5})
+    rows = tmp_path / "train.jsonl"
+    rows.write_text("".join(rows.read_text().splitlines(keepends=True)[3:]))
+    with pytest.raises(InputError, match="holdout cannot be found again"):
+        offbeat.evaluate(run)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_model_gives_the_baseline_on_a_runs_sets(settings, tmp_path, lora):
+    run = offbeat.train(
+        settings, data={"holdout": 0.3, "template": "q {question}"}, lora=lora, optim={"lr": 0.1}
+    )
+    before, after = (
+        [json.loads(line) for line in file.read_text().splitlines()]
+        for file in sorted(run.path.glob("answers/holdout/*"))
+    )
+    assert answers(run, tmp_path / "base", model=settings["model"]) == before != after
+    assert answers(run, tmp_path / "trained") == after

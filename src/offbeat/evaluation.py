@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from offbeat.config import Config
-from offbeat.records import Group, Prompt, Request
+from offbeat.records import Group, Prompt, Request, Score
 from offbeat.runs.rows import answer_rows
 from offbeat.seeds import derive_seed
 from offbeat.solver import Solver
@@ -41,15 +41,23 @@ def _estimate(name: str, scores: Sequence[float], samples: int = 1) -> dict[str,
 
 
 def _graded(groups: Sequence[Group]) -> list[Group]:
-    """A problem with no reward at all, such as one with no gold, only gets predictions."""
-    return [group for group in groups if set(group.rewards) != {None}]
+    """Leaves out the problems to which no reward applies, such as those with no gold. A failure stays in."""
+    return [g for g in groups if any(c.score.reward is not None or c.score.error for c in g.completions)]
+
+
+def _reward_means(scores: Sequence[Score]) -> dict[str, float]:
+    """The mean of the sum, and of each reward where it applies. A failure counts as 0."""
+    values = {"reward": [score.reward or 0.0 for score in scores]}
+    for score in scores:
+        for name, value in score.parts.items():
+            if value is not None or f"; {name}: " in f"; {score.error}":
+                values.setdefault(f"reward/{name}", []).append(value or 0.0)
+    return {key: statistics.fmean(found) for key, found in values.items() if found}
 
 
 def greedy_metrics(groups: Sequence[Group]) -> dict[str, float]:
     scores = [group.completions[0].score for group in _graded(groups)]
-    metrics = _estimate("accuracy", [float(score.correct) for score in scores])
-    if scores:
-        metrics["reward"] = statistics.fmean(score.reward or 0.0 for score in scores)
+    metrics = _estimate("accuracy", [float(score.correct) for score in scores]) | _reward_means(scores)
     truncated = statistics.fmean(group.completions[0].sample.truncated for group in groups)
     return metrics | {"problems": len(scores), "truncated_fraction": truncated}
 
@@ -72,6 +80,7 @@ def evaluate_sets(
     sets: Mapping[str, list[Prompt]], solver: Solver, config: Config, version: int
 ) -> Evaluation:
     samples, max_tokens = config.eval.samples, config.eval.max_tokens or config.rollout.max_tokens
+    solver = replace(solver, scorer=solver.scorer.for_evaluation())
 
     def solve(name: str, count: int, temperature: float) -> list[Group]:
         requests = [
@@ -94,5 +103,9 @@ def evaluate_sets(
             sampled = solve(name, samples, config.eval.temperature or config.rollout.temperature)
             metrics |= sampled_metrics(sampled, samples)
             result.answers[name] += answer_rows(sampled, greedy=False)
+        failed = [row for row in result.answers[name] if "error" in row]
+        for row in failed:
+            row["correct"] = bool(row["correct"])
+        metrics["errors"] = len(failed)
         result.metrics.update({f"eval/{name}/{key}": value for key, value in metrics.items()})
     return result

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config, load_config, to_plain
 from offbeat.errors import InputError
-from offbeat.jobs.inputs import read_inputs
+from offbeat.jobs.inputs import data_hash, read_inputs
 from offbeat.progress import Progress
 from offbeat.rewards import Scorer
 from offbeat.runs import Run
 from offbeat.runs.files import replacing, write_lines
 from offbeat.runs.rows import rollout_rows
-from offbeat.runs.run import is_run
+from offbeat.runs.run import is_run, read_record
 from offbeat.runs.writer import refuse_existing, unused_folder
+from offbeat.tasks import load_data
 
 if TYPE_CHECKING:
     from offbeat.models import Policy
@@ -51,6 +52,28 @@ def _solver_of(
     )
 
 
+def _with_own_holdout(run: Run, config: Config) -> Config:
+    """The config that reads the rows which the run set aside. Any other split would hold rows it trained on."""
+    own, data, advice = run.config, config.data, "Name other problems with data.eval=FILE."
+    if data.holdout > own.data.holdout:
+        raise InputError(
+            f"data.holdout is {data.holdout:g}, but {run.path} set aside {own.data.holdout:g} and trained on "
+            f"the rest. Leave data.holdout out. {advice}"
+        )
+    as_trained = dataclasses.replace(own.data, train=data.train)  # the file may have moved
+    if data_hash(dataclasses.replace(own, data=as_trained)) != read_record(run.path)["data_hash"]:
+        raise InputError(
+            f"The data is not what {run.path} began with, so its holdout cannot be found again. "
+            f"Restore the files that its config.yaml names, and leave data.train out. {advice}"
+        )
+    if any(getattr(data, key) != getattr(own.data, key) for key in ("template", "prompt_key", "answer_key")):
+        # The split goes by the prompts' text, so it is made with the run's way of reading them.
+        held = load_data(dataclasses.replace(as_trained, holdout=data.holdout), own.seed).eval["holdout"]
+        sets = data.eval | {"holdout": [dict(problem.columns) for problem in held]}
+        data = dataclasses.replace(data, eval=sets, holdout=0.0)
+    return dataclasses.replace(config, data=data, seed=own.seed)
+
+
 def evaluate(
     model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], progress: Progress
 ) -> tuple[dict[str, float], Path]:
@@ -66,15 +89,18 @@ def evaluate(
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, train=None))
         if not config.data.eval:
             raise InputError("Nothing to evaluate on. Add data.eval=FILE.")
+    to_read = _with_own_holdout(run, config) if run and config.data.holdout else config
     folder = (
         Path(config.output) if config.output else unused_folder(run.path if run else Path("runs"), "eval-")
     )
     refuse_existing(folder)
     with Scorer(config.reward, config.correct_at) as scorer:
-        inputs = read_inputs(config, scorer, for_training=False)
+        inputs = read_inputs(to_read, scorer, for_training=False)
         from offbeat.evaluation import evaluate_sets
 
-        solver = _solver_of(run, config, inputs.tokenizer, scorer, progress)
+        solver = _solver_of(
+            None if overrides.get("model") else run, config, inputs.tokenizer, scorer, progress
+        )
         result = evaluate_sets(inputs.eval, solver, config, version=0)
     for name, rows in result.answers.items():
         write_lines(folder / f"{name}.jsonl", rows)

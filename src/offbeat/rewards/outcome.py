@@ -14,6 +14,7 @@ class Outcome:
     value: float | None
     error: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
+    cause: BaseException | None = None  # what a user's function raised
 
     @property
     def failed(self) -> bool:
@@ -27,6 +28,7 @@ class Context:
     step: int
     total_steps: int
     tokenizer: Any
+    evaluating: bool = False
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
 

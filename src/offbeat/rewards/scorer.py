@@ -1,5 +1,6 @@
 """Add up a list of rewards, and make every failure heard."""
 
+import copy
 import logging
 import math
 from collections import Counter
@@ -19,6 +20,14 @@ logger = logging.getLogger("offbeat")
 
 WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count doubles
 
+# The metrics that are ours to write, besides each reward's own. docs/metrics.md defines them.
+_OUR_METRICS = (
+    *("step", "version", "format_version", "reward", "reward_std", "reward_errors", "response_length"),
+    *("tokens", "truncated_fraction", "signal_fraction", "clip_fraction", "kl", "entropy", "sampler_gap"),
+    *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds"),
+)
+_OUR_SECTIONS = ("seconds/", "eval/", "mel/")
+
 
 class Scorer:
     """Scores attempts with a weighted list of rewards. Users' functions are loaded and checked at once."""
@@ -32,6 +41,8 @@ class Scorer:
         self._total_steps = total_steps
         self._error_counts: Counter[str] = Counter()
         self._working: set[str] = set()  # the rewards whose last batch was not all failures
+        self._evaluating = False
+        self._renamed: set[str] = set()
         self.tokenizer = tokenizer
         self.names = _unique([judge.name for judge in self._judges])
         self.needs_gold = any(isinstance(reward.fn, str) and reward.fn in BUILT_IN for reward in rewards)
@@ -40,15 +51,22 @@ class Scorer:
         """One score per attempt, and the mean of each metric that users' functions logged."""
         if not attempts:
             return [], {}
-        context = Context(step, self._total_steps, self.tokenizer)
+        context = Context(step, self._total_steps, self.tokenizer, self._evaluating)
         columns = []
         for name, judge in zip(self.names, self._judges, strict=True):
             outcomes = judge(attempts, context)
-            self._stop_if_broken(name, attempts, outcomes)
+            if not self._evaluating:
+                self._stop_if_broken(name, attempts, outcomes)
             self._warn_of_errors(name, attempts, outcomes)
             columns.append(outcomes)
         scores = [self._combine(outcomes) for outcomes in zip(*columns, strict=True)]
-        return scores, {name: fmean(values) for name, values in context.metrics.items()}
+        return scores, {self._free_name(name): fmean(values) for name, values in context.metrics.items()}
+
+    def for_evaluation(self) -> Self:
+        """The same rewards, which may fail on a whole set: some raise on every wrong answer."""
+        scorer = copy.copy(self)
+        scorer._evaluating = True
+        return scorer
 
     def close(self) -> None:
         for judge in self._judges:
@@ -60,17 +78,29 @@ class Scorer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _free_name(self, name: str) -> str:
+        """The key for a metric that a user's function logged, which is never one of ours."""
+        parts = [f"reward/{part}" for part in self.names]
+        if name not in (*_OUR_METRICS, *parts) and not name.startswith(_OUR_SECTIONS):
+            return name
+        if name not in self._renamed:
+            self._renamed.add(name)
+            logger.warning(
+                "log_metric: %s is a name of offbeat's, so yours is logged as user/%s.", name, name
+            )
+        return f"user/{name}"
+
     def _combine(self, outcomes: Sequence[Outcome]) -> Score:
         named = dict(zip(self.names, outcomes, strict=True))
         terms = [
             w * one.value for w, one in zip(self._weights, outcomes, strict=True) if one.value is not None
         ]
         # Summing only the parts that worked would count the failed part as 0.
-        whole = terms and not any(one.failed for one in outcomes)
-        first = outcomes[0].value
+        whole = bool(terms) and not any(one.failed for one in outcomes)
+        first = next((one.value for one in outcomes if one.value is not None), -math.inf)
         return Score(
             reward=math.fsum(terms) if whole else None,
-            correct=first is not None and first >= self._correct_at,
+            correct=whole and first >= self._correct_at,
             parts={name: one.value for name, one in named.items()},
             extra={key: value for one in outcomes for key, value in one.extra.items()},
             error="; ".join(f"{name}: {one.error}" for name, one in named.items() if one.error) or None,
@@ -84,7 +114,7 @@ class Scorer:
         else:
             raise RunError(
                 f"The reward {name} failed on every completion. On {_row(attempts, 0)}: {outcomes[0].error}"
-            )
+            ) from outcomes[0].cause
 
     def _warn_of_errors(self, name: str, attempts: Sequence[Attempt], outcomes: Sequence[Outcome]) -> None:
         errors = {_row(attempts, index): one for index, one in enumerate(outcomes) if one.error}
@@ -92,7 +122,7 @@ class Scorer:
             self._error_counts[name] += 1
             count = self._error_counts[name]
             if count <= WARNINGS_IN_FULL or count.bit_count() == 1:
-                effect = "gets no reward" if outcome.failed else "counts as wrong"
+                effect = "gets no reward" if outcome.failed and not self._evaluating else "counts as wrong"
                 tally = (
                     f" That makes {count} such rows; not all are shown." if count > WARNINGS_IN_FULL else ""
                 )

@@ -29,6 +29,11 @@ def is_eval(metric: str) -> bool:
     return metric.startswith("eval/")
 
 
+def is_eval_reward(metric: str) -> bool:
+    """Whether it is `eval/<set>/reward/<name>`, where the name is the user's and may look like one of ours."""
+    return is_eval(metric) and _short_name(metric).startswith("reward/")
+
+
 def series(trial: Trial, metric: str) -> Series:
     """An evaluation of version v is placed at step v, the number of updates before it."""
     rows, position = (trial.evals, "version") if is_eval(metric) else (trial.metrics, "step")
@@ -42,7 +47,8 @@ def _is_number(value: object) -> bool:
 def logged_metrics(trials: Iterable[Trial]) -> list[str]:
     rows = (row for trial in trials for row in (*trial.evals, *trial.metrics))
     keys = dict.fromkeys(key for row in rows for key, value in row.items() if _is_number(value))
-    bounds = {key for key in keys if is_eval(key) and key.endswith(("_low", "_high", "/problems"))}
+    of_sets = [key for key in keys if is_eval(key) and not is_eval_reward(key)]
+    bounds = {key for key in of_sets if key.endswith(("_low", "_high", "/problems"))}
     return [key for key in keys if key not in {"step", "version", "format_version", *bounds}]
 
 
@@ -64,7 +70,7 @@ def require(names: Sequence[str], logged: Sequence[str], flag: str) -> list[str]
 
 
 def _short_name(metric: str) -> str:
-    return metric.rpartition("/")[2] if is_eval(metric) else metric
+    return metric.split("/", 2)[-1] if is_eval(metric) else metric
 
 
 def smoothed(values: Series, width: int) -> Series:

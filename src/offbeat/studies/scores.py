@@ -73,7 +73,7 @@ def score_metrics(logged: Sequence[str]) -> list[str]:
 
 
 def _is_share(metric: str) -> bool:
-    return is_eval(metric) and metric.rpartition("/")[2].startswith(("accuracy", "avg@", "pass@"))
+    return is_eval(metric) and metric.split("/", 2)[-1].startswith(("accuracy", "avg@", "pass@"))
 
 
 def tabulate(pools: Sequence[Pool], metrics: Sequence[str], goal: Goal | None) -> list[Table]:

@@ -19,6 +19,7 @@ from offbeat.rewards.outcome import Context, Outcome
 logger = logging.getLogger("offbeat")
 
 MOST_HANGS_IN_A_ROW = 4  # each costs a whole timeout, so the search for the bad rows must end somewhere
+EVALUATION_PATIENCE = 1200  # seconds of hangs in a row; a row that is never tried would count as wrong
 
 
 class FunctionJudge:
@@ -46,7 +47,7 @@ class FunctionJudge:
             if not isinstance(failure, BadCall):  # a wrong shape that no row explains is the function's fault
                 self._warn_of_retry(failure)
                 return outcomes
-        return [Outcome(None, self._describe(failure))] * len(attempts)
+        return [Outcome(None, self._describe(failure), cause=failure)] * len(attempts)
 
     def close(self) -> None:
         self._caller.close()
@@ -57,12 +58,13 @@ class FunctionJudge:
         """Call on each part, and then row by row on the parts that failed."""
         outcomes = [Outcome(None, self._describe(Overdue()))] * len(attempts)
         queue, hangs = deque(parts), 0
-        while queue and hangs < MOST_HANGS_IN_A_ROW:
+        patience = EVALUATION_PATIENCE if context.evaluating else 0
+        while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._caller.seconds):
             rows = queue.popleft()
             try:
                 results, hangs = self._call([attempts[row] for row in rows], context), 0
             except (Exception, Overdue, SystemExit) as error:
-                results = [Outcome(None, self._describe(error))] * len(rows)
+                results = [Outcome(None, self._describe(error), cause=error)] * len(rows)
                 hangs = hangs + 1 if isinstance(error, Overdue) else 0
                 if len(rows) > 1:
                     queue.extend([row] for row in rows)
