@@ -6,8 +6,10 @@ from typing import Any
 
 from offbeat.config import Config, load_config, merge
 from offbeat.jobs import inference, launch
+from offbeat.plugins import fresh_plugins
 from offbeat.progress import Progress
 from offbeat.runs import Run
+from offbeat.stopping import Stop
 from offbeat.studies.report import write_run_report
 
 
@@ -17,22 +19,28 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = N
     >>> run = train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data={"train": "arithmetic"}, steps=2)
     """
     loaded = load_config(config, settings)
-    return _finished(launch.start(loaded), loaded)
+    with fresh_plugins(), Stop().on_signals(at_once=True):
+        return _finished(launch.start(loaded), loaded)
 
 
 def resume(run: Run | str | os.PathLike[str], **settings: Any) -> Run:
     """Carry on from a run's last good checkpoint. `steps=N` extends it. A path needs Python rewards again."""
     run = run if isinstance(run, Run) else Run(run)
     settings = merge(run._functions, settings)
-    return _finished(launch.resume(run.path, settings), load_config(run.config, settings))
+    with fresh_plugins(), Stop().on_signals(at_once=True):
+        return _finished(launch.resume(run.path, settings), load_config(run.config, settings))
 
 
 def evaluate(model_or_run: Run | str | os.PathLike[str], **settings: Any) -> dict[str, float]:
-    """The `eval/<set>/…` metrics of a hub model, a model folder or a run. Answers are saved under `output`."""
+    """The `eval/<set>/…` metrics of a hub model, a model folder or a run. Answers are saved under `output`.
+
+    With a run, `model=` scores that model on the run's sets, template and reward.
+    """
     if isinstance(model_or_run, Run):
         settings = merge(model_or_run._functions, settings)
     progress = Progress()
-    metrics, folder = inference.evaluate(model_or_run, settings, progress)
+    with fresh_plugins():
+        metrics, folder = inference.evaluate(model_or_run, settings, progress)
     progress.say(f"The answers are in {folder}")
     return metrics
 

@@ -1,13 +1,37 @@
 """Load a user's own function, named as `file.py:function`."""
 
+import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from offbeat.errors import InputError
 from offbeat.seeds import derive_seed
+
+_PREFIX = "offbeat_plugin_"
+
+
+@contextlib.contextmanager
+def fresh_plugins() -> Iterator[None]:
+    """Around a job, so that the user's files, and the neighbours that they import, keep no globals for the next."""
+    modules, paths = set(sys.modules), set(sys.path)
+    try:
+        yield
+    finally:
+        new = {name: getattr(sys.modules[name], "__dict__", {}) for name in set(sys.modules) - modules}
+        files = {name: Path(found["__file__"]) for name, found in new.items() if found.get("__file__")}
+        folders = {file.parent for name, file in files.items() if name.startswith(_PREFIX)}
+        for name, file in files.items():
+            top = name.partition(".")[0]
+            beside = any(file == f / f"{top}.py" or file.is_relative_to(f / top) for f in folders)
+            if name.startswith(_PREFIX) or beside:
+                del sys.modules[name]
+                # A package without an __init__.py stays, and would hand out the old module.
+                package, _, child = name.rpartition(".")
+                new.get(package, {}).pop(child, None)
+        sys.path[:] = [path for path in sys.path if path in paths or Path(path) not in folders]
 
 
 def split_plugin(spec: object) -> tuple[Path, str] | None:
@@ -35,7 +59,7 @@ def load_plugin(spec: str, key: str) -> Callable[..., Any]:
 def _import_file(path: Path, key: str) -> Any:
     source = path.read_bytes()
     # Two functions from one file share a module, and an edited file is imported afresh.
-    module_name = f"offbeat_plugin_{derive_seed(str(path), source.hex()):x}"
+    module_name = f"{_PREFIX}{derive_seed(str(path), source.hex()):x}"
     if module_name in sys.modules:
         return sys.modules[module_name]
     spec = importlib.util.spec_from_file_location(module_name, path)

@@ -8,6 +8,8 @@ from typing import Any
 
 from offbeat.errors import Interrupted
 
+_listening: list["Stop"] = []  # those inside `on_signals`, outermost first
+
 
 class Stop:
     def __init__(self) -> None:
@@ -20,19 +22,33 @@ class Stop:
             raise Interrupted
 
     @contextlib.contextmanager
-    def on_signals(self) -> Iterator[None]:
-        def request(number: int, frame: Any) -> None:
-            if self.requested and number == signal.SIGINT:
-                raise KeyboardInterrupt  # a second Ctrl-C does not wait; the last checkpoint stands
-            self.requested = True
+    def on_signals(self, at_once: bool = False) -> Iterator[None]:
+        """Inside, a signal waits for `check`, unless it is to stop the work `at_once`.
 
-        # Only the main thread may set handlers.
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
-        before = {number: signal.signal(number, request) for number in numbers}
+        Blocks nest, and all of them hear a signal. If nothing has acted on it, the outermost does as it ends.
+        """
+        if threading.current_thread() is not threading.main_thread():  # no other may set handlers
+            yield
+            return
+
+        def request(number: int, frame: Any) -> None:
+            # A second Ctrl-C does not wait; the last checkpoint stands.
+            now = number == signal.SIGINT if self.requested else at_once
+            for stop in _listening:
+                stop.requested = True
+            if now:
+                raise KeyboardInterrupt
+
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        _listening.append(self)
+        self.requested |= _listening[0].requested
         try:
+            for number in before:
+                signal.signal(number, request)
             yield
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler)
+                signal.signal(number, handler or signal.SIG_DFL)
+            _listening.remove(self)
+        if self.requested and not _listening:
+            raise Interrupted("Stopped. The work in hand was finished and saved.")

@@ -239,3 +239,11 @@ def test_the_manuals_command_for_each_figure(make_run, tmp_path, monkeypatch, py
     rows = read_csv(tmp_path / f"{figure.lower()}.csv")
     assert len({(row["metric"], row["column"]) for row in rows}) == panels
     assert {row["label"] for row in rows} == {"grpo", "red-weight"}
+
+
+def test_each_rewards_mean_is_drawn_whatever_its_name(make_run):
+    means = {"eval/test/reward/accuracy": 0.25, "eval/test/reward/starts_low": 0.75}
+    folder = make_run("run", files={"evals.jsonl": [{"version": 0, "eval/test/accuracy": 0.5} | means]})
+    study = analyse(find_runs([folder]), Options())
+    assert {key: study.curves[key][study.pools[0]].mean[0] for key in means} == means
+    assert study.score_metrics == ["eval/test/accuracy", "reward"]

@@ -1,10 +1,20 @@
+import shutil
+import signal
+
 import pytest
 import yaml
 
+import offbeat
 from offbeat.cli import studies as commands
 from offbeat.errors import InputError, Interrupted, RunError
 from offbeat.jobs import launch
 from offbeat.runs import Run
+from offbeat.runs.checkpoints import Checkpoints
+from offbeat.studies import report
+from offbeat.studies import sweep as sweeping
+from offbeat.studies.options import Options
+from offbeat.studies.pooling import find_runs
+from offbeat.studies.report import analyse
 
 
 @pytest.fixture
@@ -76,3 +86,88 @@ def test_an_interrupted_sweep_stops_and_later_resumes(sweep_file, tmp_path, monk
     commands.sweep(file, [])
     runs = [Run(tmp_path / f"s/seed{seed}") for seed in (0, 1)]
     assert [(run.status, len(run.metrics)) for run in runs] == [("finished", 3)] * 2
+
+
+MASK = "def band(ratio, advantage):\n    return ratio < {}\n"
+
+
+@pytest.mark.parametrize("name", ["mine.py", "prompts.yaml", "reward.py"])
+def test_an_edited_file_is_neither_skipped_nor_pooled(sweep_file, tmp_path, name):
+    (tmp_path / "mine.py").write_text(MASK.format(2))
+    (tmp_path / "prompts.yaml").write_text("replay: '{lesson} {question}'\n")
+    own = [f"algorithm.mask={tmp_path}/mine.py:band", f"mel.prompts={tmp_path}/prompts.yaml"]
+    file, words = sweep_file(), ["steps=1", "mel.max_tokens=2", *own]
+    commands.sweep(file, words)
+    commands.sweep(file, [*words, "seeds=[0,1]"])
+    (tmp_path / name).write_text((tmp_path / name).read_text() + "# edited\n")
+    with pytest.raises(InputError, match=rf"{name} has changed since .*seed0"):
+        commands.sweep(file, [*words, "seeds=[0,1,2]"])
+    commands.sweep(file, [*words, "seeds=[2]"])
+    pools = analyse(find_runs([tmp_path / "s"]), Options()).pools
+    assert sorted([trial.config.seed for trial in pool.trials] for pool in pools) == [[0, 1], [2]]
+    assert pools[0].label != pools[1].label
+
+
+COUNTING = """
+import neighbour
+calls = []
+def count(completions, log_metric, **columns):
+    import late.inner
+    for name, seen in (("own", calls), ("near", neighbour.calls), ("late", late.inner.calls)):
+        seen.append(1)
+        log_metric(name, len(seen))
+    return [float(i % 2) for i in range(len(completions))]
+"""
+
+
+def test_runs_share_no_globals(sweep_file, settings, tmp_path):
+    (tmp_path / "late").mkdir()
+    for name, text in {"count": COUNTING, "neighbour": "calls = []", "late/inner": "calls = []"}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    settings |= {"reward": f"{tmp_path}/count.py:count", "steps": 1}
+    runs = [offbeat.train(settings, output=tmp_path / name) for name in "ab"]
+    commands.sweep(sweep_file(seeds=[0, 1]), [])
+    runs += find_runs([tmp_path / "s"])
+    assert [[run.metrics[0][key] for key in ("own", "near", "late")] for run in runs] == [[1, 1, 1]] * 4
+
+
+def test_a_failed_run_keeps_its_traceback_until_it_succeeds(sweep_file, settings, tmp_path):
+    reward = tmp_path / "reward.py"
+    mended = reward.read_text()
+    reward.write_text("def starts_low(completions, **columns):\n    return 1 / 0\n")
+    kept = tmp_path / "s/seed0.traceback.txt"
+    with pytest.raises(RunError, match=str(kept)):
+        commands.sweep(sweep_file(), ["steps=1"])
+    assert 'reward.py", line 2, in starts_low' in kept.read_text()
+    reward.write_text(mended)
+    commands.sweep(sweep_file(), ["steps=1"])
+    assert not kept.exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    ("owner", "name", "finished"),
+    [
+        (Checkpoints, "save", ["seed0"]),
+        (report, "analyse", ["seed0"]),
+        (shutil, "rmtree", ["seed0"]),
+        (sweeping, "write_report", ["seed0", "seed1"]),
+    ],
+)
+def test_a_signal_at_any_time_stops_the_sweep(
+    sweep_file, tmp_path, monkeypatch, number, owner, name, finished
+):
+    original, signals = getattr(owner, name), [number]
+
+    def signal_first(*arguments, **keywords):
+        if signals and (name != "rmtree" or str(arguments[0]).endswith("seed0/model")):
+            signal.raise_signal(signals.pop())
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, signal_first)
+    with pytest.raises(KeyboardInterrupt):
+        commands.sweep(sweep_file(seeds=[0, 1], keep_weights=False), ["steps=1"])
+    runs = find_runs([tmp_path / "s"])
+    assert [(run.path.name, run.status) for run in runs] == [(run, "finished") for run in finished]
+    assert all((run.path / "report.html").is_file() for run in runs)
+    assert (tmp_path / "s/report.html").is_file() == (len(finished) == 2)

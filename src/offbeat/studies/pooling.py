@@ -1,5 +1,6 @@
 """Finding runs, pooling those that differ only by seed, and giving each pool its column and colour."""
 
+import hashlib
 import json
 import logging
 import os
@@ -51,6 +52,17 @@ class Pool:
         return ", ".join(filter(None, (self.colour, self.dashes)))
 
 
+def method_files(folder: Path) -> dict[str, str]:
+    """The hash of each method file and MEL prompts file that a run keeps a copy of, by name."""
+    return {file.name: sha256(file) for file in sorted(folder.glob("method/*")) if file.is_file()}
+
+
+def reward_hashes(folder: Path) -> list[tuple[str, str]]:
+    """Each reward function that a run has trained with, and the hash of its code. Older runs record none."""
+    history = read_record(folder).get("rewards", [])
+    return [(part["fn"], part["sha256"]) for entry in history for part in entry["reward"] if part["sha256"]]
+
+
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     """Each path is a run or a folder of runs. A run that is named twice counts once."""
     folders: dict[Path, Path] = {}
@@ -96,14 +108,23 @@ def _given_labels(folder: Path) -> dict[str, str]:
 
 
 def _identities(trials: Sequence[Trial]) -> list[Flat]:
-    """Equal configs still differ if a data file changed between runs. A holdout's hash follows the seed."""
-    known = [(_identity(trial), None if trial.config.data.holdout else trial.data_hash) for trial in trials]
-    return [
-        config | {"data.content": str(content)[:8]}
-        if any(other == config and its_content != content for other, its_content in known)
-        else config
-        for config, content in known
-    ]
+    """Equal configs still differ if a file that they name changed between runs."""
+    known = [(_identity(trial), _contents(trial)) for trial in trials]
+    identities = []
+    for config, own in known:
+        alike = [its for other, its in known if other == config]
+        edited = {key for its in alike for key in its if any(o.get(key, its[key]) != its[key] for o in alike)}
+        identities.append(config | {key: own.get(key) for key in sorted(edited)})
+    return identities
+
+
+def _contents(trial: Trial) -> Flat:
+    """Short hashes of a run's files. That of data with a holdout follows the seed, and so says nothing."""
+    hashes = {"data.content": None if trial.config.data.holdout else trial.data_hash}
+    hashes |= {f"file.{name}": digest for name, digest in method_files(trial.path).items()}
+    if rewards := reward_hashes(trial.path):
+        hashes["file.reward"] = hashlib.sha256(repr([digest for _, digest in rewards]).encode()).hexdigest()
+    return {key: str(digest)[:8] for key, digest in hashes.items()}
 
 
 def _identity(trial: Trial) -> Flat:

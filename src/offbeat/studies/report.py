@@ -15,8 +15,9 @@ from offbeat.errors import InputError
 from offbeat.runs import Run
 from offbeat.runs.files import replacing
 from offbeat.runs.health import review
+from offbeat.stopping import Stop
 from offbeat.studies import figures, scores, spreadsheet
-from offbeat.studies.curves import curve, logged_metrics, matching, require
+from offbeat.studies.curves import curve, is_eval_reward, logged_metrics, matching, require
 from offbeat.studies.excerpts import excerpts, readable
 from offbeat.studies.options import Goal, Options
 from offbeat.studies.pooling import Pool, Trial, find_runs, pool_runs
@@ -43,9 +44,10 @@ class Study:
 
 def write_run_report(run: Run) -> Path:
     """Write only `report.html`, in the run's own folder."""
-    study = analyse([run], Options())
     output = run.path / "report.html"
-    _write(output, _page([run], study, _images(study, ["svg"]).get("svg")))
+    with Stop().on_signals():
+        study = analyse([run], Options())
+        _write(output, _page([run], study, _images(study, ["svg"]).get("svg")))
     return output
 
 
@@ -76,7 +78,7 @@ def analyse(runs: Sequence[Run], options: Options) -> Study:
     pools = pool_runs(trials, options)
     logged = logged_metrics(trials)
     usual_rows = matching(_ROWS_OF_ONE_RUN if len(runs) == 1 else _ROWS_TO_COMPARE, logged)
-    rows = require(options.rows, logged, "--rows") or usual_rows
+    rows = require(options.rows, logged, "--rows") or [*usual_rows, *filter(is_eval_reward, logged)]
     log = require(options.log, logged, "--log")
     if undrawn := [name for name in options.log if not matching([name], rows)]:
         raise InputError(f"--log names {undrawn[0]}, which is not drawn. Add it to --rows.")

@@ -1,8 +1,11 @@
 """Running a sweep: skip what is finished, resume what is broken, and carry on past what fails."""
 
+import contextlib
 import gc
 import logging
 import shutil
+import tempfile
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +13,16 @@ from offbeat.config import flatten, load_config, to_plain
 from offbeat.errors import InputError, RunError
 from offbeat.jobs import launch
 from offbeat.jobs.inputs import data_hash
+from offbeat.plugins import fresh_plugins, split_plugin
 from offbeat.progress import Progress
 from offbeat.runs import Run
+from offbeat.runs.files import sha256
 from offbeat.runs.run import is_run, read_record
-from offbeat.runs.stored_config import stored_form
+from offbeat.runs.stored_config import copy_method_files, stored_form
+from offbeat.stopping import Stop
 from offbeat.studies.grid import Job, Sweep
 from offbeat.studies.labels import differing, text_of, write_manifest
+from offbeat.studies.pooling import method_files, reward_hashes
 from offbeat.studies.report import write_report, write_run_report
 
 log = logging.getLogger("offbeat")
@@ -34,6 +41,7 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
     started = list(filter(_started, sweep.jobs))
     for job in started:
         _check_same_config(job)
+        _check_same_files(job)
     _check_same_data(started)
     try:
         sweep.output.mkdir(parents=True, exist_ok=True)
@@ -43,16 +51,35 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
             f"Cannot write to {sweep.output}: {error.strerror}. Choose another output."
         ) from None
     failures = {}
-    for number, job in enumerate(sweep.jobs, 1):
-        heading = f"Run {number} of {len(sweep.jobs)}, {job.folder.name}"
-        try:
-            _finish(job, heading, sweep.keep_weights, progress)
-        except Exception as error:
-            explained = isinstance(error, InputError | RunError)
-            failures[job.folder.name] = str(error) if explained else f"{type(error).__name__}: {error}"
-            log.error("%s: failed. %s", heading, failures[job.folder.name], exc_info=not explained)
-    folders = [job.folder for job in sweep.jobs if _started(job)]
-    return Outcome(write_report(folders, sweep.output / "report.html")[0] if folders else None, failures)
+    stop = Stop()
+    with stop.on_signals(at_once=True):
+        for number, job in enumerate(sweep.jobs, 1):
+            heading = f"Run {number} of {len(sweep.jobs)}, {job.folder.name}"
+            try:
+                with fresh_plugins():
+                    _finish(job, heading, sweep.keep_weights, progress)
+            except Exception as error:
+                failures[job.folder.name] = _keep_failure(job, error)
+                log.error("%s: failed. %s", heading, failures[job.folder.name])
+            stop.check()
+        folders = [job.folder for job in sweep.jobs if _started(job)]
+        with Stop().on_signals():
+            report = write_report(folders, sweep.output / "report.html")[0] if folders else None
+    return Outcome(report, failures)
+
+
+def _traceback_file(job: Job) -> Path:
+    """It lies beside the run's folder, which a run that fails early does not have."""
+    return job.folder.with_name(f"{job.folder.name}.traceback.txt")
+
+
+def _keep_failure(job: Job, error: Exception) -> str:
+    """Save the traceback, and give the cause with the file's name."""
+    cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
+    with contextlib.suppress(OSError):  # a full disk may be the cause
+        _traceback_file(job).write_text("".join(traceback.format_exception(error)), "utf-8", "replace")
+        cause += f" (traceback: {_traceback_file(job)})"
+    return cause
 
 
 def _started(job: Job) -> bool:
@@ -73,6 +100,27 @@ def _check_same_config(job: Job) -> None:
         raise InputError(
             f"{job.folder} was run with other settings: {'; '.join(changes[:3])}. "
             "Give the sweep a new output, or delete that folder to run it again."
+        )
+
+
+def _check_same_files(job: Job) -> None:
+    """The same name may now stand for another method or reward."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            copy_method_files(job.config, Path(scratch))
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename}, which {job.folder} ran with. Restore it."
+            ) from None
+        edited = differing([method_files(job.folder), method_files(Path(scratch))])
+    # A run that failed before its first step loses nothing by taking the mended reward.
+    for function, digest in reward_hashes(job.folder) if Run(job.folder).metrics else []:
+        if (plugin := split_plugin(function)) and plugin[0].is_file() and sha256(plugin[0]) != digest:
+            edited.append(str(plugin[0]))
+    if edited:
+        raise InputError(
+            f"{edited[0]} has changed since {job.folder} ran. Restore it, "
+            "give the sweep a new output, or delete that folder to run it again."
         )
 
 
@@ -103,6 +151,7 @@ def _finish(job: Job, heading: str, keep_weights: bool, progress: Progress | Non
             launch.start(job.config, progress=progress)
     if not (finished_before and (job.folder / "report.html").exists()):
         write_run_report(Run(job.folder))
+    _traceback_file(job).unlink(missing_ok=True)
     if not keep_weights:
         for name in ("model", "checkpoints"):
             if (job.folder / name).exists():
