@@ -1,10 +1,13 @@
 """Tell people how a run is going, as plain lines on stderr. The command's live display builds on this."""
 
 import logging
+import os
 import re
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -22,6 +25,31 @@ def _make_printable(record: logging.LogRecord) -> bool:
 logging.getLogger("offbeat").addFilter(_make_printable)
 
 
+class Outlet:
+    """A stream that discards what is written once its reader, such as `head`, has gone."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or Path(os.devnull).open("w")  # noqa: SIM115
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._send(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._send(self._stream.flush)
+
+    def _send(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except ConnectionError:
+            # Replacing the descriptor also spares libraries, child processes and Python's last flush.
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
 def clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
@@ -31,7 +59,11 @@ def describe_eval(metrics: dict[str, Any]) -> list[str]:
     return [
         f"{key.removeprefix('eval/')} {value:.1%} (95%: {metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
         for key, value in metrics.items()
-        if key + "_low" in metrics
+        if key + "_low" in metrics and key + "_high" in metrics
+    ] + [
+        f"{key.removeprefix('eval/')} {value} (answers on which a reward failed count as wrong)"
+        for key, value in metrics.items()
+        if value and key.split("/")[2:] == ["errors"]
     ]
 
 
@@ -66,7 +98,7 @@ class Progress:
             self.say(f"eval after {version} steps: {line}")
 
     def say(self, line: str) -> None:
-        print(printable(line), file=sys.stderr, flush=True)
+        print(printable(line), file=Outlet(sys.stderr), flush=True)
 
     def close(self) -> None:
         """The run has ended, in whatever way."""

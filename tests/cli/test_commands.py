@@ -192,3 +192,48 @@ def test_sigterm_saves_and_exits_with_130(config, settings):
         said = process.communicate()[1]
     steps = len(offbeat.Run(settings["output"]).metrics)
     assert process.returncode == 130 and f"carries on from step {steps}." in said
+
+
+def test_log_metric_overwrites_none_of_ours(settings, tmp_path):
+    plain = offbeat.train(settings, steps=1).metrics[0]
+
+    def starts_low(completions, log_metric, **columns):
+        for name in [*plain, "reward/mine"]:
+            log_metric(name, -7)
+        return [float(text[:1] < "h") for text in completions]
+
+    row = offbeat.train(settings, steps=1, reward=starts_low, output=tmp_path / "b").metrics[0]
+    assert {key for key, value in row.items() if value == -7} == {
+        "reward/mine",
+        *(f"user/{k}" for k in plain),
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [(["train", "config.yaml"], 0), (["grade", "rows.jsonl", "--reward", "exact"], 0), (["resume", "."], 2)],
+)
+def test_a_reader_that_has_gone_changes_nothing(config, tmp_path, words, status):
+    (tmp_path / "rows.jsonl").write_text('{"response": "1", "gold": "1"}\n' * 2000)
+    reward = tmp_path / "reward.py"
+    reward.write_text(reward.read_text().replace("    return", "    print('x' * 10000)\n    return"))
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(
+        [sys.executable, "-m", "offbeat", *words], stdout=writing, stderr=writing, cwd=tmp_path
+    )
+    os.close(writing)
+    assert done.returncode == status
+    if words[0] == "train":
+        assert [row["reward_errors"] for row in offbeat.Run(tmp_path / "run").metrics] == [0, 0, 0]
+
+
+def test_sigterm_after_the_last_token_keeps_the_finished_run_and_exits_with_130(command, config, tmp_path):
+    reward = tmp_path / "reward.py"
+    reward.write_text(
+        "import signal\n"
+        + reward.read_text().replace("    return", "    signal.raise_signal(15)\n    return")
+    )
+    command("train", config, "steps=1", status=130)
+    command("resume", "run")
+    assert offbeat.Run("run").status == "finished" and Path("run/model/model.safetensors").is_file()

@@ -1,12 +1,15 @@
 """The `offbeat` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import contextlib
 import logging
 import os
 import sys
+from typing import Any
 
 from offbeat.cli.parsing import run_command
 from offbeat.errors import InputError, RunError
-from offbeat.progress import printable
+from offbeat.progress import Outlet, printable
+from offbeat.stopping import Stop
 
 
 class _ToStderr(logging.Handler):
@@ -20,12 +23,24 @@ def main() -> None:
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    out: Any = Outlet(sys.stdout)
+    err: Any = Outlet(sys.stderr)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            sys.exit(_exit_status())
+        finally:
+            with contextlib.suppress(OSError):  # a full disk is reported by Python's own last flush
+                out.flush()
+
+
+def _exit_status() -> int:
     try:
-        run_command(sys.argv[1:])
+        with Stop().on_signals(at_once=True):
+            run_command(sys.argv[1:])
     except KeyboardInterrupt as interrupt:
         print(printable(str(interrupt)) or "Stopped.", file=sys.stderr)
-        sys.exit(130)
+        return 130
     except (InputError, RunError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    sys.exit(0)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
