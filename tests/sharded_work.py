@@ -13,6 +13,7 @@ from offbeat.cluster.sharding import ShardedLearner, ShardedPolicy
 from offbeat.learning import Learner
 from offbeat.models import Policy, gathered, load_policy, memory
 from offbeat.records import Target
+from offbeat.sampling.self_check import choose_path
 
 
 def targets_of(groups):
@@ -34,12 +35,14 @@ def work(config, rank=None):
     """A gradient; then steps with uneven shares, with nothing for one learner, and with nothing for either."""
     memory.LOGITS_PER_CHUNK["cpu"], usual = 4000, memory.LOGITS_PER_CHUNK["cpu"]
     policy = load_policy(config, tiny.tokenizer(), kind=Policy if rank is None else ShardedPolicy)
+    choose_path(policy, config, samples=False)
     policy.remember_start()
     learner = (Learner if rank is None else ShardedLearner)(policy, Method(config.algorithm), config)
 
     def share(targets):
         return targets if rank is None else [targets[i] for i in deal_targets(targets, 2)[rank]]
 
+    first = {name: weight.clone() for name, weight in policy.merged_weights()}
     loss = learner.accumulate(share(targets_of(3))).loss
     gradients = {name: gathered(p.grad).clone() for name, p in policy.parameters.items()}
     norms = []
@@ -53,7 +56,8 @@ def work(config, rank=None):
         [*norms, loss],
         kl,
         gradients,
-        {name: gathered(w) for name, w in policy.merged_weights()},
+        dict(policy.merged_weights()),
+        first,
     )
 
 

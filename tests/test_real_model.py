@@ -11,6 +11,7 @@ from offbeat.learning import Learner
 from offbeat.models import load_policy, load_tokenizer
 from offbeat.records import Problem, Request, Target
 from offbeat.sampling import make_sampler
+from offbeat.sampling.self_check import choose_path
 from offbeat.tasks import encode_prompt
 
 CONFIG = tiny.config(model=tiny.SMOL, algorithm="reinforce")
@@ -19,6 +20,7 @@ CONFIG = tiny.config(model=tiny.SMOL, algorithm="reinforce")
 @pytest.fixture(scope="module")
 def policy():
     policy = load_policy(CONFIG, load_tokenizer(CONFIG))
+    choose_path(policy, CONFIG)
     assert policy.tuned
     return policy
 

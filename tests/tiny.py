@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from offbeat.config import load_config
 from offbeat.models import Policy
+from offbeat.sampling.self_check import choose_path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 2
@@ -51,7 +52,13 @@ def config(**settings):
 
 
 def policy(kind="llama", changes=None, **settings):
-    return Policy(model(kind, **changes or {}), tokenizer(), config(**settings))
+    return policy_of(model(kind, **changes or {}), **settings)
+
+
+def policy_of(built, **settings):
+    made = Policy(built, tokenizer(), config(**settings))
+    choose_path(made, config(**settings))
+    return made
 
 
 def save(folder, kind="llama", **changes):

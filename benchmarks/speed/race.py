@@ -12,6 +12,7 @@ from offbeat.jobs.inputs import read_inputs
 from offbeat.models import load_policy
 from offbeat.rewards import Scorer
 from offbeat.sampling import make_sampler
+from offbeat.sampling.self_check import choose_path
 from offbeat.solver import Solver
 
 EVERY = 4  # steps
@@ -23,6 +24,7 @@ class Judge:
         scorer = Scorer(self.config.reward)
         self.inputs = read_inputs(self.config, scorer, for_training=False)
         self.policy = load_policy(self.config, self.inputs.tokenizer)
+        choose_path(self.policy, self.config)
         self.solver = Solver(make_sampler(self.policy, self.config), self.inputs.tokenizer, scorer)
         self.accuracies: list[float] = []
         self.reached = False
@@ -33,6 +35,7 @@ class Judge:
             return False
         for name, parameter in self.policy.parameters.items():
             parameter.copy_(weights[name])
+        self.policy.cast()
         metrics = evaluate_sets(self.inputs.eval, self.solver, self.config, steps).metrics
         self.accuracies.append(metrics["eval/arithmetic/accuracy"])
         self.reached = self.accuracies[-1] >= (self.case.target_accuracy or 0)

@@ -37,6 +37,7 @@ class Trainer:
 
     def train(self) -> None:
         queue = self.journal.queue
+        self.workers.learner.restored()
         first_unassigned = queue.first_unsampled
         for step in range(self.journal.version, self.config.steps):
             self.evaluate_if_due(step)

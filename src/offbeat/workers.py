@@ -12,6 +12,7 @@ from offbeat.config import Config
 from offbeat.learning import Learner, Learning
 from offbeat.models import Policy, load_policy, load_tokenizer
 from offbeat.sampling import Sampler, VllmSampler, make_sampler
+from offbeat.sampling.self_check import choose_path
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class OneProcess:
         on_pass: Callable[[], None],
     ) -> None:
         self.policy = load_policy(config, tokenizer)
+        choose_path(self.policy, config)
         self.sampler = make_sampler(self.policy, config, on_tokens)
         self.analyst = load_analyst(config, on_tokens)
         self.learner = Learner(self.policy, method, config, on_pass)
@@ -84,7 +86,9 @@ def analyst_config(config: Config) -> Config | None:
 def load_analyst(config: Config, on_tokens: Callable[[int], None] = lambda _: None) -> Sampler | None:
     if (own := analyst_config(config)) is None:
         return None
-    return make_sampler(load_policy(own, load_tokenizer(own), trainable=False), own, on_tokens)
+    policy = load_policy(own, load_tokenizer(own), trainable=False)
+    choose_path(policy, own)
+    return make_sampler(policy, own, on_tokens)
 
 
 def describe_hardware(policy: Policy) -> dict[str, Any]:

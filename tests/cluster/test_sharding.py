@@ -19,6 +19,7 @@ CASES = {
     "tied, recomputed": ("qwen2", WIDE, {"optim.gradient_checkpointing": True}),
     "plain path": ("gpt2", {}, {"speed.path": "plain"}),
     "bf16": ("llama", {}, {"dtype": "bfloat16", "algorithm": "reinforce"}),
+    "bf16, layer norms": ("gpt2", {}, {"dtype": "bfloat16", "algorithm": "reinforce"}),
     "LoRA": ("llama", {}, {"lora": {"rank": 1}}),
     "LoRA over bf16": ("qwen2", {}, {"lora": {"rank": 2}, "dtype": "bfloat16"}),
 }
@@ -40,7 +41,7 @@ def test_sharded_learners_equal_one(pair, tmp_path, case):
     common = {"optim.lr": 5e-5, "optim.micro_batch_tokens": 40, "algorithm": "grpo"}
     config = tiny.config(model=tiny.save(tmp_path, kind, **shape), **common | settings)
     running = [pool.submit(work, config, rank) for rank, pool in enumerate(pair)]
-    tuned, numbers, kl, gradients, weights = work(config)
+    tuned, numbers, kl, gradients, weights, first = work(config)
     found, other = (future.result(timeout=240) for future in running)
     tolerance = 3e-2 if "bf16" in case else 1e-5
     assert found[0] == tuned == (case != "plain path")
@@ -48,6 +49,7 @@ def test_sharded_learners_equal_one(pair, tmp_path, case):
     assert found[2] == pytest.approx(kl, abs=tolerance) and max(kl) > 0
     assert relative_error(found[3], gradients) < tolerance
     assert relative_error(found[4], weights) < tolerance
+    assert relative_error(found[5], first) == 0  # dithering does not depend on the sharding
 
 
 @given(st.lists(st.integers(1, 1000), max_size=30), st.integers(1, 5))

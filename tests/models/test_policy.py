@@ -4,7 +4,7 @@ import torch
 
 from offbeat.errors import InputError
 from offbeat.learning.logprobs import Layout
-from offbeat.models import Policy, load_architecture, load_policy, prompt_limit
+from offbeat.models import load_architecture, load_policy, prompt_limit
 from offbeat.records import Target
 
 EXPERTS = {
@@ -75,7 +75,7 @@ def with_an_unknown_soft_cap():
     ],
 )
 def test_a_model_that_the_tuned_path_cannot_serve_takes_the_plain_one(make, caplog):
-    policy = Policy(make(), tiny.tokenizer(), tiny.config())
+    policy = tiny.policy_of(make())
     assert not policy.tuned
     assert [record.message.startswith("Taking the plain path") for record in caplog.records] == [True]
     expected = tiny.reference_logprobs(make(), [4, 5], [6, 7]).tolist()

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 from offbeat.errors import RunError
-from offbeat.models import Policy, kv_bytes_per_token
+from offbeat.models import kv_bytes_per_token
 from offbeat.records import Request
 from offbeat.sampling import graphs, make_sampler
 from offbeat.sampling.drawing import draw
@@ -22,7 +22,9 @@ PATHS = pytest.mark.parametrize("path", ["auto", "plain"])
 
 def sample(requests, kind="llama", path="auto", model=None):
     config = tiny.config(**{"speed.path": path})
-    return make_sampler(Policy(model or tiny.model(kind), tiny.tokenizer(), config), config).sample(requests)
+    return make_sampler(tiny.policy_of(model or tiny.model(kind), speed=config.speed), config).sample(
+        requests
+    )
 
 
 def engine(policy, cache_tokens, on_tokens=lambda _: None, **options):

@@ -16,6 +16,7 @@ from offbeat.cluster.sharding import ShardedLearner, ShardedPolicy, copy_into
 from offbeat.config import Config
 from offbeat.learning import Learner
 from offbeat.models import Policy, gathered, load_policy, load_tokenizer
+from offbeat.sampling.self_check import choose_path
 from offbeat.workers import describe_hardware
 
 
@@ -46,6 +47,7 @@ class LearnerHost(Host):
         with model.opened() as name:
             self.config = config = dataclasses.replace(config, model=name)
             policy = load_policy(config, load_tokenizer(config), kind=ShardedPolicy if sharded else Policy)
+            choose_path(policy, config, samples=False)
             if config.needs_starting_model:
                 policy.remember_start()
         self.learner = (ShardedLearner if sharded else Learner)(policy, ray.cloudpickle.loads(method), config)
@@ -58,11 +60,12 @@ class LearnerHost(Host):
     def send_weights(self, as_started: bool) -> list[ray.ObjectRef]:
         """In the form and type that the samplers keep. All take part in gathering, and the first one sends."""
         policy, merged = self.learner.policy, self.config.rollout.engine == "vllm"
-        dtype = torch.float32 if self.config.lora and not merged else policy.dtype
         with torch.no_grad(), policy.as_started() if as_started else contextlib.nullcontext():
             trained = ((name, p) for name, p in policy.model.named_parameters() if p.requires_grad)
-            weights = policy.merged_weights() if merged else trained
-            whole = ((name, gathered(weight.to(dtype))) for name, weight in weights)
+            # They are dithered already, so this cast loses nothing.
+            whole = (
+                policy.merged_weights() if merged else ((n, gathered(p.to(policy.dtype))) for n, p in trained)
+            )
             if self.rank == 0:
                 return put_tensors(whole)
             deque(whole, maxlen=0)

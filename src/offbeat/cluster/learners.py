@@ -92,11 +92,14 @@ class Learners:
             for file, shapes in self.ask("shapes").items()
         }
 
+    def restored(self) -> None:
+        self.ask("learn", "restored")
+
     @torch.no_grad()
     def save_model(self, folder: Path) -> None:
         """Here, where the run folder is, through a copy of the model on this machine's CPU."""
-        # bf16 halves the base under adapters, and leaves every trained weight in fp32.
-        config = load_config(self.config, {"device": "cpu", "dtype": "bfloat16", "speed.path": "plain"})
+        dtype = "bfloat16" if self.config.lora else "float32"  # which halves the base under adapters
+        config = load_config(self.config, {"device": "cpu", "dtype": dtype})
         policy = load_policy(config, self.tokenizer)
         for name, weight in self.tensors()["weights"].items():
             policy.parameters[name].copy_(weight.cpu())

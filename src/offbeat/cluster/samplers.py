@@ -15,7 +15,8 @@ from offbeat.config import Config, load_config
 from offbeat.errors import LearnerLost, RunError
 from offbeat.models import load_policy, load_tokenizer
 from offbeat.records import Request, Sample
-from offbeat.sampling import Sampler, VllmSampler, make_sampler
+from offbeat.sampling import PlainSampler, Sampler, VllmSampler, make_sampler
+from offbeat.sampling.self_check import choose_path
 from offbeat.workers import analyst_config, load_analyst
 
 log = logging.getLogger("offbeat")
@@ -24,15 +25,18 @@ _REPLACEMENTS = 3  # for one share of one batch
 
 
 class SamplerHost(Host):
-    def load_model(self, config: Config, model: ModelFiles) -> None:
+    def load_model(self, config: Config, model: ModelFiles) -> bool:
+        """Returns whether it had to take the plain path."""
         with model.opened() as name:
             config = dataclasses.replace(config, model=name)
             if config.rollout.engine == "vllm":
                 sampler: Sampler = VllmSampler(config, gpu_share=0.5 if analyst_config(config) else 0.85)
             else:
                 self.policy = load_policy(config, load_tokenizer(config), trainable=False)
+                choose_path(self.policy, config)
                 sampler = make_sampler(self.policy, config)
         self.samplers: dict[str, Any] = {"policy": sampler}
+        return isinstance(sampler, PlainSampler)
 
     def load_analyst(self, config: Config, model: ModelFiles) -> None:
         with model.opened() as name:

@@ -5,6 +5,7 @@ the output layer, whose chunks differ in number, belongs to the root: that stays
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -38,18 +39,26 @@ class _Root(nn.Module):
         return readout.states, readout.logits
 
 
+def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
+    """A CPU refuses fp32 inputs beside the bf16 weights that FSDP gathers."""
+    weight, bias = (None if part is None else part.float() for part in (norm.weight, norm.bias))
+    return nn.functional.layer_norm(inputs.float(), norm.normalized_shape, weight, bias, norm.eps)
+
+
 class ShardedPolicy(Policy):
-    def __init__(self, model: Any, tokenizer: Any, config: Config) -> None:
+    def __init__(self, model: Any, tokenizer: Any, config: Config, trainable: bool = True) -> None:
         self._config = config
         self._other: Any = None  # the starting model, sharded too
-        super().__init__(model, tokenizer, config)
-        self.release()
+        super().__init__(model, tokenizer, config, trainable)
 
-    def _place(self, model: Any) -> Any:
+    def _place(self, model: Any) -> None:
         """Layer by layer, so that no device ever holds the whole model."""
         mesh = init_device_mesh(self.device.type, (distributed.get_world_size(),))
         self.root: Any = _Root(model)
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for module in model.modules():
+            if type(module) is nn.LayerNorm:
+                module.forward = functools.partial(_layer_norm, module)  # type: ignore[method-assign]
         # Layers are gathered in the type that they compute in. Under autocast alone, each would leave a whole bf16
         # copy behind for the backward pass. The root stays fp32, since its gradient adds up chunk by chunk.
         mixed = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -61,11 +70,14 @@ class ShardedPolicy(Policy):
             # Each target's scale holds the global 1 / N already, so gradients must add up, not average.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-        return model
+
+    def _master_of(self, parameter: nn.Parameter, name: str) -> nn.Parameter:
+        # FSDP's own shard stays fp32, the type of its gradient, and holds the dithered values.
+        return nn.Parameter(parameter.detach().clone())
 
     def _fit_kernels(self) -> None:
         # FSDP takes no sparse gradients, and a shard cannot be probed for a lean form.
-        tune_linears(self.model)
+        tune_linears(self.model, self._undo)
 
     def read_plain(self, targets: Sequence[Target]) -> Readout:
         return Readout(*self.root(lambda: Policy.read_plain(self, targets)))
@@ -82,6 +94,9 @@ class ShardedPolicy(Policy):
 
     def remember_start(self) -> None:
         self._other = load_policy(self._config, self.tokenizer, kind=ShardedPolicy)
+        self._other.parameters = {}  # its masters would never be read
+        if self.tuned:
+            self._other.tune()
 
     @contextlib.contextmanager
     def as_started(self, only: nn.Module | None = None) -> Iterator[None]:

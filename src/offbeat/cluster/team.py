@@ -16,7 +16,7 @@ from offbeat.cluster.errands import POLL_SECONDS, Errands
 from offbeat.cluster.learners import Learners
 from offbeat.cluster.placement import worker_needs
 from offbeat.cluster.samplers import Analysts, Samplers
-from offbeat.config import Config, Data, load_config
+from offbeat.config import Config, Data, load_config, to_plain
 from offbeat.errors import InputError, RunError
 from offbeat.runs.stored_config import absolute
 from offbeat.sampling import Sampler
@@ -52,7 +52,8 @@ class Team:
         try:
             loading = self._samplers.load(self._samplers.workers)
             self.hardware = self.learner.load(method, meeting)
-            crew.results(loading)
+            if any(crew.results(loading)):
+                self.hardware["path"] = "plain"
         except (InputError, RunError):
             raise
         except Exception as error:
@@ -91,6 +92,7 @@ def _for_workers(config: Config, device: str) -> Config:
     """Without the data and the user's functions, and with paths that mean the same in any working folder."""
     functions = {"algorithm.advantage": "mean", "algorithm.mask": "none", "algorithm.weight": "one"}
     changes = functions | {"reward": "math", "device": device, "model": absolute(config.model)}
+    changes["schedule"] = to_plain(config.schedule)  # which `data.rollouts` may have decided
     if config.mel:
         changes["mel.analyst"] = absolute(config.mel.analyst)
     return load_config(dataclasses.replace(config, data=Data()), changes)

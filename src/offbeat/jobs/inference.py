@@ -30,7 +30,7 @@ def _policy_of(run: Run | None, config: Config, tokenizer: Any) -> "Policy":
 
     if run is None or (run.status == "finished" and (run.path / "model").is_dir()):
         model = str(run.path / "model") if run else config.model
-        return load_policy(dataclasses.replace(config, model=model, lora=None), tokenizer)
+        return load_policy(dataclasses.replace(config, model=model, lora=None), tokenizer, trainable=False)
     checkpoints = Checkpoints(run.path)
     if (step := checkpoints.newest_good()) is None:
         raise InputError(
@@ -38,6 +38,7 @@ def _policy_of(run: Run | None, config: Config, tokenizer: Any) -> "Policy":
         )
     policy = load_policy(config, tokenizer)
     checkpoints.load(step, {"weights": policy.parameters})
+    policy.cast()
     return policy
 
 
@@ -45,11 +46,11 @@ def _solver_of(
     run: Run | None, config: Config, tokenizer: Any, scorer: Scorer, progress: Progress
 ) -> "Solver":
     from offbeat.sampling import make_sampler
+    from offbeat.sampling.self_check import choose_path
     from offbeat.solver import Solver
 
-    return Solver(
-        make_sampler(_policy_of(run, config, tokenizer), config, progress.tokens), tokenizer, scorer
-    )
+    choose_path(policy := _policy_of(run, config, tokenizer), config)
+    return Solver(make_sampler(policy, config, progress.tokens), tokenizer, scorer)
 
 
 def _with_own_holdout(run: Run, config: Config) -> Config:

@@ -30,6 +30,7 @@ def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> In
     train = with_gold(data.train, scorer) if for_training and not recorded else []
 
     from offbeat.models import load_architecture, load_tokenizer, prompt_limit  # torch takes seconds
+    from offbeat.models.loading import explain_context
 
     architecture, tokenizer = load_architecture(config), load_tokenizer(config)
     scorer.tokenizer = tokenizer
@@ -37,7 +38,7 @@ def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> In
     def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> list[Prompt]:
         key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
         limit = prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
-        return encode_prompts(problems, tokenizer, config.data, limit, what)
+        return encode_prompts(problems, tokenizer, config.data, limit, what, explain_context(architecture))
 
     return Inputs(
         tokenizer,

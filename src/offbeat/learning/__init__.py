@@ -22,4 +22,7 @@ class Learning(Protocol):
     def tensors(self) -> Mapping[str, Mapping[str, Any]]:
         """The live weights and optimiser state, by file and name. Copying into them restores a checkpoint."""
 
+    def restored(self) -> None:
+        """Take up what was copied into `tensors`."""
+
     def save_model(self, folder: Path) -> None: ...

@@ -70,16 +70,17 @@ class Learner:
             )
             if update.finite:
                 self.optimiser.step(update.lr, norm)
+                self.policy.cast()
             return update
         finally:
-            self.optimiser.drop_gradients()  # the sampler can use the room
+            self.policy.drop_gradients()  # the sampler can use the room
 
     def accumulate(self, targets: Sequence[Target]) -> Update:
         """Leave the gradient of the targets' loss on the parameters."""
         reference = self.logprobs(targets, as_started=True) if self.method.algorithm.kl_coef else None
 
         def all_passes(batches: list[list[int]]) -> Update:
-            self.optimiser.zero_gradients()
+            self.policy.zero_gradients()
             update = Update(logprobs=[[] for _ in targets])
             for indices in batches:
                 self._backward(indices, targets, reference, update)
@@ -197,7 +198,7 @@ class Learner:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            self.optimiser.drop_gradients()
+            self.policy.drop_gradients()
             if self.max_tokens == 1:
                 raise RunError("Out of memory on a single sequence. Lower rollout.max_tokens, or use lora.")
             self.max_tokens //= 2
@@ -207,6 +208,9 @@ class Learner:
 
     def tensors(self) -> dict[str, Mapping[str, Tensor]]:
         return {"weights": self.policy.parameters, "optimiser": self.optimiser.state()}
+
+    def restored(self) -> None:
+        self.policy.cast()
 
     def save_model(self, folder: Path) -> None:
         self.policy.save(folder)

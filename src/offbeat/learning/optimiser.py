@@ -39,14 +39,6 @@ class Optimiser:
             )
             self.adamw.state[parameter] = dict(zip(_STATE, values, strict=True))
 
-    def zero_gradients(self) -> None:
-        """Zeros rather than None: a step with nothing to learn still applies momentum and weight decay."""
-        for parameter in self.parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
-
-    def drop_gradients(self) -> None:
-        self.adamw.zero_grad(set_to_none=True)
-
     def gradient_norm(self) -> Tensor:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         return gathered(nn.utils.get_total_norm(gradients))

@@ -3,6 +3,7 @@
 A module is recognised by what it computes on a few random inputs, not by its name, and is left alone otherwise.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -79,7 +80,7 @@ def _candidate(module: Any) -> tuple[Callable[[Any, Tensor], Tensor], int] | Non
 
 
 @torch.no_grad()
-def make_lean(model: nn.Module) -> None:
+def make_lean(model: nn.Module, undo: contextlib.ExitStack) -> None:
     """For fp32 arithmetic."""
     draws = torch.Generator().manual_seed(0)
     for module in model.modules():
@@ -95,3 +96,4 @@ def make_lean(model: nn.Module) -> None:
                 continue
             if same and module.forward.__code__.co_argcount == 2:
                 module.forward = functools.partial(lean, module)
+                undo.callback(delattr, module, "forward")

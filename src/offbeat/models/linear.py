@@ -89,16 +89,18 @@ class TunedLinear(nn.Linear):
         return super().forward(input)
 
 
-def tune_linears(model: nn.Module) -> None:
+def tune_linears(model: nn.Module, undo: contextlib.ExitStack) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _SMALL:
             module.__class__ = TunedLinear
+            undo.callback(setattr, module, "__class__", nn.Linear)
 
 
-def make_embeddings_sparse(model: nn.Module) -> None:
+def make_embeddings_sparse(model: nn.Module, undo: contextlib.ExitStack) -> None:
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight.is_cpu:
             module.sparse = True  # a pass then adds only its own rows to the dense gradient
+            undo.callback(setattr, module, "sparse", False)
 
 
 def _sharing_an_input(model: nn.Module) -> Iterable[list[TunedLinear]]:

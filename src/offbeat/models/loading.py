@@ -13,6 +13,7 @@ import transformers
 
 from offbeat.config import Config, Lora
 from offbeat.errors import InputError
+from offbeat.models.hardware import gathered
 from offbeat.seeds import derive_seed
 
 
@@ -28,7 +29,7 @@ def _opening(config: Config) -> Iterator[str]:
     # It logs every retry when there is no network.
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        yield str(folder) if folder.is_dir() else name
+        yield str(folder.resolve()) if folder.is_dir() else name  # an adapter records it as its base
     except Exception as error:
         raise InputError(_explain(name, folder.is_dir(), error)) from error
 
@@ -70,22 +71,52 @@ def load_tokenizer(config: Config) -> Any:
 
 
 def load_model(config: Config, dtype: torch.dtype) -> Any:
-    """In evaluation mode, where it stays: dropout would make the learner disagree with the sampler."""
+    """In evaluation mode, where it stays: dropout would make the learner disagree with the sampler.
+
+    It comes in bf16 only if it was stored so. Anything else comes in fp32, for the caller to dither.
+    """
+    architecture = load_architecture(config)
     # The default attention silently ignores a soft cap.
-    capped = getattr(load_architecture(config), "attn_logit_softcapping", None)
+    capped = getattr(architecture, "attn_logit_softcapping", None)
     with _opening(config) as name, _seeded(config.seed):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
             base_of(name),
-            dtype=dtype,
+            dtype=dtype if architecture.dtype == dtype and base_of(name) == name else torch.float32,
             use_safetensors=True,
             trust_remote_code=config.trust_remote_code,
             attn_implementation="eager" if capped else None,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are named below
         )
+        _refuse_lacking([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])])
         if base_of(name) != name:
-            import peft
-
-            model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
+            model = _with_adapter(model, name)
     return model.eval().requires_grad_()
+
+
+def _with_adapter(model: Any, folder: str) -> Any:
+    import peft
+
+    adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(folder))
+    _refuse_lacking(adapted.load_adapter(folder, "default").missing_keys)
+    return adapted.merge_and_unload()
+
+
+def _refuse_lacking(names: list[str]) -> None:
+    if names:
+        listed = ", ".join(sorted(names)[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+        raise ValueError(
+            f"its files lack these weights, or hold them in another shape, so they would be random: {listed}. "
+            "Download or save the whole model again."
+        )
+
+
+def lora_update(layer: Any) -> torch.Tensor:
+    """B·A · alpha / rank in fp32, laid out as the layer's own weight is."""
+    if "default" not in layer.lora_A:  # an embedding
+        return gathered(layer.get_delta_weight("default")).float()
+    a, b = (gathered(side["default"].weight.detach()).float() for side in (layer.lora_A, layer.lora_B))
+    return (a.T @ b.T if layer.fan_in_fan_out else b @ a) * layer.scaling["default"]
 
 
 def base_of(name: str) -> str:
@@ -141,8 +172,29 @@ def end_tokens(*sources: Any) -> frozenset[int]:
     return frozenset(ends)
 
 
+def position_switch(architecture: Any) -> int | None:
+    """The length past which `longrope` changes every position of a whole batch, if this model has one."""
+    rope = getattr(architecture, "rope_parameters", None) or {}
+    for one in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if any(one.get(f"short_{name}") != one.get(f"long_{name}") for name in ("factor", "mscale")):
+            key = "original_max_position_embeddings"
+            return one.get(key) or getattr(architecture, key, None)
+    return None
+
+
 def context_length(architecture: Any) -> int | None:
-    return getattr(architecture, "max_position_embeddings", None)
+    """The most tokens over which a token's log-prob does not depend on what comes after it or beside it."""
+    return position_switch(architecture) or getattr(architecture, "max_position_embeddings", None)
+
+
+def explain_context(architecture: Any) -> str:
+    if switch := position_switch(architecture):
+        return (
+            f" Past {switch} tokens this model's longrope positions change with the longest sequence in the batch, "
+            "so sampler and learner would disagree. To go further, copy long_factor over short_factor in its "
+            "config.json."
+        )
+    return ""
 
 
 def prompt_limit(architecture: Any, max_tokens: int, key: str = "rollout.max_tokens") -> int | None:
@@ -151,5 +203,6 @@ def prompt_limit(architecture: Any, max_tokens: int, key: str = "rollout.max_tok
     if context is not None and max_tokens >= context:
         raise InputError(
             f"{key} is {max_tokens}, but the model's whole context is {context} tokens. Lower it."
+            + explain_context(architecture)
         )
     return None if context is None else context - max_tokens

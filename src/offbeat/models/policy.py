@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +14,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offbeat.config import Config
-from offbeat.models import attention, loading
-from offbeat.models.hardware import choose_device, choose_dtype, keep_freed_memory
+from offbeat.models import attention, loading, precision
+from offbeat.models.hardware import choose_device, choose_dtype, gathered, keep_freed_memory
 from offbeat.models.lean import make_lean
 from offbeat.models.linear import make_embeddings_sparse, packed_weights, tune_linears
 from offbeat.models.packing import Row, pack
 from offbeat.models.row_attention import RowPlan, VarlenPlan
-from offbeat.models.self_check import why_not_tuned
 from offbeat.records import Target
-
-log = logging.getLogger("offbeat")
 
 
 @dataclass(frozen=True)
@@ -40,36 +36,69 @@ def model_inputs(target: Target) -> list[int]:
 
 
 class Policy:
-    def __init__(self, model: Any, tokenizer: Any, config: Config) -> None:
+    def __init__(self, model: Any, tokenizer: Any, config: Config, trainable: bool = True) -> None:
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device)
         self.adapters = loading.add_adapters(model, config.lora, config.seed) if config.lora else None
-        self.model = self._place(model)
+        self.model, self.trainable = model, trainable
         self.tokenizer = tokenizer
         self.architecture = model.config.get_text_config()
         self.end_tokens = loading.end_tokens(tokenizer, self.architecture, model.generation_config)
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if self.dtype == torch.bfloat16:
+            precision.keep_sums_in_fp32(model)
+            for name, parameter in model.named_parameters():
+                if not (trainable and parameter.requires_grad):
+                    precision.narrow(parameter, name)
+        self._place(model)
+        # The model computes with `_copies`. In bf16 they are dithered from the fp32 `parameters`, which learn.
+        self.parameters = self._copies = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        if trainable and self.dtype == torch.bfloat16:
+            self.parameters = {name: self._master_of(p, name) for name, p in self._copies.items()}
+            self.cast()
         self._starting: dict[Tensor, Tensor] = {}
         self._varlen = config.speed.varlen_attention and self.device.type == "cuda"
-        self.tuned = config.speed.path == "auto" and self._tune()
+        self._own_attention, self._undo = model.config._attn_implementation, contextlib.ExitStack()
+        self.tuned = False
 
-    def _place(self, model: Any) -> Any:
-        return model.to(self.device)
+    def _place(self, model: Any) -> None:
+        model.to(self.device)
 
-    def _tune(self) -> bool:
-        own_attention = self.model.config._attn_implementation
-        if reason := why_not_tuned(self):
-            self.model.config._attn_implementation = own_attention
-            log.warning("Taking the plain path, which is slower, because %s.", reason)
-            return False
+    def _master_of(self, parameter: torch.nn.Parameter, name: str) -> torch.nn.Parameter:
+        master = torch.nn.Parameter(parameter.data.float())
+        precision.narrow(parameter, name)
+        return master
+
+    def cast(self) -> None:
+        """Bring the weights that the model computes with up to date, after `parameters` have changed."""
+        if self._copies is not self.parameters:
+            for name, master in self.parameters.items():
+                precision.dither_into(self._copies[name], master, name)
+
+    def zero_gradients(self) -> None:
+        """Zeros rather than None: a step with nothing to learn still applies momentum and weight decay."""
+        for name, master in self.parameters.items():
+            self._copies[name].grad = master.grad = torch.zeros_like(master)
+
+    def drop_gradients(self) -> None:
+        for name, master in self.parameters.items():
+            self._copies[name].grad = master.grad = None
+
+    def tune(self) -> None:
+        self.model.config._attn_implementation, self.tuned = attention.NAME, True
         self._fit_kernels()
-        return True
+
+    def untune(self) -> None:
+        self.model.config._attn_implementation, self.tuned = self._own_attention, False
+        self._undo.close()
 
     def _fit_kernels(self) -> None:
-        tune_linears(self.model)
-        make_embeddings_sparse(self.model)
+        tune_linears(self.model, self._undo)
+        make_embeddings_sparse(self.model, self._undo)
         if self.dtype == torch.float32:
-            make_lean(self.model)
+            make_lean(self.model, self._undo)
+
+    def release(self) -> None:
+        """Forget what a pass left behind. Only a sharded model has anything."""
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -151,35 +180,25 @@ class Policy:
 
     def remember_start(self) -> None:
         """Keep the starting weights, in bf16 where that is exact, as it is for most published models."""
-        for parameter in self.parameters.values():
-            half = parameter.detach().bfloat16()
-            exact = torch.equal(half.float(), parameter)
+        for parameter in self._copies.values():
+            half = parameter.detach().to(torch.bfloat16, copy=True)
+            exact = torch.equal(half.to(parameter.dtype), parameter)
             self._starting[parameter] = half if exact else parameter.detach().clone()
 
-    @contextlib.contextmanager
-    def as_started(self, only: torch.nn.Module | None = None) -> Iterator[None]:
-        """Be the starting model for a while. Its fp32 copy takes the room that the gradients leave free."""
-        current = {p: p.data for p in (only or self.model).parameters() if p.requires_grad}
-        try:
-            for parameter in current:
-                parameter.data = self._starting[parameter].float()
-            with torch.no_grad():
-                yield
-        finally:
-            for parameter, data in current.items():
-                parameter.data = data
+    def as_started(self, only: torch.nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
+        """Be the starting model for a while. An fp32 copy takes the room that the gradients leave free."""
+        trained = (p for p in (only or self.model).parameters() if p.requires_grad)
+        return _swapped({p: self._starting[p].to(p.dtype) for p in trained})
 
     def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every weight, as a model without adapters has it. Nothing is merged in place."""
         for name, weight in self.model.named_parameters():
             layer, adapted, kind = name.partition(".base_layer.")
-            if adapted and kind == "weight":
-                yield (
-                    f"{layer}.weight",
-                    (weight + self.model.get_submodule(layer).get_delta_weight("default")).detach(),
-                )
-            elif ".lora_" not in name:
-                yield name.replace(".base_layer.", "."), weight.detach()
+            if ".lora_" not in name:
+                whole = gathered(weight.detach())
+                if adapted and kind == "weight":
+                    whole = whole + loading.lora_update(self.model.get_submodule(layer))
+                yield name.replace(".base_layer.", "."), precision.cast(whole, name, self.dtype)
 
     def save(self, folder: Path, merged: bool = False) -> None:
         """An ordinary model folder, or under LoRA the adapter. `merged` uses the policy up."""
@@ -187,8 +206,22 @@ class Policy:
         if merged and self.adapters is not None:
             model = self.adapters.merge_and_unload()
         loading.make_saveable(self.model.generation_config)
-        model.save_pretrained(folder)
+        with _swapped({self._copies[name]: master.data for name, master in self.parameters.items()}):
+            model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _swapped(values: dict[Tensor, Tensor]) -> Iterator[None]:
+    current = {parameter: parameter.data for parameter in values}
+    try:
+        for parameter, data in values.items():
+            parameter.data = data
+        with torch.no_grad():
+            yield
+    finally:
+        for parameter, data in current.items():
+            parameter.data = data
 
 
 def load_policy(
@@ -199,4 +232,4 @@ def load_policy(
         keep_freed_memory()
     # Weights that learn stay fp32: at lr 1e-6, bf16 would round every update away.
     dtype = torch.float32 if trainable and not config.lora else choose_dtype(config.dtype, device)
-    return kind(loading.load_model(config, dtype), tokenizer, config)
+    return kind(loading.load_model(config, dtype), tokenizer, config, trainable)

@@ -78,7 +78,10 @@ class _Bucket:
                 query, key, value, mask, is_causal=causal, scale=layer.scaling, enable_gqa=not query.is_cuda
             )
         else:
-            scores = layer.capped(query @ key.mT * layer.scaling) + self._mask(window, query.dtype)
+            with torch.autocast(query.device.type, enabled=False):
+                scores = layer.capped(query.float() @ key.float().mT * layer.scaling) + self._mask(
+                    window, query.dtype
+                )
             output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
         return output.transpose(1, 2).flatten(0, 1)
 

@@ -10,7 +10,7 @@ from offbeat.sampling.engine import Engine
 from offbeat.sampling.plain import PlainSampler
 from offbeat.sampling.vllm import VllmSampler
 
-__all__ = ["Sampler", "VllmSampler", "make_sampler"]
+__all__ = ["PlainSampler", "Sampler", "VllmSampler", "make_sampler"]
 
 
 class Sampler(Protocol):

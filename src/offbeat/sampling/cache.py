@@ -83,8 +83,16 @@ class DecodePlan:
         prompt_keys, prompt_values = prompts.flatten(1, 2)[:, : used.slots * heads, : used.prompt_length]
         own_keys, own_values = own.flatten(1, 2)[:, : rows * heads, : used.length]
 
-        query = query.reshape(rows * heads, -1, size)  # the query heads that share a key head, side by side
-        scores = torch.cat([at.by_row(at.by_prompt(query).bmm(prompt_keys.mT)), query.bmm(own_keys.mT)], -1)
+        # The query heads that share a key head go side by side. In bf16, scores would round by whole units.
+        query, prompt_keys, own_keys = (
+            query.reshape(rows * heads, -1, size).float(),
+            prompt_keys.float(),
+            own_keys.float(),
+        )
+        with torch.autocast(query.device.type, enabled=False):
+            scores = torch.cat(
+                [at.by_row(at.by_prompt(query).bmm(prompt_keys.mT)), query.bmm(own_keys.mT)], -1
+            )
         scores = layer.capped(scores.mul_(layer.scaling)).add_(at.mask)
         weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
         on_prompt, on_own = weights.split_with_sizes([used.prompt_length, used.length], -1)

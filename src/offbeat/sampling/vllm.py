@@ -11,7 +11,7 @@ from offbeat.config import Config
 from offbeat.errors import InputError, RunError
 from offbeat.models import base_of, load_architecture
 from offbeat.models.hardware import choose_device, choose_dtype
-from offbeat.models.loading import end_tokens
+from offbeat.models.loading import end_tokens, position_switch
 from offbeat.records import Request, Sample
 
 
@@ -42,7 +42,8 @@ class VllmSampler:
             logprobs_mode="processed_logprobs",  # its default leaves the temperature out
             generation_config="vllm",  # not the model's own top_k or repetition penalty
             enable_prefix_caching=True,
-            max_model_len=-1,  # as much of the context as the cache can hold
+            # As much as the cache can hold, but not so much that vLLM turns to longrope's other positions.
+            max_model_len=position_switch(load_architecture(config)) or -1,
             distributed_executor_backend="uni",
             gpu_memory_utilization=gpu_share,
             kv_cache_memory_bytes=int(cache * 2**30) if cache else None,

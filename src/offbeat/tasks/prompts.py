@@ -32,7 +32,12 @@ def encode_prompt(problem: Problem, tokenizer: Any, data: Data) -> list[int]:
 
 
 def encode_prompts(
-    problems: Sequence[Problem], tokenizer: Any, data: Data, max_prompt_tokens: int | None, what: str
+    problems: Sequence[Problem],
+    tokenizer: Any,
+    data: Data,
+    max_prompt_tokens: int | None,
+    what: str,
+    why: str = "",
 ) -> list[Prompt]:
     """Prompts over the limit are left out and reported: a cut one is another problem with the same gold."""
     renderer = _Renderer(tokenizer, data)
@@ -48,7 +53,7 @@ def encode_prompts(
         origin, length = too_long[0]
         cause = (
             f"longer than the {max_prompt_tokens:,} tokens that the model has room for (first: {origin}, "
-            f"with {length:,}). Shorten them, lower rollout.max_tokens, or use a model with a longer context."
+            f"with {length:,}). Shorten them, lower rollout.max_tokens, or use a model with a longer context.{why}"
         )
         if not kept:
             raise InputError(f"{what}: every prompt is {cause}")
