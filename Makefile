@@ -17,7 +17,7 @@ test: .venv/.installed-dev
 
 # Needs a GPU.
 test-vllm: .venv/.installed-dev .venv/.installed-vllm
-	$(BIN)/pytest -q tests/sampling/test_vllm.py
+	$(BIN)/pytest -q tests/inference/test_vllm.py
 
 # Finished cases are kept, so an interrupted benchmark carries on. Delete the file to measure afresh.
 bench: .venv/.installed-bench

@@ -9,8 +9,8 @@ from typing import Any
 import transformers
 
 from offbeat.config import load_config
-from offbeat.jobs import launch
-from offbeat.progress import Progress
+from offbeat.console.progress import Progress
+from offbeat.trainer import launch
 
 
 class Meter(Progress):

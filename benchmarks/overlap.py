@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.speed.case import text_hash
 from offbeat.config import load_config, parse_overrides
-from offbeat.jobs import launch
+from offbeat.trainer import launch
 
 STEPS = 8
 SETTINGS = {

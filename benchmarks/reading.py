@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Data
-from offbeat.tasks import load_data
+from offbeat.data import load_data
 
 
 def write(path: Path, count: int) -> None:

@@ -16,7 +16,7 @@ import trl
 
 from offbeat.algorithms import Method
 from offbeat.config import load_config
-from offbeat.learning import Learner
+from offbeat.learner import Learner
 from offbeat.models import Policy
 from offbeat.records import Completion, Group, Problem, Prompt, Sample, Score
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from offbeat.config import load_config
-from offbeat.jobs import launch
 from offbeat.runs.run import is_run
+from offbeat.trainer import launch
 
 
 def train(settings, progress=None, **changes):

@@ -8,18 +8,18 @@ import torch
 from torch import distributed
 
 from offbeat.algorithms import Method
-from offbeat.cluster.dealing import deal_targets
-from offbeat.cluster.sharding import ShardedLearner, ShardedPolicy
-from offbeat.learning import Learner
+from offbeat.distributed.dealing import deal_targets
+from offbeat.distributed.sharding import ShardedLearner, ShardedPolicy
+from offbeat.inference.self_check import choose_path
+from offbeat.learner import Learner
 from offbeat.models import Policy, gathered, load_policy, memory
-from offbeat.records import Target
-from offbeat.sampling.self_check import choose_path
+from offbeat.records import TrainSample
 
 
 def targets_of(groups):
     draws = random.Random(groups)
     return [
-        Target(
+        TrainSample(
             [3 + group] * (2 + 9 * group),
             draws.choices(range(3, 40), k=size),
             [-3.7] * size,

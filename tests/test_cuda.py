@@ -6,9 +6,9 @@ import torch
 
 import offbeat
 from offbeat.algorithms import Method
-from offbeat.learning import Learner
-from offbeat.records import Request, Target
-from offbeat.sampling import make_sampler
+from offbeat.inference import make_sampler
+from offbeat.learner import Learner
+from offbeat.records import Request, TrainSample
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPE = {"hidden_size": 256, "intermediate_size": 320, "initializer_range": 0.05}
@@ -39,7 +39,7 @@ def test_sampling(dtype, tolerance, graphs):
     ],
 )
 def test_gradients(settings, tolerance):
-    targets = [Target([4, 5, 6, 7], list(range(n, 2 * n)), None, n - 8.5, 0.01) for n in (3, 8, 20)]
+    targets = [TrainSample([4, 5, 6, 7], list(range(n, 2 * n)), None, n - 8.5, 0.01) for n in (3, 8, 20)]
     gradients = []
     for side in ({"device": "cuda", **settings}, {"speed.path": "plain"}):
         config, policy = tiny.config(algorithm="reinforce", **side), tiny.policy("llama", SHAPE, **side)

@@ -14,7 +14,7 @@ from offbeat.cli.parsing import run_command
 from offbeat.config import Config, load_config, read_yaml
 from offbeat.config.fields import walk
 from offbeat.config.loading import RECIPES
-from offbeat.jobs import launch
+from offbeat.trainer import launch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,7 +76,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(
         launch, "resume", lambda run, given, *rest: resume(run, given and {"steps": 3}, *rest)
     )
-    monkeypatch.setattr("offbeat.studies.sweep.write_run_report", lambda run: None)  # two seconds each
+    monkeypatch.setattr("offbeat.sweeps.sweep.write_run_report", lambda run: None)  # two seconds each
     launch.start(load_config("config.yaml", {"output": "runs/my-run"}))
 
 

@@ -7,12 +7,12 @@ import torch
 import transformers
 
 from offbeat.algorithms import Method
-from offbeat.learning import Learner
+from offbeat.data import encode_prompt
+from offbeat.inference import make_sampler
+from offbeat.inference.self_check import choose_path
+from offbeat.learner import Learner
 from offbeat.models import load_policy, load_tokenizer
-from offbeat.records import Problem, Request, Target
-from offbeat.sampling import make_sampler
-from offbeat.sampling.self_check import choose_path
-from offbeat.tasks import encode_prompt
+from offbeat.records import Problem, Request, TrainSample
 
 CONFIG = tiny.config(model=tiny.SMOL, algorithm="reinforce")
 
@@ -50,7 +50,7 @@ def test_greedy_tokens(policy, plain, prompts):
 def test_logprobs_and_gradient(policy, plain, prompts):
     groups = make_sampler(policy, CONFIG).sample([Request(ids, [1, 2], 8, 1.0) for ids in prompts])
     targets = [
-        Target(ids, sample.token_ids, sample.logprobs, advantage, 1 / 32)
+        TrainSample(ids, sample.token_ids, sample.logprobs, advantage, 1 / 32)
         for ids, group in zip(prompts, groups, strict=True)
         for sample, advantage in zip(group, (0.5, -0.5), strict=True)
     ]

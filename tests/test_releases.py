@@ -12,7 +12,7 @@ from runs_support import train, weights
 import offbeat
 from offbeat.cli.parsing import run_command
 from offbeat.config import load_config, read_config
-from offbeat.studies.grid import load_sweep
+from offbeat.sweeps.grid import load_sweep
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
     red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel"""

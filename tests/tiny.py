@@ -7,8 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from offbeat.config import load_config
+from offbeat.inference.self_check import choose_path
 from offbeat.models import Policy
-from offbeat.sampling.self_check import choose_path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 2

@@ -13,12 +13,11 @@ import torch
 from benchmarks.speed.case import Case, peak_gib, serve
 from benchmarks.speed.race import Judge
 from benchmarks.speed.tricks import TRICKS
-from offbeat import workers
 from offbeat.config import Config
-from offbeat.jobs import launch
+from offbeat.console.progress import Progress
 from offbeat.models import Policy, estimate_memory, load_policy
-from offbeat.progress import Progress
 from offbeat.runs import Run
+from offbeat.trainer import launch, workers
 
 
 class Measured(Exception):

@@ -16,11 +16,11 @@ import trl
 from benchmarks.speed.case import Case, peak_gib, serve, text_hash
 from benchmarks.speed.race import Judge
 from offbeat.config import Config
+from offbeat.data import load_data
 from offbeat.models import policy
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
-from offbeat.schedule import problems_for
-from offbeat.tasks import load_data
+from offbeat.trainer.schedule import problems_for
 
 
 class Timer(transformers.TrainerCallback):

@@ -7,13 +7,13 @@ import torch
 from benchmarks.speed.case import Case
 from offbeat.cli.demo import QUICKSTART
 from offbeat.config import load_config
-from offbeat.evaluation import evaluate_sets
-from offbeat.jobs.inputs import read_inputs
+from offbeat.evals.evaluation import evaluate_sets
+from offbeat.inference import make_sampler
+from offbeat.inference.self_check import choose_path
 from offbeat.models import load_policy
 from offbeat.rewards import Scorer
-from offbeat.sampling import make_sampler
-from offbeat.sampling.self_check import choose_path
-from offbeat.solver import Solver
+from offbeat.rollouts.runner import Solver
+from offbeat.trainer.inputs import read_inputs
 
 EVERY = 4  # steps
 

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import torch
 
 from offbeat.config import Algorithm
-from offbeat.learning import Learner
+from offbeat.inference import engine
+from offbeat.learner import Learner
 from offbeat.models import linear, memory, packing, policy
-from offbeat.sampling import engine
 
 
 @contextlib.contextmanager

@@ -10,17 +10,17 @@ from typing import Any
 
 import offbeat
 from offbeat.algorithms import Method
-from offbeat.learning import Learner
-from offbeat.mel import load_prompts
+from offbeat.data import encode_prompt
+from offbeat.learner import Learner
 from offbeat.models import load_policy, load_tokenizer
-from offbeat.records import Problem, Target
-from offbeat.tasks import encode_prompt
+from offbeat.records import Problem, TrainSample
+from offbeat.rollouts.mel import load_prompts
 
 
-def as_target(lesson: dict[str, Any], tokenizer: Any, config: offbeat.Config) -> Target:
+def as_target(lesson: dict[str, Any], tokenizer: Any, config: offbeat.Config) -> TrainSample:
     analysis = load_prompts(None).for_analysis(Problem(lesson["prompt"]), lesson["wrong"], lesson["right"])
     written = tokenizer.encode(lesson["lesson"], add_special_tokens=False)
-    return Target(encode_prompt(analysis, tokenizer, config.data), written)
+    return TrainSample(encode_prompt(analysis, tokenizer, config.data), written)
 
 
 if __name__ == "__main__":

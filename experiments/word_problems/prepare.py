@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from offbeat.config import Data
+from offbeat.data import load_problems, prompt_identity
 from offbeat.records import Problem
-from offbeat.tasks import load_problems, prompt_identity
 
 SAME_ABOVE = 0.8  # shared words, over the words in either
 # Left to itself the model rambles: it runs out of tokens, and few groups hold a right answer to learn from.

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from offbeat.config import Config, load_config, merge
-from offbeat.jobs import inference, launch
-from offbeat.plugins import fresh_plugins
-from offbeat.progress import Progress
+from offbeat.config.plugins import fresh_plugins
+from offbeat.console.progress import Progress
+from offbeat.console.signals import Stop
+from offbeat.report.report import write_run_report
 from offbeat.runs import Run
-from offbeat.stopping import Stop
-from offbeat.studies.report import write_run_report
+from offbeat.trainer import launch, standalone
 
 
 def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **settings: Any) -> Run:
@@ -40,7 +40,7 @@ def evaluate(model_or_run: Run | str | os.PathLike[str], **settings: Any) -> dic
         settings = merge(model_or_run._functions, settings)
     progress = Progress()
     with fresh_plugins():
-        metrics, folder = inference.evaluate(model_or_run, settings, progress)
+        metrics, folder = standalone.evaluate(model_or_run, settings, progress)
     progress.say(f"The answers are in {folder}")
     return metrics
 

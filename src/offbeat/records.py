@@ -121,7 +121,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class TrainSample:
     """A sequence to learn from. Every method, normaliser and MEL are only numbers here.
 
     Token t adds `scale · (−advantage · weight · mask · logp + regulariser) − likelihood · logp` to the loss.

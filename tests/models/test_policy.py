@@ -3,9 +3,9 @@ import tiny
 import torch
 
 from offbeat.errors import InputError
-from offbeat.learning.logprobs import Layout
+from offbeat.learner.logprobs import Layout
 from offbeat.models import load_architecture, load_policy, prompt_limit
-from offbeat.records import Target
+from offbeat.records import TrainSample
 
 EXPERTS = {
     "num_experts": 2,
@@ -37,7 +37,9 @@ def test_logprobs_match_transformers_alone_and_beside_a_long_prompt(kind, change
     assert policy.tuned == (path == "auto")
     short, long = [4, 5, 6], list(range(3, 43))
     targets = [
-        Target(p, c, temperature=0.7) for p in (short, long) for c in ([7, 8, tiny.END], list(range(9, 30)))
+        TrainSample(p, c, temperature=0.7)
+        for p in (short, long)
+        for c in ([7, 8, tiny.END], list(range(9, 30)))
     ]
     for target, found in zip(targets, logprobs(policy, targets), strict=True):
         expected = tiny.reference_logprobs(plain, target.prompt_ids, target.token_ids, 0.7)
@@ -79,13 +81,13 @@ def test_a_model_that_the_tuned_path_cannot_serve_takes_the_plain_one(make, capl
     assert not policy.tuned
     assert [record.message.startswith("Taking the plain path") for record in caplog.records] == [True]
     expected = tiny.reference_logprobs(make(), [4, 5], [6, 7]).tolist()
-    assert logprobs(policy, [Target([4, 5], [6, 7]), Target([3] * 9, [8])])[0] == pytest.approx(
+    assert logprobs(policy, [TrainSample([4, 5], [6, 7]), TrainSample([3] * 9, [8])])[0] == pytest.approx(
         expected, abs=1e-4
     )
 
 
 def test_the_starting_model_is_kept_exactly():
-    policy, targets = tiny.policy(), [Target([4, 5], [6, 7])]
+    policy, targets = tiny.policy(), [TrainSample([4, 5], [6, 7])]
     before = logprobs(policy, targets)
     policy.remember_start()
     for parameter in policy.parameters.values():

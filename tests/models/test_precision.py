@@ -13,7 +13,7 @@ import offbeat
 from offbeat.errors import InputError
 from offbeat.models import load_policy
 from offbeat.models.precision import dither
-from offbeat.records import Target
+from offbeat.records import TrainSample
 
 
 def test_the_worked_value():
@@ -55,7 +55,7 @@ def test_the_noise_depends_on_the_name_and_the_index_alone():
 
 def test_a_small_update_reaches_the_bf16_model():
     model = tiny.model(hidden_size=256, initializer_range=0.05).bfloat16().float()
-    policy, targets = tiny.policy_of(model, dtype="bfloat16"), [Target([4, 5], [6, 7, 8])]
+    policy, targets = tiny.policy_of(model, dtype="bfloat16"), [TrainSample([4, 5], [6, 7, 8])]
 
     def logprob():
         readout = policy.read(targets)

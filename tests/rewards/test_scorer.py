@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from offbeat.config.schema import Data, Reward
+from offbeat.data import load_problems
 from offbeat.errors import InputError, RunError
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
-from offbeat.tasks import load_problems
 
 PROBLEMS = [Problem(f"Q{n}", str(n), {"level": n}, f"train.jsonl line {n}") for n in (1, 2)]
 ATTEMPTS = [

@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from offbeat.config import Config
 from offbeat.errors import InputError
-from offbeat.extras import check_installed
 from offbeat.runs.trackers import Trackers
+from offbeat.trainer.extras import check_installed
 
 TENSORBOARD = Config(log={"trackers": ["tensorboard"]})
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from offbeat.algorithms import advantages, masks
 from offbeat.algorithms.objective import TokenFunction, Tokens, token_loss
 from offbeat.config import Algorithm
+from offbeat.config.plugins import load_plugin, split_plugin
 from offbeat.errors import InputError
-from offbeat.plugins import load_plugin, split_plugin
-from offbeat.records import Completion, Group, Target
+from offbeat.records import Completion, Group, TrainSample
 from offbeat.seeds import derive_seed
 
 _MASKS: dict[str, Callable[..., Tensor]] = {
@@ -81,7 +81,7 @@ class Method:
 
     def targets(
         self, groups: Sequence[Group], max_tokens: int, temperature: float, seed: int
-    ) -> list[Target]:
+    ) -> list[TrainSample]:
         """What the learner must compute for a step. N counts completions that it need not compute, too."""
         counted: list[tuple[Group, Completion, float]] = [
             (group, completion, advantage)
@@ -91,7 +91,7 @@ class Method:
         ]
         lengths = [len(completion.sample.token_ids) for _, completion, _ in counted]
         return [
-            Target(
+            TrainSample(
                 group.prompt.ids,
                 completion.sample.token_ids,
                 completion.sample.logprobs,

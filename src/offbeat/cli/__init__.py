@@ -7,9 +7,9 @@ import sys
 from typing import Any
 
 from offbeat.cli.parsing import run_command
+from offbeat.console.progress import Outlet, printable
+from offbeat.console.signals import Stop
 from offbeat.errors import InputError, RunError
-from offbeat.progress import Outlet, printable
-from offbeat.stopping import Stop
 
 
 class _ToStderr(logging.Handler):

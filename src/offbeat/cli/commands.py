@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, load_config, merge, parse_overrides
+from offbeat.console.progress import Progress, describe_eval, printable
 from offbeat.errors import InputError
-from offbeat.progress import Progress, describe_eval, printable
 
 
 def _config(words: list[str]) -> Config:
@@ -17,7 +17,7 @@ def _config(words: list[str]) -> Config:
 
 
 def _finish(run: Any) -> None:
-    from offbeat.studies.report import write_run_report
+    from offbeat.report.report import write_run_report
 
     report = write_run_report(run)
     for line in describe_eval(run.evals[-1]) if run.evals else []:
@@ -29,7 +29,7 @@ def train(words: list[str]) -> None:
     """Train a model. Keys are dotted and values are YAML, as in optim.lr=1e-5."""
     config = _config(words)
     from offbeat.cli.progress import Display
-    from offbeat.jobs import launch
+    from offbeat.trainer import launch
 
     _finish(launch.start(config, Display()))
 
@@ -38,7 +38,7 @@ def resume(run: Path, words: list[str]) -> None:
     """Carry on from a run's last good checkpoint; steps=N extends it."""
     overrides = merge({}, *parse_overrides(words))
     from offbeat.cli.progress import Display
-    from offbeat.jobs import launch
+    from offbeat.trainer import launch
 
     _finish(launch.resume(run, overrides, Display()))
 
@@ -46,7 +46,7 @@ def resume(run: Path, words: list[str]) -> None:
 def check(words: list[str], as_json: bool) -> None:
     """Check a config and its data, without loading weights."""
     config = _config(words)
-    from offbeat.jobs import checking
+    from offbeat.trainer import check as checking
 
     report = checking.check(config)
     print(json.dumps(report) if as_json else printable(checking.describe(report)))
@@ -56,9 +56,9 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:
     """Score a model or a run on data.eval, and save its answers."""
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
-    from offbeat.jobs import inference
+    from offbeat.trainer import standalone
 
-    metrics, folder = inference.evaluate(model_or_run, overrides, Progress())
+    metrics, folder = standalone.evaluate(model_or_run, overrides, Progress())
     print(
         json.dumps(metrics)
         if as_json
@@ -70,9 +70,9 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:
 def grade(file: str, reward: str) -> None:
     """Print the reward of each row of a file with the columns response and gold."""
     config = load_config(None, *parse_overrides([f"reward={reward}"]))
+    from offbeat.data import answer_text, gold_answer, read_rows
     from offbeat.records import Attempt, Problem
     from offbeat.rewards import Scorer
-    from offbeat.tasks import answer_text, gold_answer, read_rows
 
     attempts = []
     for origin, row in read_rows(file, "eval"):
@@ -95,18 +95,18 @@ def grade(file: str, reward: str) -> None:
 def sample(words: list[str], output: Path) -> None:
     """Sample and score `steps` batches, for training with data.rollouts=FILE."""
     config = _config(words)
-    from offbeat.jobs import inference
+    from offbeat.trainer import standalone
 
     rollout = config.rollout
     print(f"Sampling {config.steps} × {rollout.prompts} × {rollout.group_size} completions.", file=sys.stderr)
-    inference.sample(config, output, Progress())
+    standalone.sample(config, output, Progress())
     print(printable(str(output)))
 
 
 def export(run: Path, folder: Path) -> None:
     """Write a run's newest weights as a plain model folder, with any adapter merged in."""
-    from offbeat.jobs import inference
     from offbeat.runs import Run
+    from offbeat.trainer import standalone
 
-    inference.export(Run(run), folder)
+    standalone.export(Run(run), folder)
     print(printable(str(folder)))

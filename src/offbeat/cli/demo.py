@@ -6,7 +6,7 @@ from typing import Any
 
 from offbeat.config import load_config, parse_overrides
 from offbeat.config.loading import RECIPES
-from offbeat.progress import printable
+from offbeat.console.progress import printable
 
 QUICKSTART = RECIPES / "quickstart.yaml"
 
@@ -15,11 +15,11 @@ def demo(words: list[str]) -> None:
     """Teach SmolLM2-135M arithmetic on stale rollouts, in a few minutes on a laptop."""
     config = load_config(QUICKSTART, *parse_overrides(words))
     from offbeat.cli.progress import Display
-    from offbeat.jobs import launch
+    from offbeat.report.report import write_run_report
     from offbeat.runs.files import read_lines
     from offbeat.runs.run import step_file
     from offbeat.runs.writer import unused_folder
-    from offbeat.studies.report import write_run_report
+    from offbeat.trainer import launch
 
     config = dataclasses.replace(config, output=config.output or str(unused_folder(Path("runs"), "demo-")))
     run = launch.start(config, Display())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from offbeat.cli import commands, demo, studies
+from offbeat.cli import commands, comparing, demo
 
 Argument = tuple[tuple[str, ...], dict[str, Any]]
 
@@ -52,14 +52,14 @@ _COMMANDS: dict[str, tuple[Callable[..., None], list[Argument]]] = {
         [_CONFIG, _argument("-o", "--output", type=Path, required=True, metavar="ROLLOUTS.jsonl")],
     ),
     "sweep": (
-        studies.sweep,
+        comparing.sweep,
         [
             _argument("file", type=Path, metavar="SWEEP.yaml", help="holds base, grid, seeds and output"),
             _OVERRIDES,
         ],
     ),
     "report": (
-        studies.report,
+        comparing.report,
         [
             _argument("paths", type=Path, nargs="+", metavar="RUN_OR_SWEEP"),
             _argument("-o", "--output", type=Path, default=Path("report.html"), help="the HTML file"),

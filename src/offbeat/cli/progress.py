@@ -6,7 +6,7 @@ from typing import Any
 import rich.console
 import rich.progress
 
-from offbeat.progress import Progress
+from offbeat.console.progress import Progress
 
 
 class Display(Progress):

@@ -8,9 +8,9 @@ from pathlib import PurePath
 from typing import Any, Literal, Self
 
 from offbeat.config.fields import Section, setting, shown, suggest
+from offbeat.config.plugins import split_plugin
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError
-from offbeat.plugins import split_plugin
 
 # A file, folder, hub id or built-in task; {path, name, split} on the hub; or rows in memory.
 Source = str | dict[str, str] | list[dict[str, Any]]

@@ -20,18 +20,18 @@ from offbeat.models.lean import make_lean
 from offbeat.models.linear import make_embeddings_sparse, packed_weights, tune_linears
 from offbeat.models.packing import Row, pack
 from offbeat.models.row_attention import RowPlan, VarlenPlan
-from offbeat.records import Target
+from offbeat.records import TrainSample
 
 
 @dataclass(frozen=True)
-class Readout:
+class HiddenStates:
     """The states that predict some targets' tokens. `logits` takes any chunk of them."""
 
     states: Tensor  # [tokens, width]
     logits: Callable[[Tensor], Tensor]
 
 
-def model_inputs(target: Target) -> list[int]:
+def model_inputs(target: TrainSample) -> list[int]:
     return target.prompt_ids + target.token_ids[:-1]  # the last token predicts nothing
 
 
@@ -105,7 +105,7 @@ class Policy:
 
     # The plain path
 
-    def read_plain(self, targets: Sequence[Target]) -> Readout:
+    def read_plain(self, targets: Sequence[TrainSample]) -> HiddenStates:
         """One right-padded batch through the model's own forward pass."""
         rows = [torch.tensor(model_inputs(target), device=self.device) for target in targets]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
@@ -113,7 +113,7 @@ class Policy:
         with self._autocast():
             logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
         kept = [logits[i, len(target.prompt_ids) - 1 : len(rows[i])] for i, target in enumerate(targets)]
-        return Readout(torch.cat(kept), Tensor.float)
+        return HiddenStates(torch.cat(kept), Tensor.float)
 
     # The tuned path
 
@@ -148,14 +148,14 @@ class Policy:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
-    def read_packed(self, targets: Sequence[Target]) -> Readout:
+    def read_packed(self, targets: Sequence[TrainSample]) -> HiddenStates:
         row = pack([model_inputs(target) for target in targets])
         places = [path.places[len(t.prompt_ids) - 1 :] for path, t in zip(row.paths, targets, strict=True)]
-        return Readout(self.hidden_at(row, np.concatenate(places), self.plan(row)), self.logits)
+        return HiddenStates(self.hidden_at(row, np.concatenate(places), self.plan(row)), self.logits)
 
     # Either path
 
-    def read(self, targets: Sequence[Target]) -> Readout:
+    def read(self, targets: Sequence[TrainSample]) -> HiddenStates:
         return self.read_packed(targets) if self.tuned else self.read_plain(targets)
 
     @contextlib.contextmanager

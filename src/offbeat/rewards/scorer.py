@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Self
 
+from offbeat.config.plugins import load_plugin
 from offbeat.config.schema import FROM_PYTHON, Reward
 from offbeat.errors import InputError, RunError
-from offbeat.plugins import load_plugin
 from offbeat.records import Attempt, Score
 from offbeat.rewards.builtin import BUILT_IN
 from offbeat.rewards.functions.judge import FunctionJudge

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from offbeat.config import Config
+from offbeat.data import RecordedCompletion, RecordedGroup, encode_prompt
 from offbeat.errors import InputError
 from offbeat.models import context_length
 from offbeat.records import Batch, Completion, Group, Prompt, Sample, Score
 from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.schedule import problems_for
-from offbeat.tasks import RecordedCompletion, RecordedGroup, encode_prompt
+from offbeat.trainer.schedule import problems_for
 
 log = logging.getLogger("offbeat")
 

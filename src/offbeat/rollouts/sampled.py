@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 
 from offbeat.config import Config
-from offbeat.mel import Student
 from offbeat.records import Batch, Group, Prompt, Request
+from offbeat.rollouts.mel import Student
 from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.schedule import problems_for
+from offbeat.rollouts.runner import Solver
 from offbeat.seeds import derive_seed
-from offbeat.solver import Solver
+from offbeat.trainer.schedule import problems_for
 
 _WAVE = 8192  # completions held in memory at once
 

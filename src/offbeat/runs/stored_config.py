@@ -7,7 +7,7 @@ from typing import Any
 
 from offbeat.config import Config, to_plain
 from offbeat.config.loading import dump_config
-from offbeat.plugins import split_plugin
+from offbeat.config.plugins import split_plugin
 from offbeat.runs.files import replacing
 
 OWN_FUNCTIONS = ("advantage", "mask", "weight")

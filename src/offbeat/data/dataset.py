@@ -1,0 +1,79 @@
+"""A run's training and evaluation problems together."""
+
+import datetime
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from offbeat.config import Data
+from offbeat.data.messages import prompt_identity
+from offbeat.data.problems import load_problems
+from offbeat.errors import InputError
+from offbeat.records import Problem
+from offbeat.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[Problem]
+    eval: dict[str, list[Problem]]
+    fingerprint: str  # of the content, not of where it came from
+
+
+def load_data(data: Data, seed: int) -> Dataset:
+    return build_dataset([] if data.train is None else load_problems(data.train, data, "train"), data, seed)
+
+
+def build_dataset(train: list[Problem], data: Data, seed: int) -> Dataset:
+    """`load_data`, for a caller that has read `data.train` already."""
+    sets = {name: load_problems(source, data, "eval") for name, source in data.eval.items()}
+    if data.holdout:
+        if data.train is None:
+            raise InputError(
+                "data.holdout is a share of data.train, which is not set. Use data.eval instead."
+            )
+        if "holdout" in sets:
+            raise InputError(
+                "data.holdout makes an eval set called holdout, and data.eval has one. Rename it."
+            )
+        train, sets["holdout"] = _hold_out(train, data.holdout, seed)
+    return Dataset(train, sets, _fingerprint(train, sets))
+
+
+def _hold_out(problems: Sequence[Problem], share: float, seed: int) -> tuple[list[Problem], list[Problem]]:
+    """Repeats of a prompt move together. The held-out part is shuffled, for the sake of `eval.limit`."""
+    repeats = defaultdict(list)
+    for at, problem in enumerate(problems):
+        repeats[prompt_identity(problem.prompt)].append(at)
+    if len(repeats) < 2:
+        raise InputError(
+            "data.holdout needs two different prompts or more in data.train. Add rows, or set it to 0."
+        )
+    wanted = max(1, round(share * len(problems)))
+    held: list[int] = []
+    for prompt in sorted(repeats, key=lambda prompt: derive_seed(seed, "holdout", prompt))[:-1]:
+        if len(held) >= wanted:
+            break
+        held += repeats[prompt]
+    taken = set(held)
+    return [problem for at, problem in enumerate(problems) if at not in taken], [problems[at] for at in held]
+
+
+def _fingerprint(train: Sequence[Problem], sets: Mapping[str, Sequence[Problem]]) -> str:
+    encode = json.JSONEncoder(sort_keys=True, default=_stable_text).encode
+    digest = hashlib.sha256()
+    for name, problems in [(None, train), *sorted(sets.items(), key=lambda named: named[0])]:
+        digest.update(encode([name, len(problems)]).encode())
+        for problem in problems:
+            digest.update(encode([problem.prompt, problem.answer, problem.tools, problem.columns]).encode())
+    return digest.hexdigest()
+
+
+def _stable_text(value: Any) -> str:
+    """Other objects, such as a hub set's images, would print their address."""
+    printable = bytes | Decimal | datetime.date | datetime.time | datetime.timedelta
+    return str(value) if isinstance(value, printable) else type(value).__name__

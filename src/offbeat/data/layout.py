@@ -1,0 +1,197 @@
+"""Decides, once for a whole set, which columns make the prompt and which holds the gold."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from offbeat.config import Data
+from offbeat.config.fields import suggest
+from offbeat.data.answers import gold_answer
+from offbeat.data.columns import Column, Columns
+from offbeat.data.messages import as_prompt, is_empty
+from offbeat.data.rows import Row, column_name
+from offbeat.data.templates import parse_template
+from offbeat.errors import InputError
+from offbeat.records import Message
+
+# The first line with a match wins. Matches within a line must agree.
+_TRANSCRIPTS = ("messages", "conversations", "conversation")
+_QUESTIONS = ("problem", "question", "query")
+_TEXTS = ("text", "sentence")
+_PROMPTS = (("prompt",), _TRANSCRIPTS, _QUESTIONS, ("instruction",), ("input",), _TEXTS)
+_ANSWERS = (
+    ("reward_model.ground_truth.target",),
+    ("reward_model.ground_truth",),
+    ("final_answer",),
+    (
+        "answer",
+        "answers",
+        "ground_truth",
+        "gold",
+        "gold_answer",
+        "expected_answer",
+        "correct_answer",
+        "target",
+    ),
+)
+_LABELS = ("label",)
+_CATEGORIES = ("label", "category", "class", "intent")  # beside a question, a category is only its topic
+_SOLUTIONS = (("solution",), ("output", "completion", "expected", "expected_output"))
+_IDS = {"", "id", "idx", "index", "uid", "uuid"}
+
+
+@dataclass(frozen=True)
+class PromptLayout:
+    read: Callable[[Row, str], str | list[Message]]  # from a row and its origin
+    columns: Sequence[Column]
+    is_transcript: bool = False  # its last assistant message is a reference, not the start of the reply
+    is_text_to_label: bool = False
+
+
+def prompt_layout(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
+    if data.template:
+        return _templated(columns, data, lenient)
+    return _untemplated(columns, data, lenient)
+
+
+def answer_column(columns: Columns, data: Data, prompt: PromptLayout, lenient: bool) -> Column:
+    if named := _named(columns, data.answer_key, "data.answer_key", lenient):
+        return named
+    used = {path for column in prompt.columns for path in column.paths}
+    for names in (*_ANSWERS, _CATEGORIES if prompt.is_text_to_label else _LABELS, *_SOLUTIONS):
+        column = Column(tuple(path for path in columns.find(*names).paths if path not in used))
+        if columns.is_filled(column):
+            columns.require_agreement(column, gold_answer, "data.answer_key")
+            return column
+    rest = [name for name in columns.names if (name,) not in used and column_name(name) not in _IDS]
+    if not prompt.is_text_to_label or len(rest) != 1:
+        return Column()
+    logging.getLogger("offbeat").warning(
+        "%s: the gold answer is taken from %s, the only column left. Set data.answer_key to confirm it.",
+        columns.source,
+        rest[0],
+    )
+    return Column(((rest[0],),))
+
+
+def _named(columns: Columns, name: str | None, key: str, lenient: bool) -> Column:
+    """`lenient`: the key was meant for the training set, and an eval set may have other columns."""
+    if name is None:
+        return Column()
+    if column := columns.named(name):
+        return column
+    if not lenient:
+        raise InputError(f"{key} is {name}, but {columns.source} has no such column. {_hint(name, columns)}")
+    logging.getLogger("offbeat").warning(
+        "%s has no column %s (%s), so one is detected.", columns.source, name, key
+    )
+    return Column()
+
+
+def _hint(name: str, columns: Columns) -> str:
+    hint = suggest(name, columns.names)
+    return f"Its columns are {columns}. {hint if hint.startswith('Did') else 'Choose one of them.'}"
+
+
+def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
+    if named := _named(columns, data.prompt_key, "data.prompt_key", lenient):
+        return _single(named)
+    for names in _PROMPTS:
+        if columns.is_filled(column := columns.find(*names)):
+            columns.require_agreement(column, lambda cell: str(cell).strip(), "data.prompt_key")
+            if names == _QUESTIONS:
+                return _question(columns, column)
+            return _instruction(column, columns.find("input")) if "instruction" in names else _single(column)
+    if empty := columns.find(*(name for names in _PROMPTS for name in names)):
+        raise InputError(f"The column {empty.paths[0][0]} of {columns.source} is empty. Fill in the prompts.")
+    raise InputError(
+        f"Cannot tell which column of {columns.source} is the prompt. Its columns are {columns}. "
+        "Name one with data.prompt_key, or combine several with data.template."
+    )
+
+
+def _is_called(column: Column, names: Iterable[str]) -> bool:
+    return column_name(column.paths[0][-1]) in names
+
+
+def _single(column: Column) -> PromptLayout:
+    return PromptLayout(
+        lambda row, origin: as_prompt(column(row), origin),
+        [column],
+        is_transcript=_is_called(column, _TRANSCRIPTS),
+        is_text_to_label=_is_called(column, _TEXTS),
+    )
+
+
+def _question(columns: Columns, question: Column) -> PromptLayout:
+    if columns.is_filled(choices := columns.find("choices", "options")):
+        asked, offered = question.paths[0][0], choices.paths[0][0]
+        raise InputError(
+            f"{columns.source} has {offered} beside {asked}, and the model would not see them. Show them "
+            f'with data.template="{{{asked}}} {{{offered}}}", or leave them out with data.prompt_key={asked}.'
+        )
+    body = columns.find("body", "context", "passage")
+    if not columns.is_filled(body):
+        return _single(question)
+
+    def read(row: Row, origin: str) -> str | list[Message]:
+        story, asked = as_prompt(body(row), origin), as_prompt(question(row), origin)
+        if not (isinstance(story, str) and isinstance(asked, str)) or is_empty(story):
+            return asked
+        story = story.strip()
+        return f"{story}{'.' if story[-1].isalnum() else ''} {asked.strip()}".rstrip()
+
+    return PromptLayout(read, [body, question])
+
+
+def _instruction(instruction: Column, given: Column) -> PromptLayout:
+    """Alpaca's layout. ToolRL uses it too, but its instruction is a system message that lists the tools."""
+
+    def read(row: Row, origin: str) -> str | list[Message]:
+        task, text = as_prompt(instruction(row), origin), as_prompt(given(row), origin)
+        if not (isinstance(task, str) and isinstance(text, str) and task and text):
+            return task or text
+        if "<tool_call>" in task:
+            return [{"role": "system", "content": task}, {"role": "user", "content": text}]
+        return f"{task}\n\n{text}"
+
+    return PromptLayout(read, [instruction, given])
+
+
+def _templated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
+    template = parse_template(data.template or "")
+    if not template.fields:
+        raise InputError(
+            f"data.template names no column, so every prompt would be the same. {columns.source} has "
+            f"{columns}: put one in single braces, such as {{{columns.names[0]}}}."
+        )
+    # {prompt} is the prompt as it would be with no template, so one template suits sets of any layout.
+    inner = _untemplated(columns, data, lenient) if "prompt" in template.fields else None
+    fields = {name: columns.named(name) for name in template.fields if name != "prompt"}
+    for name, column in fields.items():
+        if not column:
+            raise InputError(
+                f"data.template uses {{{name}}}, but {columns.source} has no such column. "
+                f"{_hint(name, columns)} For the braces themselves, write {{{{{name}}}}}."
+            )
+
+    def fill(row: Row, prompt: str) -> str:
+        cells = [prompt if name == "prompt" else fields[name](row) for name in template.fields]
+        return template.fill(cells) if any(cell not in (None, "") for cell in cells) else ""
+
+    def read(row: Row, origin: str) -> str | list[Message]:
+        prompt = inner.read(row, origin) if inner else ""
+        if isinstance(prompt, str):
+            return fill(row, prompt)
+        last = max((at for at, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
+        return [
+            turn | {"content": fill(row, turn["content"])} if at == last else turn
+            for at, turn in enumerate(prompt)
+        ]
+
+    used = [*fields.values(), *(inner.columns if inner else ())]
+    asks = any(_is_called(column, ("prompt", *_QUESTIONS, *_TRANSCRIPTS)) for column in used if column)
+    labelled = not asks or bool(columns.find("category", "class", "intent"))
+    return PromptLayout(
+        read, used, is_transcript=bool(inner and inner.is_transcript), is_text_to_label=labelled
+    )

@@ -1,0 +1,85 @@
+"""Prompts as cells hold them: text, or chat messages in one of their common spellings."""
+
+import json
+from typing import Any
+
+from offbeat.config.fields import shown
+from offbeat.data.answers import answer_text
+from offbeat.data.rows import is_blank
+from offbeat.errors import InputError
+from offbeat.records import Message
+
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+
+
+def decoded(cell: Any) -> Any:
+    """A CSV can hold messages or tools only as JSON text."""
+    if isinstance(cell, str) and cell.startswith("[") and cell[1:].lstrip("[ \n").startswith("{"):
+        try:
+            return json.loads(cell)
+        except (ValueError, RecursionError):
+            return cell
+    return cell
+
+
+def as_prompt(cell: Any, origin: str) -> str | list[Message]:
+    if isinstance(cell, str) and '"content"' not in cell:
+        return cell
+    value = decoded(cell)
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list | dict):
+        return answer_text(value) or ""
+    if isinstance(value, list) and value and all(isinstance(turn, list) for turn in value):  # BFCL's turns
+        if len(value) > 1:
+            raise InputError(f"{origin} has {len(value)} turns to answer, but a problem has one. Remove it.")
+        value = value[0]
+    return [_message(item, origin) for item in (value if isinstance(value, list) else [value])]
+
+
+def _message(item: Any, origin: str) -> Message:
+    if isinstance(item, dict) and {"from", "value"} <= item.keys():
+        item = {"role": item["from"], "content": item["value"]}
+    role = item.get("role") if isinstance(item, dict) else None
+    if not isinstance(role, str) or not item.keys() & {"content", "tool_calls"}:
+        raise InputError(
+            f"{origin} holds {shown(item)} where text or a {{role, content}} message should be. "
+            "Fix it, or name another column with data.prompt_key."
+        )
+    # Parquet gives every message the keys of all the others, as nulls, and chat templates test for keys.
+    message = {key: value for key, value in item.items() if value is not None}
+    return message | {
+        "role": _ROLES.get(role.lower(), role.lower()),
+        "content": _text(item.get("content"), origin),
+    }
+
+
+def _text(content: Any, origin: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | dict):
+        return answer_text(content) or ""
+    if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        return "\n".join(part["text"] for part in content)
+    raise InputError(f"{origin} has a message that is not text: {shown(content)}. Keep only its text.")
+
+
+def is_empty(prompt: str | list[Message]) -> bool:
+    return is_blank(prompt) if isinstance(prompt, str) else all(is_blank(turn["content"]) for turn in prompt)
+
+
+def as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """A row's own system message wins."""
+    if not system or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def prompt_identity(prompt: str | list[Message]) -> str:
+    """Equal for repeats of a prompt, whatever their spacing, and whether text or one user message."""
+    text = prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
+    return " ".join(text.split())

@@ -1,0 +1,76 @@
+"""Rows become problems."""
+
+from pathlib import Path
+from typing import Any
+
+from offbeat.config import Data, Source
+from offbeat.config.fields import shown
+from offbeat.data.answers import answer_text, gold_answer
+from offbeat.data.columns import Column, Columns
+from offbeat.data.layout import PromptLayout, answer_column, prompt_layout
+from offbeat.data.messages import as_messages, as_prompt, decoded, is_empty, with_system
+from offbeat.data.rows import Row
+from offbeat.data.sources import read_rows
+from offbeat.data.spreadsheets import refuse_spreadsheet_damage
+from offbeat.errors import InputError
+from offbeat.records import Message, Problem
+
+
+def load_problems(source: Source, data: Data, role: str) -> list[Problem]:
+    rows = [(origin, row) for origin, row in read_rows(source, role) if row]
+    if not rows:
+        raise InputError(f"{_source_name(source, role)} holds no rows. Add some, or name another source.")
+    columns = Columns(rows, _source_name(source, role))
+    lenient = role == "eval" and data.train is not None
+    layout = prompt_layout(columns, data, lenient)
+    answer = answer_column(columns, data, layout, lenient)
+    system = Column() if data.template else columns.find("system", "system_prompt")
+    tools = columns.find("tools", "function", "functions")
+    problems = [_problem(row, origin, layout, answer, system, tools) for origin, row in rows]
+    refuse_spreadsheet_damage(problems)
+    return problems
+
+
+def _source_name(source: Source, role: str) -> str:
+    if isinstance(source, list):
+        return f"data.{role}"
+    return str(Path(source if isinstance(source, str) else source["path"]))
+
+
+def _problem(
+    row: Row, origin: str, layout: PromptLayout, answer: Column, system: Column, tools: Column
+) -> Problem:
+    prompt, gold = layout.read(row, origin), answer(row)
+    ends_in_reply = isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant"
+    if isinstance(prompt, list) and ends_in_reply and (layout.is_transcript or not answer):
+        prompt, gold = prompt[:-1], prompt[-1:] if gold is None else gold
+    if is_empty(prompt):
+        names = " and ".join(".".join(column.paths[0]) for column in layout.columns if column)
+        raise InputError(f"{origin} has no prompt: nothing is in {names}. Fill it in, or remove the row.")
+    if system and isinstance(text := system(row), str):
+        prompt = with_system(as_messages(prompt), text)
+    schemas = tool_schemas(tools(row), origin) if tools else None
+    written = gold if isinstance(gold, str) else None
+    return Problem(prompt, _gold(gold, origin, bool(schemas)), row, origin, schemas, written)
+
+
+def _gold(cell: Any, origin: str, has_tools: bool) -> str | None:
+    if isinstance(cell, list) and cell and isinstance(cell[-1], dict) and "role" in cell[-1]:
+        reply: Message = as_messages(as_prompt(cell, origin))[-1]
+        cell = reply.get("tool_calls") or reply["content"]
+    if has_tools:
+        return "[]" if cell == [] else answer_text(cell)  # an empty list is a gold too: no call is expected
+    return gold_answer(cell)
+
+
+def tool_schemas(cell: Any, origin: str) -> list[dict[str, Any]] | None:
+    """Bare schemas, out of OpenAI's {"type": "function", "function": ...} wrapper where they have it."""
+    value = decoded(cell)
+    items = [value] if isinstance(value, dict) else value
+    if not isinstance(items, list) or not any(isinstance(item, dict) for item in items):
+        return None  # such as a column `function` that holds "f(x) = 2x"
+    schemas = [item.get("function", item) if isinstance(item, dict) else item for item in items]
+    for schema in schemas:
+        if not (isinstance(schema, dict) and isinstance(schema.get("name"), str)):
+            raise InputError(f"{origin} has a tool with no name: {shown(schema)}. Give it a `name`.")
+    return schemas

@@ -1,0 +1,144 @@
+"""FSDP2, applied from outside to the policy and the learner that one process uses.
+
+Every learner must make the same collective calls in the same order. So each makes the same number of passes, and
+the output layer, whose chunks differ in number, belongs to the root: that stays gathered for a whole pass.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from offbeat.config import Config
+from offbeat.learner import Learner, Update
+from offbeat.learner.logprobs import micro_batches
+from offbeat.models import Policy, load_policy
+from offbeat.models.linear import tune_linears
+from offbeat.models.policy import HiddenStates
+from offbeat.records import TrainSample
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """FSDP gathers weights when a module is called, and the tuned path never calls the model as a whole."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, read: Callable[[], HiddenStates]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        readout = read()
+        return readout.states, readout.logits
+
+
+def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
+    """A CPU refuses fp32 inputs beside the bf16 weights that FSDP gathers."""
+    weight, bias = (None if part is None else part.float() for part in (norm.weight, norm.bias))
+    return nn.functional.layer_norm(inputs.float(), norm.normalized_shape, weight, bias, norm.eps)
+
+
+class ShardedPolicy(Policy):
+    def __init__(self, model: Any, tokenizer: Any, config: Config, trainable: bool = True) -> None:
+        self._config = config
+        self._other: Any = None  # the starting model, sharded too
+        super().__init__(model, tokenizer, config, trainable)
+
+    def _place(self, model: Any) -> None:
+        """Layer by layer, so that no device ever holds the whole model."""
+        mesh = init_device_mesh(self.device.type, (distributed.get_world_size(),))
+        self.root: Any = _Root(model)
+        layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for module in model.modules():
+            if type(module) is nn.LayerNorm:
+                module.forward = functools.partial(_layer_norm, module)  # type: ignore[method-assign]
+        # Layers are gathered in the type that they compute in. Under autocast alone, each would leave a whole bf16
+        # copy behind for the backward pass. The root stays fp32, since its gradient adds up chunk by chunk.
+        mixed = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        units = [
+            fully_shard(layer, mesh=mesh, mp_policy=mixed, reshard_after_forward=True)
+            for layer in reversed(layers)
+        ]
+        for sharded in [*units, fully_shard(self.root, mesh=mesh, reshard_after_forward=False)]:
+            # Each target's scale holds the global 1 / N already, so gradients must add up, not average.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    def _master_of(self, parameter: nn.Parameter, name: str) -> nn.Parameter:
+        # FSDP's own shard stays fp32, the type of its gradient, and holds the dithered values.
+        return nn.Parameter(parameter.detach().clone())
+
+    def _fit_kernels(self) -> None:
+        # FSDP takes no sparse gradients, and a shard cannot be probed for a lean form.
+        tune_linears(self.model, self._undo)
+
+    def read_plain(self, targets: Sequence[TrainSample]) -> HiddenStates:
+        return HiddenStates(*self.root(lambda: Policy.read_plain(self, targets)))
+
+    def read_packed(self, targets: Sequence[TrainSample]) -> HiddenStates:
+        return HiddenStates(*self.root(lambda: Policy.read_packed(self, targets)))
+
+    def release(self) -> None:
+        """A pass with no backward leaves the root gathered, and that copy would miss the next update."""
+        for policy in filter(None, (self, self._other)):
+            for module in policy.root.modules():
+                if hasattr(module, "reshard"):
+                    module.reshard()
+
+    def remember_start(self) -> None:
+        self._other = load_policy(self._config, self.tokenizer, kind=ShardedPolicy)
+        self._other.parameters = {}  # its masters would never be read
+        if self.tuned:
+            self._other.tune()
+
+    @contextlib.contextmanager
+    def as_started(self, only: nn.Module | None = None) -> Iterator[None]:
+        """FSDP keeps its own views of the weights, so the whole model is swapped instead of their data."""
+        self._swap()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        other = self._other
+        self.model, self.root, other.model, other.root = other.model, other.root, self.model, self.root
+
+
+class ShardedLearner(Learner):
+    policy: ShardedPolicy
+
+    def accumulate(self, targets: Sequence[TrainSample]) -> Update:
+        """With the loss of all the learners, so that they agree on whether to skip the update."""
+        update = super().accumulate(targets)
+        update.loss = self._across_learners(update.loss, distributed.ReduceOp.SUM)
+        return update
+
+    def _within_memory(self, targets: Sequence[TrainSample], work: Callable[[list[list[int]]], T]) -> T:
+        """One learner cannot start again alone, so running out of memory is left to the driver."""
+        batches = micro_batches(self.policy, targets, self.max_tokens)
+        passes = int(self._across_learners(len(batches), distributed.ReduceOp.MAX))
+        result = work(batches + [[]] * (passes - len(batches)))
+        self.policy.release()
+        return result
+
+    def _across_learners(self, value: float, reduction: Any) -> float:
+        shared = torch.tensor(value, dtype=torch.float64, device=self.policy.device)
+        distributed.all_reduce(shared, reduction)
+        return shared.item()
+
+
+@torch.no_grad()
+def copy_into(tensor: Tensor, whole: Tensor) -> None:
+    """Each learner keeps its own part."""
+    if isinstance(tensor, DTensor):
+        whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.copy_(whole)

@@ -1,0 +1,1 @@
+"""Evaluation: episodes that answer held-out problems, and the statistics of their scores."""

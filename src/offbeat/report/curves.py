@@ -1,0 +1,102 @@
+"""From runs' logs to lines: choosing metrics, smoothing, and the spread over seeds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from offbeat.config.fields import suggest
+from offbeat.errors import InputError
+from offbeat.report.pooling import Pool, Trial
+
+Series = dict[int, float]  # step to value
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One pool's line. `low` and `high` span the seeds, or are a lone seed's evaluation interval."""
+
+    steps: list[int]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+    seeds: list[int]  # how many runs have each step
+
+
+def is_eval(metric: str) -> bool:
+    return metric.startswith("eval/")
+
+
+def is_eval_reward(metric: str) -> bool:
+    """Whether it is `eval/<set>/reward/<name>`, where the name is the user's and may look like one of ours."""
+    return is_eval(metric) and _short_name(metric).startswith("reward/")
+
+
+def series(trial: Trial, metric: str) -> Series:
+    """An evaluation of version v is placed at step v, the number of updates before it."""
+    rows, position = (trial.evals, "version") if is_eval(metric) else (trial.metrics, "step")
+    return {row[position]: row[metric] for row in rows if _is_number(row.get(metric))}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def logged_metrics(trials: Iterable[Trial]) -> list[str]:
+    rows = (row for trial in trials for row in (*trial.evals, *trial.metrics))
+    keys = dict.fromkeys(key for row in rows for key, value in row.items() if _is_number(value))
+    of_sets = [key for key in keys if is_eval(key) and not is_eval_reward(key)]
+    bounds = {key for key in of_sets if key.endswith(("_low", "_high", "/problems"))}
+    return [key for key in keys if key not in {"step", "version", "format_version", *bounds}]
+
+
+def matching(names: Iterable[str], logged: Sequence[str]) -> list[str]:
+    """The logged metrics that these names mean. `accuracy` means that of every eval set."""
+    found = []
+    for name in names:
+        found += [name] if name in logged else [key for key in logged if _short_name(key) == name]
+    return list(dict.fromkeys(found))
+
+
+def require(names: Sequence[str], logged: Sequence[str], flag: str) -> list[str]:
+    for name in names:
+        if not matching([name], logged):
+            choices = dict.fromkeys([*map(_short_name, logged), *logged])
+            hint = suggest(name, choices) if logged else "No step has finished yet."
+            raise InputError(f"{flag}: no run has logged {name}. {hint}")
+    return matching(names, logged)
+
+
+def _short_name(metric: str) -> str:
+    return metric.split("/", 2)[-1] if is_eval(metric) else metric
+
+
+def smoothed(values: Series, width: int) -> Series:
+    """The mean over a centred window of `width` steps: 0, 3, 0, 3 at width 3 gives 1.5, 1, 2, 1.5."""
+    if width == 1:
+        return values
+    steps, numbers = np.array(list(values)), np.array(list(values.values()), dtype=float)
+    starts = np.searchsorted(steps, steps - width // 2)
+    ends = np.searchsorted(steps, steps + (width - 1) // 2, side="right")
+    windows = zip(values, starts, ends, strict=True)
+    return {step: float(numbers[start:end].sum() / (end - start)) for step, start, end in windows}
+
+
+def curve(pool: Pool, metric: str, smooth: int) -> Curve:
+    """Evaluations are too far apart to smooth."""
+    at_step = defaultdict(list)
+    for trial in pool.trials:
+        for step, value in smoothed(series(trial, metric), 1 if is_eval(metric) else smooth).items():
+            at_step[step].append(value)
+    lone = is_eval(metric) and len(pool.trials) == 1
+    low, high = (series(pool.trials[0], f"{metric}_{end}") if lone else {} for end in ("low", "high"))
+    steps = sorted(at_step)
+    return Curve(
+        steps,
+        mean=[sum(at_step[step]) / len(at_step[step]) for step in steps],
+        low=[low.get(step, min(at_step[step])) for step in steps],
+        high=[high.get(step, max(at_step[step])) for step in steps],
+        seeds=[len(at_step[step]) for step in steps],
+    )

@@ -1,0 +1,177 @@
+"""Finding runs, pooling those that differ only by seed, and giving each pool its column and colour."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offbeat.config import Config, flatten, to_plain
+from offbeat.config.fields import suggest, walk
+from offbeat.errors import InputError
+from offbeat.report.labels import Flat, describe, differing, read_manifest, spell_out, under
+from offbeat.report.options import Options
+from offbeat.runs import Run
+from offbeat.runs.files import sha256
+from offbeat.runs.run import is_run, read_record
+
+log = logging.getLogger("offbeat")
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One run, read once, so that a report on a live run agrees with itself."""
+
+    path: Path
+    config: Config
+    status: str
+    data_hash: str | None
+    metrics: list[dict[str, Any]]
+    evals: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, run: Run) -> "Trial":
+        data_hash = read_record(run.path).get("data_hash")
+        return cls(run.path, run.config, run.status, data_hash, run.metrics, run.evals)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Runs that differ by nothing but the seed, and the names of their place in the figure."""
+
+    trials: list[Trial]
+    column: str
+    colour: str
+    dashes: str  # whatever differs besides the column and the colour
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, (self.colour, self.dashes)))
+
+
+def method_files(folder: Path) -> dict[str, str]:
+    """The hash of each method file and MEL prompts file that a run keeps a copy of, by name."""
+    return {file.name: sha256(file) for file in sorted(folder.glob("method/*")) if file.is_file()}
+
+
+def reward_hashes(folder: Path) -> list[tuple[str, str]]:
+    """Each reward function that a run has trained with, and the hash of its code. Older runs record none."""
+    history = read_record(folder).get("rewards", [])
+    return [(part["fn"], part["sha256"]) for entry in history for part in entry["reward"] if part["sha256"]]
+
+
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
+    """Each path is a run or a folder of runs. A run that is named twice counts once."""
+    folders: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder. Give the output folder of a run or of a sweep.")
+        found = [path] if is_run(path) else _runs_in(path)
+        if not found:
+            raise InputError(f"{path} holds no run. Give the output folder of a run or of a sweep.")
+        folders |= {folder.resolve(): folder for folder in found}
+    if not folders:
+        raise InputError("There is nothing to report on. Give the output folder of a run or of a sweep.")
+    return [Run(folder) for folder in folders.values()]
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    children = [folder / name for name in read_manifest(folder)] + sorted(folder.iterdir())
+    return [child for child in dict.fromkeys(children) if is_run(child) and not child.name.startswith(".")]
+
+
+def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
+    by_identity: dict[str, tuple[Flat, list[Trial]]] = {}
+    for trial, config in zip(trials, _identities(trials), strict=True):
+        _, seeds = by_identity.setdefault(json.dumps(config, sort_keys=True, default=str), (config, []))
+        if twin := next((other for other in seeds if other.config.seed == trial.config.seed), None):
+            # Counting a repeat as another seed would shrink every interval.
+            kept, left = sorted((twin, trial), key=lambda one: -len(one.metrics))
+            seeds[seeds.index(twin)] = kept
+            log.warning("Left out %s: it has the same config and seed as %s.", left.path, kept.path)
+        else:
+            seeds.append(trial)
+    configs = [config for config, _ in by_identity.values()]
+    members = [seeds for _, seeds in by_identity.values()]
+    given = [_given_labels(seeds[0].path.resolve()) for seeds in members]
+    columns, colours, dashes = (_names(configs, keys, given) for keys in _roles(differing(configs), options))
+    if not any(colours):
+        colours = [config["algorithm.name"] for config in configs]
+    return [Pool(*place) for place in zip(members, columns, colours, dashes, strict=True)]
+
+
+def _given_labels(folder: Path) -> dict[str, str]:
+    return read_manifest(folder.parent).get(folder.name, {})
+
+
+def _identities(trials: Sequence[Trial]) -> list[Flat]:
+    """Equal configs still differ if a file that they name changed between runs."""
+    known = [(_identity(trial), _contents(trial)) for trial in trials]
+    identities = []
+    for config, own in known:
+        alike = [its for other, its in known if other == config]
+        edited = {key for its in alike for key in its if any(o.get(key, its[key]) != its[key] for o in alike)}
+        identities.append(config | {key: own.get(key) for key in sorted(edited)})
+    return identities
+
+
+def _contents(trial: Trial) -> Flat:
+    """Short hashes of a run's files. That of data with a holdout follows the seed, and so says nothing."""
+    hashes = {"data.content": None if trial.config.data.holdout else trial.data_hash}
+    hashes |= {f"file.{name}": digest for name, digest in method_files(trial.path).items()}
+    if rewards := reward_hashes(trial.path):
+        hashes["file.reward"] = hashlib.sha256(repr([digest for _, digest in rewards]).encode()).hexdigest()
+    return {key: str(digest)[:8] for key, digest in hashes.items()}
+
+
+def _identity(trial: Trial) -> Flat:
+    """The config without seed and output. A file that was copied into the run stands for its content."""
+    config = flatten(to_plain(trial.config))
+    del config["seed"], config["output"]
+    home = trial.config.output
+    for key, value in config.items():
+        if home and under(key, ["data"]) and isinstance(value, str) and Path(value).is_relative_to(home):
+            copy = trial.path / Path(value).relative_to(home)
+            config[key] = f"rows {sha256(copy)[:8]}" if copy.is_file() else value
+    return config
+
+
+def _roles(varying: list[str], options: Options) -> tuple[list[str], list[str], list[str]]:
+    """Share the keys that vary among columns, colours and dashes."""
+    _check_keys("--columns", [key for key in options.columns if key != "none"], varying)
+    _check_keys("--colours", options.colours, varying)
+    colours = [key for key in varying if under(key, options.colours)]
+    others = [key for key in varying if key not in colours]
+    columns = [key for key in others if under(key, options.columns or ("model", "schedule"))]
+    if not options.columns and columns == varying:
+        columns = []  # a panel for each single line would compare nothing
+    rest = [key for key in others if key not in columns]
+    return (columns, colours, rest) if colours else (columns, rest, [])
+
+
+def _check_keys(flag: str, keys: Iterable[str], varying: list[str]) -> None:
+    known = [key for key, _ in walk(Config) if key not in ("seed", "output")] + varying
+    for key in keys:
+        if key not in known:
+            nested = [name for name in known if name.endswith(f".{key}")]
+            hint = f"Did you mean {nested[0]}?" if nested else suggest(key, varying or ["model", "schedule"])
+            raise InputError(f"{flag}: runs cannot be split by {key}. {hint}")
+
+
+def _names(configs: list[Flat], keys: list[str], given: list[dict[str, str]]) -> list[str]:
+    """A name for each config, the same for two of them exactly when they agree on `keys`."""
+    values = [json.dumps([config.get(key) for key in keys], default=str) for config in configs]
+    first = {value: index for index, value in reversed(list(enumerate(values)))}
+    short = {value: describe(configs[index], keys, given[index]) for value, index in first.items()}
+    names = dict(short)
+    for value, index in first.items():
+        namesakes = [configs[first[other]] for other in short if short[other] == short[value]]
+        if len(namesakes) > 1:
+            detail = spell_out(configs[index], [key for key in differing(namesakes) if key in keys])
+            names[value] = f"{short[value]} ({detail})" if short[value] else detail
+        elif keys and not short[value]:
+            names[value] = spell_out(configs[index], keys) or "default"
+    return [names[value] for value in values]

@@ -1,0 +1,134 @@
+"""The report: one HTML file with no scripts and no network needs, and its figure and numbers as files."""
+
+import base64
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+import yaml
+
+from offbeat.config import to_plain
+from offbeat.console.signals import Stop
+from offbeat.errors import InputError
+from offbeat.report import figures, scores, spreadsheet
+from offbeat.report.curves import curve, is_eval_reward, logged_metrics, matching, require
+from offbeat.report.excerpts import excerpts, readable
+from offbeat.report.options import Goal, Options
+from offbeat.report.pooling import Pool, Trial, find_runs, pool_runs
+from offbeat.runs import Run
+from offbeat.runs.files import replacing
+from offbeat.runs.health import review
+
+_ROWS_TO_COMPARE = ("accuracy", "reward", "kl", "clip_fraction")
+_ROWS_OF_ONE_RUN = (
+    *("accuracy", "reward", "signal_fraction", "response_length", "truncated_fraction"),
+    *("entropy", "kl", "clip_fraction", "mel/kept_fraction", "mel/nll"),
+)
+
+
+@dataclass(frozen=True)
+class Study:
+    """Everything that a report shows of its runs' numbers."""
+
+    pools: list[Pool]
+    curves: figures.Curves
+    log: list[str]
+    smooth: int
+    score_metrics: list[str]
+    goal: Goal | None
+    tables: list[scores.Table]
+
+
+def write_run_report(run: Run) -> Path:
+    """Write only `report.html`, in the run's own folder."""
+    output = run.path / "report.html"
+    with Stop().on_signals():
+        study = analyse([run], Options())
+        _write(output, _page([run], study, _images(study, ["svg"]).get("svg")))
+    return output
+
+
+def write_report(
+    paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str], options: Options | None = None
+) -> list[Path]:
+    """Report on runs and sweeps. Gives the files written: the HTML, then the PNG, PDF and CSVs beside it."""
+    page = Path(output)
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report's name must end in .html, such as {page / 'report.html'}.")
+    runs = find_runs(paths)
+    study = analyse(runs, options or Options())
+    images = _images(study, ["svg", "png", "pdf"])
+    files: dict[Path, str | bytes] = {page: _page(runs, study, images.pop("svg", None))}
+    files |= {page.with_suffix(f".{name}"): image for name, image in images.items()}
+    files[page.with_suffix(".csv")] = spreadsheet.curves_csv(study.curves)
+    files[page.with_name(f"{page.stem}-scores.csv")] = spreadsheet.scores_csv(study.tables, study.goal)
+    try:
+        for file, content in files.items():
+            _write(file, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}. Choose another place with -o.") from None
+    return list(files)
+
+
+def analyse(runs: Sequence[Run], options: Options) -> Study:
+    trials = [Trial.read(run) for run in runs]
+    pools = pool_runs(trials, options)
+    logged = logged_metrics(trials)
+    usual_rows = matching(_ROWS_OF_ONE_RUN if len(runs) == 1 else _ROWS_TO_COMPARE, logged)
+    rows = require(options.rows, logged, "--rows") or [*usual_rows, *filter(is_eval_reward, logged)]
+    log = require(options.log, logged, "--log")
+    if undrawn := [name for name in options.log if not matching([name], rows)]:
+        raise InputError(f"--log names {undrawn[0]}, which is not drawn. Add it to --rows.")
+    smooth = options.smooth or 2 * (max(len(trial.metrics) for trial in trials) // 60) + 1
+    curves = {metric: {pool: curve(pool, metric, smooth) for pool in pools} for metric in rows}
+    goal = _named_goal(options.target, logged) if options.target else scores.default_goal(pools)
+    metrics = scores.score_metrics(logged)
+    return Study(pools, curves, log, smooth, metrics, goal, scores.tabulate(pools, metrics, goal))
+
+
+def _named_goal(goal: Goal, logged: Sequence[str]) -> Goal:
+    first, *others = require([goal.metric], logged, "--target")
+    if others:
+        raise InputError(f"--target: several sets have {goal.metric}. Name one: {first}={goal.level:g}.")
+    return Goal(first, goal.level)
+
+
+def _images(study: Study, formats: list[str]) -> dict[str, bytes]:
+    return figures.render(study.curves, study.pools, study.log, formats) if study.curves else {}
+
+
+def _page(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
+    trials = [trial for pool in study.pools for trial in pool.trials]
+    single = trials[0] if len(runs) == 1 else None
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, lstrip_blocks=True)
+    environment.filters.update(
+        readable=readable, metric_title=figures.title, number=_number, counted=scores.counted
+    )
+    template = resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
+        study=study,
+        figure=svg and base64.b64encode(svg).decode(),
+        trials=trials,
+        single=single,
+        findings={trial: review(trial.metrics, trial.evals, trial.config) for trial in trials},
+        excerpts=excerpts(runs[0], [row["step"] for row in single.metrics]) if single else [],
+        config=yaml.safe_dump(to_plain(single.config), sort_keys=False, allow_unicode=True) if single else "",
+        target_window=scores.TARGET_WINDOW,
+    )
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "none"
+    digits = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return digits.replace("-", "−", 1) if value < 0 else digits
+
+
+def _write(file: Path, content: str | bytes) -> None:
+    """Whole or not at all. A completion can hold half of a surrogate pair, which UTF-8 refuses."""
+    with replacing(file, durable=False) as partial:
+        partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)

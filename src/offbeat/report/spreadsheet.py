@@ -1,0 +1,50 @@
+"""The report's numbers as CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+from offbeat.report.figures import Curves
+from offbeat.report.options import Goal
+from offbeat.report.scores import Table
+
+
+def curves_csv(curves: Curves) -> str:
+    """Exactly the points that the figure draws."""
+    rows = [
+        (metric, pool.column, pool.label, *point)
+        for metric, lines in curves.items()
+        for pool, line in lines.items()
+        for point in zip(line.steps, line.mean, line.low, line.high, line.seeds, strict=True)
+    ]
+    return _csv("metric column label step mean low high seeds", rows)
+
+
+def scores_csv(tables: Sequence[Table], goal: Goal | None) -> str:
+    rows: list[Sequence[object]] = []
+    for table in tables:
+        for pool, finals in table.finals.items():
+            place = (table.column, pool.label)
+            for metric, score in finals.items():
+                low, high = score.interval or (None, None)
+                standing = table.standing(pool, metric)
+                rows.append((metric, *place, score.mean, low, high, score.over, len(score.values), standing))
+            if goal:
+                arrival = table.arrivals[pool]
+                for unit, value in (("steps", arrival.steps), ("seconds", arrival.seconds)):
+                    name = f"{unit} to {goal.metric} {goal.level:g}"
+                    rows.append((name, *place, value, None, None, "", arrival.seeds, ""))
+    return _csv("metric column label value low high interval_over seeds against_highest", rows)
+
+
+def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([header.split(), *([_inert(cell) for cell in row] for row in rows)])
+    return buffer.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """Spreadsheets run text that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell

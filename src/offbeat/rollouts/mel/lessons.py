@@ -1,0 +1,51 @@
+"""Which pairs are analysed, and what the kept lessons add to the loss."""
+
+import itertools
+import random
+import statistics
+from collections import Counter
+
+from offbeat.records import Batch, Group, TrainSample
+
+
+def draw_pairs(group: Group, count: int, seed: int) -> list[tuple[int, int]]:
+    """Up to `count` distinct (right, wrong) positions. A completion with no reward is neither."""
+    scores = [(i, c.score) for i, c in enumerate(group.completions) if c.score.reward is not None]
+    pairs = list(
+        itertools.product([i for i, s in scores if s.correct], [i for i, s in scores if not s.correct])
+    )
+    return random.Random(seed).sample(pairs, min(count, len(pairs)))
+
+
+def lesson_targets(batch: Batch, weight: float) -> list[TrainSample]:
+    """Mean over a lesson's tokens, then over its prompt's kept lessons, then over all the step's prompts.
+
+    One kept lesson of 10 tokens, among 4 prompts, gives each token a weight of 1/40.
+    """
+    kept = [lesson for lesson in batch.lessons if lesson.verdict == "kept"]
+    per_prompt = Counter(lesson.group for lesson in kept)
+    return [
+        TrainSample(
+            lesson.prompt_ids,
+            lesson.token_ids,
+            likelihood=weight / (len(lesson.token_ids) * per_prompt[lesson.group] * len(batch.groups)),
+        )
+        for lesson in kept
+    ]
+
+
+def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, float | None]:
+    written = [lesson for lesson in batch.lessons if lesson.token_ids]
+    groups = [batch.groups[lesson.group] for lesson in written]
+    shares: dict[str, list[float]] = {
+        "kept_fraction": [lesson.verdict == "kept" for lesson in written],
+        "leak_fraction": [lesson.leaks for lesson in written],
+        "plain_pass_rate": [statistics.fmean(c.score.correct for c in group.completions) for group in groups],
+        "replay_pass_rate": [x.replay_correct for x in written if x.replay_correct is not None],
+        "control_pass_rate": [x.control_correct for x in written if x.control_correct is not None],
+        "nll": [-statistics.fmean(logprobs) for logprobs in kept_logprobs],
+    }
+    return {
+        "mel/candidates": len(written),
+        "mel/too_long": sum(lesson.verdict == "too_long" for lesson in batch.lessons),
+    } | {f"mel/{name}": statistics.fmean(values) if values else None for name, values in shares.items()}

@@ -1,0 +1,1 @@
+"""Sweeps train every setting of a grid with every seed."""

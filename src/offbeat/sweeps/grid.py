@@ -1,0 +1,187 @@
+"""From a sweep file to the list of its runs, each with a valid config and a folder."""
+
+import hashlib
+import itertools
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from offbeat.config import Config, flatten, load_config, merge, read_config, read_yaml, to_plain
+from offbeat.config.fields import convert, shown, suggest
+from offbeat.errors import InputError
+from offbeat.report.labels import differing, text_of, under
+
+log = logging.getLogger("offbeat")
+
+_KEYS = ("base", "grid", "seeds", "output", "keep_weights", "format_version")
+_PER_RUN = {"seed": "seeds: [0, 1, 2]", "output": "the sweep's own output"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One value of one grid key."""
+
+    key: str
+    value: Any
+    label: str | None
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    config: Config
+    labels: dict[str, str]  # by grid key
+
+
+@dataclass(frozen=True)
+class Sweep:
+    output: Path
+    jobs: list[Job]
+    keep_weights: bool
+
+
+def load_sweep(path: str | os.PathLike[str], overrides: Sequence[Mapping[str, Any]] = ()) -> Sweep:
+    """An override of one of the file's own keys changes the file, and any other changes every run."""
+    path = Path(path)
+    content, for_every_run = _apply(read_yaml(path), overrides)
+    try:
+        return _expand(content, for_every_run, path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _apply(
+    content: dict[str, Any], overrides: Sequence[Mapping[str, Any]]
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    content, for_every_run = dict(content), []
+    for key, value in (item for override in overrides for item in override.items()):
+        if key in _KEYS:
+            content[key] = value
+        elif key.startswith("grid."):
+            content["grid"] = _mapping(content.get("grid"), "grid") | {key.removeprefix("grid."): value}
+        else:
+            for_every_run.append({key.removeprefix("base."): value})
+    return content, for_every_run
+
+
+def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path) -> Sweep:
+    for key in content:
+        if key not in _KEYS:
+            raise InputError(f"Unknown key {key}; a run's settings go under base. {suggest(key, _KEYS)}")
+    if content.get("format_version", 1) != 1:
+        raise InputError(f"format_version {content['format_version']} needs a newer offbeat.")
+    base = _base(content.get("base"), path.parent)
+    axes = [_axis(str(key), values) for key, values in _mapping(content.get("grid"), "grid").items()]
+    _check_clashes(base, axes, overrides)
+    output = Path(convert(content.get("output") or f"runs/{path.stem}", str, "output")).expanduser()
+    points = list(itertools.product(*axes))
+    seeds = _seeds(content.get("seeds", [base.get("seed", 0)]))
+    # Seeds go round last, so that a sweep which is stopped early has every setting once.
+    jobs = [_job(base, point, overrides, seed, output) for seed in seeds for point in points]
+    _check_distinct(jobs[: len(points)])
+    return Sweep(output, jobs, convert(content.get("keep_weights", True), bool, "keep_weights"))
+
+
+def _mapping(value: Any, key: str) -> dict[str, Any]:
+    return convert({} if value is None else value, dict[str, Any], key)
+
+
+def _base(value: Any, sweep_folder: Path) -> dict[str, Any]:
+    if isinstance(value, str):
+        return read_config(sweep_folder / value if (sweep_folder / value).is_file() else value)
+    return _mapping(value, "base")
+
+
+def _seeds(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list):  # three seeds, or seed 3?
+        raise InputError(f"seeds is {shown(value)}, but must be a list, such as [0, 1, 2].")
+    seeds = convert(value, tuple[int, ...], "seeds")
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise InputError(f"seeds is {shown(value)}, but must list different seeds, such as [0, 1, 2].")
+    return seeds
+
+
+def _axis(key: str, values: Any) -> list[Choice]:
+    if key in _PER_RUN:
+        raise InputError(f"grid cannot hold {key}. Use {_PER_RUN[key]}.")
+    if not isinstance(values, list) or not values:
+        raise InputError(
+            f"grid.{key} is {shown(values)}, but must be a list of values. "
+            "Grid keys are dotted, as in `optim.lr: [1e-6, 1e-5]`."
+        )
+    return [_choice(key, value) for value in values]
+
+
+def _choice(key: str, value: Any) -> Choice:
+    """`{label: wide, eps_high: 2}` labels a mapping, and `{label: small, value: x}` labels anything."""
+    if not (isinstance(value, Mapping) and "label" in value):
+        return Choice(key, value, None)
+    rest = dict(value)
+    label = convert(rest.pop("label"), str, f"A label in grid.{key}")
+    return Choice(key, rest["value"] if set(rest) == {"value"} else rest, label)
+
+
+def _check_clashes(base: dict[str, Any], axes: list[list[Choice]], overrides: list[dict[str, Any]]) -> None:
+    """Nothing that the user wrote may be undone without a word."""
+    overridden = flatten(merge({}, *overrides))
+    if "seed" in overridden:
+        raise InputError("A sweep has seeds, not a seed. Write seeds=[0,1,2].")
+    names_presets = False
+    for choice in itertools.chain(*axes):
+        keys = flatten(merge({choice.key: choice.value}))
+        names_presets |= "algorithm.name" in keys
+        for key in overridden:
+            if under(key, keys) or any(under(other, [key]) for other in keys):
+                raise InputError(f"{key} is set by the grid. Change it there: grid.{choice.key}=[...].")
+    reset = [key for key in flatten(merge(base)) if under(key, ["algorithm"]) and key != "algorithm.name"]
+    if names_presets and reset:
+        log.warning(
+            "The grid names presets, which resets base's %s. To keep it, put it in the grid.", reset[0]
+        )
+
+
+def _job(
+    base: dict[str, Any], point: Sequence[Choice], overrides: list[dict[str, Any]], seed: int, output: Path
+) -> Job:
+    folder = output / "_".join([*map(_slug, point), f"seed{seed}"])
+    values = {choice.key: choice.value for choice in point}
+    try:
+        config = load_config(base, values, *overrides, {"seed": seed, "output": str(folder)})
+    except InputError as error:
+        raise InputError(f"in the run {folder.name}: {error}") from None
+    return Job(folder, config, {choice.key: choice.label for choice in point if choice.label})
+
+
+def _slug(choice: Choice) -> str:
+    """A value's part of a folder name. It depends on no other value, so that a grid can grow."""
+    value, name = choice.value, choice.key.rpartition(".")[2]
+    if choice.label:
+        text = choice.label
+    elif isinstance(value, Mapping) and value:
+        text = " ".join(
+            text_of(item) if key == "name" else f"{key} {text_of(item)}" for key, item in value.items()
+        )
+    elif choice.key in ("algorithm", "algorithm.name", "model"):
+        text = PurePath(text_of(value)).name
+    else:
+        text = f"{name} {text_of(value)}"
+    slug = re.sub(r"[^\w.+]+", "-", text).strip("-.")
+    if 0 < len(slug.encode()) <= 60:
+        return slug
+    return f"{slug.encode()[:50].decode(errors='ignore')}{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _check_distinct(jobs: list[Job]) -> None:
+    configs = [flatten(to_plain(job.config)) | {"output": None} for job in jobs]
+    for (first, a), (second, b) in itertools.combinations(zip(jobs, configs, strict=True), 2):
+        if a == b:
+            raise InputError(f"{first.folder.name} and {second.folder.name} are the same run. Remove one.")
+        if first.folder.name.casefold() == second.folder.name.casefold():
+            raise InputError(
+                f"Two values of {differing([a, b])[0]} would share the folder {first.folder.name}. "
+                "Give them different labels: {label: small, value: ...}."
+            )

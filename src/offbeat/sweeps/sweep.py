@@ -1,0 +1,158 @@
+"""Running a sweep: skip what is finished, resume what is broken, and carry on past what fails."""
+
+import contextlib
+import gc
+import logging
+import shutil
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from offbeat.config import flatten, load_config, to_plain
+from offbeat.config.plugins import fresh_plugins, split_plugin
+from offbeat.console.progress import Progress
+from offbeat.console.signals import Stop
+from offbeat.errors import InputError, RunError
+from offbeat.report.labels import differing, text_of, write_manifest
+from offbeat.report.pooling import method_files, reward_hashes
+from offbeat.report.report import write_report, write_run_report
+from offbeat.runs import Run
+from offbeat.runs.files import sha256
+from offbeat.runs.run import is_run, read_record
+from offbeat.runs.stored_config import copy_method_files, stored_form
+from offbeat.sweeps.grid import Job, Sweep
+from offbeat.trainer import launch
+from offbeat.trainer.inputs import data_hash
+
+log = logging.getLogger("offbeat")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Path | None  # None when no run got as far as making its folder
+    failures: dict[str, str]  # the cause, by folder name
+
+
+def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
+    """Ctrl-C and SIGTERM pass through, once the run in hand has saved itself."""
+    if is_run(sweep.output):
+        raise InputError(f"{sweep.output} is a run's folder. Give the sweep another output.")
+    started = list(filter(_started, sweep.jobs))
+    for job in started:
+        _check_same_config(job)
+        _check_same_files(job)
+    _check_same_data(started)
+    try:
+        sweep.output.mkdir(parents=True, exist_ok=True)
+        write_manifest(sweep.output, {job.folder.name: job.labels for job in sweep.jobs})
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {sweep.output}: {error.strerror}. Choose another output."
+        ) from None
+    failures = {}
+    stop = Stop()
+    with stop.on_signals(at_once=True):
+        for number, job in enumerate(sweep.jobs, 1):
+            heading = f"Run {number} of {len(sweep.jobs)}, {job.folder.name}"
+            try:
+                with fresh_plugins():
+                    _finish(job, heading, sweep.keep_weights, progress)
+            except Exception as error:
+                failures[job.folder.name] = _keep_failure(job, error)
+                log.error("%s: failed. %s", heading, failures[job.folder.name])
+            stop.check()
+        folders = [job.folder for job in sweep.jobs if _started(job)]
+        with Stop().on_signals():
+            report = write_report(folders, sweep.output / "report.html")[0] if folders else None
+    return Outcome(report, failures)
+
+
+def _traceback_file(job: Job) -> Path:
+    """It lies beside the run's folder, which a run that fails early does not have."""
+    return job.folder.with_name(f"{job.folder.name}.traceback.txt")
+
+
+def _keep_failure(job: Job, error: Exception) -> str:
+    """Save the traceback, and give the cause with the file's name."""
+    cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
+    with contextlib.suppress(OSError):  # a full disk may be the cause
+        _traceback_file(job).write_text("".join(traceback.format_exception(error)), "utf-8", "replace")
+        cause += f" (traceback: {_traceback_file(job)})"
+    return cause
+
+
+def _started(job: Job) -> bool:
+    return is_run(job.folder)
+
+
+def _check_same_config(job: Job) -> None:
+    """Skipping a run that was made with other settings would pass it off as the one asked for."""
+    stored, asked = (
+        flatten(to_plain(config)) | {"output": None}
+        for config in (Run(job.folder).config, load_config(stored_form(job.config)))
+    )
+    changes = [
+        f"{key} is {text_of(stored.get(key))} there and {text_of(asked.get(key))} now"
+        for key in differing([stored, asked])
+    ]
+    if changes:
+        raise InputError(
+            f"{job.folder} was run with other settings: {'; '.join(changes[:3])}. "
+            "Give the sweep a new output, or delete that folder to run it again."
+        )
+
+
+def _check_same_files(job: Job) -> None:
+    """The same name may now stand for another method or reward."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            copy_method_files(job.config, Path(scratch))
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename}, which {job.folder} ran with. Restore it."
+            ) from None
+        edited = differing([method_files(job.folder), method_files(Path(scratch))])
+    # A run that failed before its first step loses nothing by taking the mended reward.
+    for function, digest in reward_hashes(job.folder) if Run(job.folder).metrics else []:
+        if (plugin := split_plugin(function)) and plugin[0].is_file() and sha256(plugin[0]) != digest:
+            edited.append(str(plugin[0]))
+    if edited:
+        raise InputError(
+            f"{edited[0]} has changed since {job.folder} ran. Restore it, "
+            "give the sweep a new output, or delete that folder to run it again."
+        )
+
+
+def _check_same_data(jobs: list[Job]) -> None:
+    hashes: dict[str, str] = {}  # most sweeps have one data set, which is then read once
+    for job in jobs:
+        data = job.config.data
+        key = repr((data, job.config.seed if data.holdout else None))
+        if key not in hashes:
+            hashes[key] = data_hash(job.config)
+        if read_record(job.folder)["data_hash"] != hashes[key]:
+            raise InputError(
+                f"The data has changed since {job.folder} ran. Restore the files that its config.yaml names, "
+                "give the sweep a new output, or delete that folder to run it again."
+            )
+
+
+def _finish(job: Job, heading: str, keep_weights: bool, progress: Progress | None) -> None:
+    finished_before = _started(job) and Run(job.folder).status == "finished"
+    if finished_before:
+        log.info("%s: already finished.", heading)
+    else:
+        gc.collect()  # the last run's model must leave memory before the next one loads
+        log.info("%s: %s.", heading, "resuming" if _started(job) else "starting")
+        if _started(job):
+            launch.resume(job.folder, progress=progress)
+        else:
+            launch.start(job.config, progress=progress)
+    if not (finished_before and (job.folder / "report.html").exists()):
+        write_run_report(Run(job.folder))
+    _traceback_file(job).unlink(missing_ok=True)
+    if not keep_weights:
+        for name in ("model", "checkpoints"):
+            if (job.folder / name).exists():
+                shutil.rmtree(job.folder / name)

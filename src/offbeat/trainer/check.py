@@ -1,0 +1,254 @@
+"""`offbeat check`: what a run would read and show the model, found without loading any weights."""
+
+import logging
+import statistics
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from offbeat import data as datasets
+from offbeat import models, rewards
+from offbeat.algorithms import Method
+from offbeat.config import Config
+from offbeat.config.fields import shown
+from offbeat.records import Problem
+from offbeat.rollouts.mel import load_prompts
+from offbeat.trainer import launch
+from offbeat.trainer.inputs import with_gold
+
+TRAIN, ROLLOUTS = "data.train", "data.rollouts"
+_SHOWN_CHARS = 4000  # of the example prompt, in `describe`
+
+
+def check(config: Config) -> dict[str, Any]:
+    """A report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
+    data = config.data
+    needs_gold = _rehearse(config)
+    read = [] if data.train is None else datasets.load_problems(data.train, data, "train")
+    dataset = datasets.build_dataset(read, data, config.seed)
+    groups = datasets.read_rollouts(data.rollouts) if data.rollouts else []
+    train_name, train = (ROLLOUTS, [group.problem for group in groups]) if groups else (TRAIN, dataset.train)
+    evals = {f"eval set {name}": problems for name, problems in dataset.eval.items()}
+    sets = ({train_name: train} if train else {}) | evals
+
+    graded = {name: problems for name, problems in sets.items() if name != ROLLOUTS}
+    warnings = [
+        *(warning for name, problems in graded.items() for warning in _repeats(name, problems)),
+        *(w for name, problems in graded.items() if needs_gold for w in _bad_golds(name, problems, config)),
+        *_overlap(train, evals),
+        *_rollout_warnings(groups),
+    ]
+    if not evals:
+        fix = "data.eval=FILE" if groups else "data.holdout=0.1, or data.eval=FILE"
+        warnings.append(f"There is no eval set, so nothing will show whether the model improves. Add {fix}.")
+    example = next(iter(sets.values()))[0]
+    report = {
+        "problems": [{"prompt": problem.prompt, "answer": problem.answer} for problem in read],
+        "counts": {name: len(problems) for name, problems in sets.items()},
+        "completions": sum(len(group.completions) for group in groups) if groups else None,
+        "example": {
+            "origin": example.origin,
+            "prompt": example.prompt,
+            "rendered": None,
+            "answer": example.answer,
+        },
+        "tokens": None,
+        "prompt_limit": None,
+        "memory": None,
+        "memory_is_per_learner": config.cluster is not None,
+        "warnings": warnings,
+    }
+    return report if config.model is None else _with_model(report, config, sets, example)
+
+
+def _rehearse(config: Config) -> bool:
+    """Set up as `train` does, up to the weights, and return whether the reward needs gold answers."""
+    log = logging.getLogger("offbeat")
+    level = log.level
+    log.setLevel(logging.ERROR)  # the report has its own, fuller warnings
+    try:
+        config = launch.with_new_output(config)
+        if config.model is not None:
+            with launch.set_up(config) as parts:
+                return parts.scorer.needs_gold
+        launch.check_settings(config)
+        Method(config.algorithm)
+        load_prompts(config.mel.prompts if config.mel else None)
+        with rewards.Scorer(config.reward) as scorer:
+            if not config.data.rollouts:
+                with_gold(datasets.load_data(config.data, config.seed).train, scorer)
+            return scorer.needs_gold
+    finally:
+        log.setLevel(level)
+
+
+def _with_model(
+    report: dict[str, Any], config: Config, sets: Mapping[str, list[Problem]], example: Problem
+) -> dict[str, Any]:
+    tokenizer, architecture = models.load_tokenizer(config), models.load_architecture(config)
+    limit = models.prompt_limit(architecture, config.rollout.max_tokens)
+    eval_limit = models.prompt_limit(architecture, config.eval.max_tokens or config.rollout.max_tokens)
+    tokens, warnings, longest = {}, [], 0
+    for name, problems in sets.items():
+        room = limit if name in (TRAIN, ROLLOUTS) else eval_limit
+        lengths = [
+            len(prompt.ids)
+            for prompt in datasets.encode_prompts(problems, tokenizer, config.data, None, name)
+        ]
+        over = [
+            problem for problem, n in zip(problems, lengths, strict=True) if room is not None and n > room
+        ]
+        tokens[name] = {"min": min(lengths), "median": statistics.median_low(lengths), "max": max(lengths)}
+        tokens[name]["too_long"] = len(over)
+        longest = max([longest, *(n for n in lengths if room is None or n <= room)])
+        if over:
+            warnings.append(
+                f"{name}: {_count(over, problems)} are longer than the {room:,} tokens that fit, "
+                f"and will be left out (first: {over[0].origin}). Shorten them, or lower rollout.max_tokens."
+            )
+    return report | {
+        "example": report["example"] | {"rendered": datasets.render_prompt(example, tokenizer, config.data)},
+        "tokens": tokens,
+        "prompt_limit": limit,
+        "memory": models.estimate_memory(config, architecture, longest),
+        "warnings": report["warnings"] + warnings,
+    }
+
+
+def _count(some: Sequence[Problem], problems: Sequence[Problem]) -> str:
+    return f"{len(some):,} of {len(problems):,} problems"
+
+
+def _identity(problem: Problem) -> tuple[str, str]:
+    """The same question with other tools on offer is another problem."""
+    return datasets.prompt_identity(problem.prompt), repr(problem.tools)
+
+
+def _repeats(name: str, problems: Sequence[Problem]) -> Iterator[str]:
+    alike = defaultdict(list)
+    for problem in problems:
+        alike[_identity(problem)].append(problem)
+    repeated = [copies for copies in alike.values() if len(copies) > 1]
+    if repeated:
+        extra = [problem for copies in repeated for problem in copies[1:]]
+        yield (
+            f"{name}: {_count(extra, problems)} repeat an earlier prompt (first: {extra[0].origin} repeats "
+            f"{repeated[0][0].origin}). Each copy counts; remove them to weigh all problems equally."
+        )
+    by_answer = ({problem.answer: problem for problem in copies if problem.answer} for copies in repeated)
+    if clashes := [list(answers.values()) for answers in by_answer if len(answers) > 1]:
+        first, second = clashes[0][:2]
+        yield (
+            f"{name}: prompts with clashing answers: {len(clashes):,} (first: {shown(first.answer)} in "
+            f"{first.origin}, but {shown(second.answer)} in {second.origin}). Keep the right one."
+        )
+
+
+def _bad_golds(name: str, problems: Sequence[Problem], config: Config) -> Iterator[str]:
+    if missing := [problem for problem in problems if problem.answer is None]:
+        fate = "be left out of training" if name == TRAIN else "get a prediction but no score"
+        columns = ", ".join(missing[0].columns)
+        fix = f" Name its column with data.answer_key: {columns}." if len(missing) == len(problems) else ""
+        yield (
+            f"{name}: {_count(missing, problems)} have no gold answer, and will {fate} "
+            f"(first: {missing[0].origin}).{fix}"
+        )
+    for reward in config.reward:
+        by_reason = defaultdict(list)
+        for problem in problems:
+            if problem.answer is not None and (reason := rewards.unsuitable_gold(reward, problem)):
+                by_reason[reason].append(problem)
+        for reason, unsuited in list(by_reason.items())[:3]:
+            yield (
+                f"{name}: {_count(unsuited, problems)} have a gold that does not suit reward={reward.fn} "
+                f"(first: {shown(unsuited[0].answer)} in {unsuited[0].origin}): {reason}."
+            )
+
+
+def _overlap(train: Sequence[Problem], evals: Mapping[str, list[Problem]]) -> Iterator[str]:
+    seen = {_identity(problem): problem for problem in reversed(train)} if evals else {}
+    for name, problems in evals.items():
+        if shared := [problem for problem in problems if _identity(problem) in seen]:
+            yield (
+                f"{name}: {_count(shared, problems)} are also in the training data (first: "
+                f"{shared[0].origin} is {seen[_identity(shared[0])].origin}), so its score will read high. "
+                "Remove them from one side."
+            )
+
+
+def _rollout_warnings(groups: Sequence[datasets.RecordedGroup]) -> Iterator[str]:
+    completions = [completion for group in groups for completion in group.completions]
+    flat = [group for group in groups if len({done.reward for done in group.completions} - {None}) < 2]
+    if flat:
+        yield (
+            f"{ROLLOUTS}: {len(flat):,} of {len(groups):,} groups have no two different rewards, and so no "
+            f"advantage (first: {flat[0].problem.origin}). A prompt needs a better and a worse completion."
+        )
+    if unscored := [completion for completion in completions if completion.reward is None]:
+        yield (
+            f"{ROLLOUTS}: {len(unscored):,} of {len(completions):,} completions have no reward, and get no "
+            f"advantage (first: {unscored[0].origin})."
+        )
+    if bare := [completion for completion in completions if completion.logprobs is None]:
+        yield (
+            f"{ROLLOUTS}: {len(bare):,} of {len(completions):,} completions have no logprobs (first: "
+            f"{bare[0].origin}). A method that needs them takes them from the starting model."
+        )
+
+
+def describe(report: Mapping[str, Any]) -> str:
+    """The report for people."""
+    sections = [
+        _describe_sets(report),
+        _describe_example(report["example"]),
+        _describe_memory(report["memory"], report["memory_is_per_learner"]),
+    ]
+    warnings = "".join(f"\n  - {warning}" for warning in report["warnings"])
+    text = "\n\n".join([*sections, f"Warnings{warnings}" if warnings else "No warnings."])
+    # Rows are other people's text, and an escape code in one must not reach the terminal.
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def _describe_sets(report: Mapping[str, Any]) -> str:
+    lines, width = ["Problems"], max(map(len, report["counts"]))
+    for name, count in report["counts"].items():
+        line = f"  {name:<{width}}  {count:>7,}"
+        if name == ROLLOUTS:
+            line += f" groups, {report['completions']:,} completions"
+        if report["tokens"]:
+            line += "   prompt tokens: {min:,} to {max:,}, median {median:,}".format(**report["tokens"][name])
+        lines.append(line)
+    if report["prompt_limit"] is not None:
+        lines.append(f"  The model has room for prompts of {report['prompt_limit']:,} tokens.")
+    return "\n".join(lines)
+
+
+def _describe_example(example: Mapping[str, Any]) -> str:
+    text, how = example["rendered"], "as the model sees it"
+    if text is None:
+        text, how = example["prompt"], "before any chat template"
+    if not isinstance(text, str):
+        text = "\n".join(f"[{message['role']}] {message['content']}" for message in text)
+    gold = "(none)" if example["answer"] is None else example["answer"]
+    return (
+        f"The first prompt ({example['origin']}), {how}\n{_quoted(text)}\n\nIts gold answer\n{_quoted(gold)}"
+    )
+
+
+def _quoted(text: str) -> str:
+    if len(text) > _SHOWN_CHARS:
+        half = _SHOWN_CHARS // 2
+        text = (
+            f"{text[:half]}\n[{len(text) - 2 * half:,} characters not shown; --json has them]\n{text[-half:]}"
+        )
+    return textwrap.indent(text.removesuffix("\n"), "  | ", lambda _: True)
+
+
+def _describe_memory(memory: Mapping[str, float] | None, per_learner: bool) -> str:
+    if memory is None:
+        return (
+            "No model is set, so the chat template, token lengths and memory are not checked. Add model=NAME."
+        )
+    parts = (f"\n  {gib:6.1f}  {part}" for part, gib in memory.items() if part != "total")
+    return f"Memory: about {memory['total']:.1f} GiB{' on each learner' * per_learner}{''.join(parts)}"

@@ -1,0 +1,170 @@
+"""What makes a run one experiment: its settings, models and method. run.json records them for a resume."""
+
+import contextlib
+import hashlib
+import inspect
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from offbeat.config import Config, flatten, load_config
+from offbeat.config.fields import shown
+from offbeat.config.plugins import split_plugin
+from offbeat.errors import InputError
+from offbeat.runs import Run
+from offbeat.runs.files import sha256, to_json
+from offbeat.runs.run import read_record
+from offbeat.runs.stored_config import OWN_FUNCTIONS, method_files, stored_form
+
+log = logging.getLogger("offbeat")
+
+# What a resume may change: its length, where things are, and how the work fits the machine.
+_MAY_CHANGE = (
+    *("steps", "model", "reward", "data.train", "data.eval", "data.rollouts", "checkpoint", "log.trackers"),
+    *("device", "cluster", "speed", "rollout.engine", "rollout.cache_gib"),
+    *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
+)
+_MODEL_FILES = (
+    *(
+        "model*.safetensors",
+        "adapter_model.safetensors",
+        "config.json",
+        "generation_config.json",
+        "modeling*.py",
+    ),
+    *("tokenizer*", "chat_template*", "*_tokens*.json", "vocab*", "merges.txt"),
+)
+
+
+def describe(config: Config) -> dict[str, Any]:
+    """The entries of run.json that a resume is held to. A hash is None where it cannot be known."""
+    hashes: dict[str, Any] = {key: _model_hashes(name) for key, name in _models(config).items()}
+    hashes |= {key: sha256(file) for key, file in method_files(config).items()}
+    functions = {f"algorithm.{key}": getattr(config.algorithm, key) for key in OWN_FUNCTIONS}
+    hashes |= {key: digest for key, fn in functions.items() if callable(fn) and (digest := _code_hash(fn))}
+    return {"config": _as_json(config), "sha256": hashes}
+
+
+def _as_json(config: Config) -> dict[str, Any]:
+    return json.loads(to_json(stored_form(config)))
+
+
+def _models(config: Config) -> dict[str, str]:
+    names = {"model": config.model, "mel.analyst": config.mel.analyst if config.mel else None}
+    return {key: name for key, name in names.items() if name}
+
+
+def _model_hashes(name: str) -> dict[str, str] | None:
+    """The hash of each file that decides what a model computes, or None if its weights are not here."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        cached = None
+        with contextlib.suppress(ValueError):  # a path is no hub id
+            cached = try_to_load_from_cache(name, "config.json")
+        if not isinstance(cached, str):
+            return None
+        folder = Path(cached).parent
+    files = sorted({file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()})
+    if not any(file.suffix == ".safetensors" for file in files):
+        return None
+    hashes = {file.name: sha256(file) for file in files}
+    if (adapter := folder / "adapter_config.json").is_file():
+        settings = json.loads(adapter.read_bytes())
+        base = settings.pop("base_model_name_or_path")  # the base may move too
+        hashes[adapter.name] = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+        hashes |= {f"base/{file}": digest for file, digest in (_model_hashes(base) or {}).items()}
+    return hashes
+
+
+def _code_hash(function: Any) -> str | None:
+    if plugin := split_plugin(function):
+        return sha256(plugin[0])
+    with contextlib.suppress(OSError, TypeError):
+        # A lambda's source is the whole line that it stands in.
+        if inspect.isfunction(function) and function.__name__ != "<lambda>":
+            return hashlib.sha256(inspect.getsource(function).strip().encode()).hexdigest()
+    return None
+
+
+def last_config(run: Run) -> Config:
+    """The config that a run last trained with, whatever has been done to its config.yaml since."""
+    recorded = read_record(run.path).get("config")
+    return load_config(recorded, {"output": str(run.path.resolve())}) if recorded else run.config
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """The keys that must not change. Files are judged by their content instead, so their paths are left out."""
+    flat = flatten(_as_json(config))
+    for key in [*method_files(config), *_models(config)]:
+        flat[key] = f"FILE.py:{plugin[1]}" if (plugin := split_plugin(flat[key])) else "PATH"
+    return {k: v for k, v in flat.items() if not any(f"{k}.".startswith(f"{free}.") for free in _MAY_CHANGE)}
+
+
+def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
+    old, new, in_file = _settings(before), _settings(config), _settings(run.config)
+    for key in sorted(old.keys() | new.keys()):
+        if old.get(key) != new.get(key):
+            edited = (
+                f"{run.path / 'config.yaml'} has been edited. " if old.get(key) != in_file.get(key) else ""
+            )
+            raise InputError(
+                f"{edited}A resume cannot change {key} from {shown(old.get(key))} to {shown(new.get(key))}. "
+                f"Put it back, or start a new run. It may change: {', '.join(_MAY_CHANGE)}."
+            )
+
+
+def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
+    """`describe(config)`, once its models and method have proved to be those that the run began with."""
+    record = describe(config)
+    hashes, models, files = record["sha256"], _models(config), method_files(config)
+    began = read_record(run.path).get("sha256") or _unrecorded_hashes(run, before, config, hashes)
+    for key, now in hashes.items():
+        then = began.get(key)
+        if then is None or now is None:
+            if key in models and flatten(record["config"])[key] != flatten(_as_json(before))[key]:
+                log.warning("Cannot tell whether %s is the %s that the run began with.", models[key], key)
+        elif key in models and then != now:
+            file = min(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
+            raise InputError(
+                f"{key}={models[key]} is not the model that {run.path} began with: its {file} differs. "
+                f"Point {key}= at that model or a copy of it, or start a new run."
+            )
+        elif then != now:
+            copy = f" from its copy in {run.path / 'method'}" if key in files else ""
+            raise InputError(
+                f"{key}: {files.get(key, 'the function')} has changed since {run.path} began. "
+                f"Restore it{copy}, or start a new run."
+            )
+    return record
+
+
+def _unrecorded_hashes(run: Run, before: Config, config: Config, now: dict[str, Any]) -> dict[str, Any]:
+    """The first release recorded no hashes, but it copied the method, and its model may still be in place."""
+    hashes = {
+        key: now[key] if name == _models(config)[key] else _model_hashes(name)
+        for key, name in _models(before).items()
+    }
+    for key, file in method_files(before).items():
+        # Copies of files that share a name have a number added.
+        names = (file.name, *(f"{file.stem}-{index}{file.suffix}" for index in range(4)))
+        if copies := [sha256(copy) for name in names if (copy := run.path / "method" / name).is_file()]:
+            hashes[key] = now[key] if now[key] in copies else copies[0]
+    return hashes
+
+
+def reward_history(
+    history: list[dict[str, Any]], config: Config, step: int, hashed: bool = True
+) -> list[dict[str, Any]]:
+    """`history`, with the config's reward holding from `step` on."""
+    reward = [
+        {"fn": stored["fn"], "weight": part.weight, "sha256": _code_hash(part.fn) if hashed else None}
+        for part, stored in zip(config.reward, stored_form(config)["reward"], strict=True)
+    ]
+    if history and history[-1]["reward"] != reward:
+        log.warning("The reward is not the one on record. run.json notes that it holds from step %d.", step)
+    # The steps after a checkpoint are done again, so what held for them no longer does.
+    kept = [entry for entry in history if entry["from_step"] < step]
+    return kept if kept and kept[-1]["reward"] == reward else [*kept, {"from_step": step, "reward": reward}]

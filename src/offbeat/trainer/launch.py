@@ -1,0 +1,156 @@
+"""Start a run, or take one up again. Heavy libraries load only once the input has passed its checks."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offbeat.config import Config, load_config
+from offbeat.config.loading import dump_config
+from offbeat.console.progress import Progress
+from offbeat.data import write_rows
+from offbeat.errors import InputError
+from offbeat.rewards import Scorer
+from offbeat.rollouts import check_trainable
+from offbeat.runs import Run
+from offbeat.runs.files import read_lines
+from offbeat.runs.run import read_metrics, read_record
+from offbeat.runs.stored_config import copy_method_files, rows_in_memory, stored_form, write_config
+from offbeat.runs.writer import RunWriter, creating, locked, refuse_existing, unused_folder
+from offbeat.trainer import identity
+from offbeat.trainer.extras import check_installed
+from offbeat.trainer.inputs import read_inputs
+
+if TYPE_CHECKING:
+    from offbeat.trainer.setup import Assembly
+
+log = logging.getLogger("offbeat")
+
+
+def with_new_output(config: Config) -> Config:
+    """The config with the folder that a new run would take, which must be free."""
+    folder = Path(config.output).expanduser() if config.output else unused_folder(Path("runs"))
+    refuse_existing(folder)
+    return dataclasses.replace(config, output=str(folder))
+
+
+def check_settings(config: Config) -> None:
+    """Refuse what is wrong whatever the model and the data hold."""
+    check_trainable(config)
+    check_installed(config)
+    dump_config(config, stored_form(config))
+
+
+@contextlib.contextmanager
+def set_up(config: Config, progress: Progress | None = None) -> Iterator["Assembly"]:
+    """All that `train`, `resume` and `check` do before any weights load."""
+    check_settings(config)
+    with Scorer(config.reward, config.correct_at, config.steps) as scorer:
+        inputs = read_inputs(config, scorer)
+        from offbeat.trainer.setup import Assembly
+
+        yield Assembly(config, inputs, scorer, progress or Progress())
+
+
+def start(config: Config, progress: Progress | None = None) -> Run:
+    config = with_new_output(config)
+    folder = Path(str(config.output))
+    with set_up(config, progress) as parts:
+        if not parts.inputs.eval:
+            log.warning(
+                "There is no eval set. Add data.eval=FILE, or data.holdout=0.1 to set some problems aside."
+            )
+        with parts:
+            record = identity.describe(config) | {"rewards": identity.reward_history([], config, 0)}
+            with creating(
+                folder, parts.workers.hardware, data_hash=parts.inputs.data_hash, **record
+            ) as draft:
+                write_config(config, draft)
+                copy_method_files(config, draft)
+                for file, rows in rows_in_memory(config):
+                    write_rows(rows, draft / file)
+            with locked(folder):
+                parts.train(Run(folder), checkpoint=None)
+    return Run(folder)
+
+
+def resume(
+    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, progress: Progress | None = None
+) -> Run:
+    run = Run(path)
+    with locked(run.path):
+        before, config = identity.last_config(run), load_config(run.config, overrides or {})
+        identity.refuse_other_settings(run, before, config)
+        if run.status == "finished" and config.steps == before.steps:
+            log.warning("%s is finished. To extend it, add steps=N with N above %d.", run.path, config.steps)
+            return run
+        with set_up(config, progress) as parts:
+            if parts.inputs.data_hash != read_record(run.path)["data_hash"]:
+                raise InputError(
+                    f"The data has changed since {run.path} began. Restore the files that its config.yaml "
+                    f"names, or start a new run with model={run.path / 'model'}."
+                )
+            record = identity.verified(run, before, config)
+            checkpoint = _checkpoint_to_resume(run, config)
+            _report_lost_lines(run, checkpoint or 0)
+            with parts:
+                if None in record["sha256"].values():  # a hub model may have been downloaded only now
+                    record = identity.verified(run, before, config)
+                record["speed_path"] = parts.workers.hardware["path"]
+                _record_changes(run, before, config, checkpoint, record)
+                parts.train(run, checkpoint)
+    return run
+
+
+def _report_lost_lines(run: Run, steps_done: int) -> None:
+    """A resume writes the logs afresh, which would hide the damage."""
+    read_metrics(run.path, steps_done)
+    evals = run.path / "evals.jsonl"
+    if evals.exists() and len(lines := evals.read_bytes().splitlines()) > len(list(read_lines(evals))):
+        log.warning("%s line %d was cut short, and is left out.", evals, len(lines))
+
+
+def _checkpoint_to_resume(run: Run, config: Config) -> int | None:
+    from offbeat.runs.checkpoints import Checkpoints
+
+    checkpoint = Checkpoints(run.path).newest_good()
+    if checkpoint is None and run.status == "finished":
+        raise InputError(
+            f"{run.path} has no good checkpoint left to extend. Start a new run from its model/."
+        )
+    if checkpoint is None:
+        log.warning("%s has no good checkpoint, so it starts again from step 0.", run.path)
+    elif config.steps < checkpoint:
+        raise InputError(
+            f"steps is {config.steps}, but {run.path} has done {checkpoint}. It counts from the start."
+        )
+    return checkpoint
+
+
+def _record_changes(
+    run: Run, before: Config, config: Config, checkpoint: int | None, record: dict[str, Any]
+) -> None:
+    from offbeat.runs.checkpoints import Checkpoints
+
+    stored = read_record(run.path)
+    # The batches that wait in the checkpoint are scored already.
+    scored = (
+        list(Checkpoints(run.path).path(checkpoint).glob("queue/*.jsonl")) if checkpoint is not None else []
+    )
+    history = stored.get("rewards") or identity.reward_history([], before, 0, hashed=False)
+    rewards = identity.reward_history(history, config, (checkpoint or 0) + len(scored))
+    # A machine that lacks a model's files must not erase their hashes.
+    record["sha256"] = {
+        key: now or stored.get("sha256", {}).get(key) for key, now in record["sha256"].items()
+    }
+    extensions = stored["extensions"]
+    if config.steps != before.steps:
+        extensions.append(
+            {"at_version": checkpoint or 0, "from_steps": before.steps, "to_steps": config.steps}
+        )
+    # The status first: killed between the two writes, the run must not look finished at its new length.
+    RunWriter(run.path).update(status="running", extensions=extensions, rewards=rewards, **record)
+    write_config(config, run.path)

@@ -1,0 +1,136 @@
+"""The jobs that use a model without training it: evaluate, sample to a file, export."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offbeat.config import Config, load_config, to_plain
+from offbeat.console.progress import Progress
+from offbeat.data import load_data
+from offbeat.errors import InputError
+from offbeat.rewards import Scorer
+from offbeat.runs import Run
+from offbeat.runs.files import replacing, write_lines
+from offbeat.runs.rows import rollout_rows
+from offbeat.runs.run import is_run, read_record
+from offbeat.runs.writer import refuse_existing, unused_folder
+from offbeat.trainer.inputs import data_hash, read_inputs
+
+if TYPE_CHECKING:
+    from offbeat.models import Policy
+    from offbeat.rollouts.runner import Solver
+
+
+def _policy_of(run: Run | None, config: Config, tokenizer: Any) -> "Policy":
+    """A run's newest weights, or with no run the config's model."""
+    from offbeat.models import load_policy
+    from offbeat.runs.checkpoints import Checkpoints
+
+    if run is None or (run.status == "finished" and (run.path / "model").is_dir()):
+        model = str(run.path / "model") if run else config.model
+        return load_policy(dataclasses.replace(config, model=model, lora=None), tokenizer, trainable=False)
+    checkpoints = Checkpoints(run.path)
+    if (step := checkpoints.newest_good()) is None:
+        raise InputError(
+            f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint."
+        )
+    policy = load_policy(config, tokenizer)
+    checkpoints.load(step, {"weights": policy.parameters})
+    policy.cast()
+    return policy
+
+
+def _solver_of(
+    run: Run | None, config: Config, tokenizer: Any, scorer: Scorer, progress: Progress
+) -> "Solver":
+    from offbeat.inference import make_sampler
+    from offbeat.inference.self_check import choose_path
+    from offbeat.rollouts.runner import Solver
+
+    choose_path(policy := _policy_of(run, config, tokenizer), config)
+    return Solver(make_sampler(policy, config, progress.tokens), tokenizer, scorer)
+
+
+def _with_own_holdout(run: Run, config: Config) -> Config:
+    """The config that reads the rows which the run set aside. Any other split would hold rows it trained on."""
+    own, data, advice = run.config, config.data, "Name other problems with data.eval=FILE."
+    if data.holdout > own.data.holdout:
+        raise InputError(
+            f"data.holdout is {data.holdout:g}, but {run.path} set aside {own.data.holdout:g} and trained on "
+            f"the rest. Leave data.holdout out. {advice}"
+        )
+    as_trained = dataclasses.replace(own.data, train=data.train)  # the file may have moved
+    if data_hash(dataclasses.replace(own, data=as_trained)) != read_record(run.path)["data_hash"]:
+        raise InputError(
+            f"The data is not what {run.path} began with, so its holdout cannot be found again. "
+            f"Restore the files that its config.yaml names, and leave data.train out. {advice}"
+        )
+    if any(getattr(data, key) != getattr(own.data, key) for key in ("template", "prompt_key", "answer_key")):
+        # The split goes by the prompts' text, so it is made with the run's way of reading them.
+        held = load_data(dataclasses.replace(as_trained, holdout=data.holdout), own.seed).eval["holdout"]
+        sets = data.eval | {"holdout": [dict(problem.columns) for problem in held]}
+        data = dataclasses.replace(data, eval=sets, holdout=0.0)
+    return dataclasses.replace(config, data=data, seed=own.seed)
+
+
+def evaluate(
+    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], progress: Progress
+) -> tuple[dict[str, float], Path]:
+    """The metrics, and the folder where the answers are saved."""
+    run = (
+        model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
+    )
+    base: dict[str, Any] = to_plain(run.config) | {"output": None} if run else {"model": model_or_run}
+    if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
+        base["data"] |= {"eval": {}, "holdout": 0.0}
+    config = load_config(base, overrides)
+    if not config.data.holdout:
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, train=None))
+        if not config.data.eval:
+            raise InputError("Nothing to evaluate on. Add data.eval=FILE.")
+    to_read = _with_own_holdout(run, config) if run and config.data.holdout else config
+    folder = (
+        Path(config.output) if config.output else unused_folder(run.path if run else Path("runs"), "eval-")
+    )
+    refuse_existing(folder)
+    with Scorer(config.reward, config.correct_at) as scorer:
+        inputs = read_inputs(to_read, scorer, for_training=False)
+        from offbeat.evals.evaluation import evaluate_sets
+
+        solver = _solver_of(
+            None if overrides.get("model") else run, config, inputs.tokenizer, scorer, progress
+        )
+        result = evaluate_sets(inputs.eval, solver, config, version=0)
+    for name, rows in result.answers.items():
+        write_lines(folder / f"{name}.jsonl", rows)
+    write_lines(folder / "metrics.json", [result.metrics])
+    return result.metrics, folder
+
+
+def sample(config: Config, file: Path, progress: Progress) -> None:
+    """Write the `steps` batches that an offline run with this config would train on."""
+    if file.exists():
+        raise InputError(f"{file} exists already. Choose another name.")
+    if config.data.train is None:
+        raise InputError("Nothing to sample from. Add data.train=FILE.")
+    config = load_config(config, {"data.rollouts": None})
+    with Scorer(config.reward, config.correct_at, config.steps) as scorer:
+        inputs = read_inputs(config, scorer)
+        from offbeat.rollouts.sampled import SampledBatches
+
+        solver = _solver_of(None, config, inputs.tokenizer, scorer, progress)
+        batches = SampledBatches(config, inputs.train, solver).batches(range(config.steps), version=0)
+        write_lines(file, (row for batch in batches for row in rollout_rows(batch)), durable=True)
+
+
+def export(run: Run, folder: Path) -> None:
+    """A run's newest weights as a plain model folder, with any adapter merged in."""
+    refuse_existing(folder)
+    from offbeat.models import load_tokenizer
+
+    config = load_config(run.config, {"device": "cpu", "dtype": "float32", "speed.path": "plain"})
+    policy = _policy_of(run, config, load_tokenizer(config))
+    with replacing(folder) as partial:
+        policy.save(partial, merged=True)

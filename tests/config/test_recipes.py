@@ -1,0 +1,46 @@
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+from runs_support import train
+
+from offbeat.config import load_config
+from offbeat.config.loading import RECIPES
+from offbeat.errors import InputError
+from offbeat.trainer import check as checking
+
+PAPERS = sorted(file.stem for file in RECIPES.glob("*.yaml") if file.stem != "quickstart")
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_each_passes_check_and_trains_with_a_small_model(name, tmp_path):
+    recipe, file = load_config(name), str(tmp_path / "rows.jsonl")
+    rows = [
+        {"prompt": f"what is {i}+1?", "answer": CALL if "tools" in name else str(i + 1)} for i in range(4)
+    ]
+    Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    swapped = {
+        "model": tiny.save(tmp_path / "model", max_position_embeddings=8192),
+        "data": {"train": file, "eval": dict.fromkeys(recipe.data.eval, file)},
+    }
+    assert checking.check(load_config(recipe, swapped))["memory"]["total"] > 0
+    small = {
+        "rollout": {"prompts": 2, "max_tokens": 4},
+        "cluster": None,
+        "steps": 2,
+        "output": tmp_path / "run",
+    }
+    run = train(load_config(recipe, swapped), **small)
+    assert [row["lr"] for row in run.metrics] == [recipe.optim.lr] * 2
+    assert ("mel/candidates" in run.metrics[0]) == name.startswith("mel")
+    assert "Not run at full size" in (RECIPES / f"{name}.yaml").read_text()
+
+
+def test_a_file_comes_before_a_recipe_and_a_slip_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="Did you mean rec-gsm8k"):
+        load_config("rec-gsm")
+    Path("rec-gsm8k").write_text("steps: 7")
+    assert load_config("rec-gsm8k").steps == 7

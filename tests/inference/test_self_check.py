@@ -1,0 +1,95 @@
+"""A model either gets its own numbers, on whichever path, or is refused before it trains."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from runs_support import train
+
+from offbeat.errors import InputError
+from offbeat.inference import drawing
+from offbeat.inference.cache import DecodePlan
+from offbeat.models.row_attention import RowPlan
+
+EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+ODD = {
+    "deepseek_v3": EXPERTS
+    | {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8}
+    | {"qk_nope_head_dim": 8, "v_head_dim": 8, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+    | {"first_k_dense_replace": 1},
+    "gemma4_text": {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5}
+    | {"layer_types": ["sliding_attention", "full_attention"]}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 64},
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 5},
+    "mixtral": {"num_local_experts": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bloom": {},
+    "gpt2": {},
+    "gptj": {"rotary_dim": 4},
+}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize("kind", ODD)
+def test_odd_architectures_train_without_a_gap(settings, tmp_path, caplog, kind, dtype, tolerance):
+    run = train(settings, model=tiny.save(tmp_path / kind, kind, **ODD[kind]), dtype=dtype, steps=2)
+    assert all(row["sampler_gap"] < tolerance and row["grad_norm"] > 0 for row in run.metrics)
+    plain = json.loads((run.path / "run.json").read_text())["speed_path"] == "plain"
+    assert caplog.text.count("Taking the plain path") == plain
+
+
+def wrong_value(output):
+    return output.roll(1, 0)
+
+
+def wrong_gradient(output):
+    return output.detach() + 3 * (output - output.detach())
+
+
+def raises(output):
+    raise IndexError("no such row")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("plan", "fault", "reason"),
+    [
+        (RowPlan, wrong_value, "logits"),
+        (RowPlan, wrong_gradient, "gradient"),
+        (DecodePlan, wrong_value, "between sampling and learning"),
+        (DecodePlan, raises, "no such row"),
+    ],
+)
+def test_a_fault_in_any_pass_leads_to_the_plain_path(monkeypatch, caplog, dtype, plan, fault, reason):
+    attend = plan.attend
+    monkeypatch.setattr(plan, "attend", lambda *given: fault(attend(*given)))
+    policy = tiny.policy(changes={"hidden_size": 256, "initializer_range": 0.05}, dtype=dtype)
+    assert not policy.tuned and [reason in record.message for record in caplog.records] == [True]
+    assert type(policy.model.model.layers[0].self_attn.q_proj) is torch.nn.Linear
+
+
+def test_a_model_that_disagrees_with_itself_is_refused(monkeypatch):
+    draw = drawing.draw
+    monkeypatch.setattr(drawing, "draw", lambda logits, *rest: draw(2 * logits, *rest))
+    with pytest.raises(InputError, match="even on the plain path"):
+        tiny.policy()
+
+
+def longrope(folder, switch, short=1.0):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [short] * 4, "long_factor": [8.0] * 4}
+    return tiny.save(folder, "phi3", rope_parameters=rope, original_max_position_embeddings=switch)
+
+
+def test_longrope_never_crosses_its_switch(settings, tmp_path):
+    with pytest.raises(InputError, match="longrope"):  # prompts of 14 tokens, and 8 more
+        train(settings, model=longrope(tmp_path / "crosses", 18))
+    with pytest.raises(InputError, match="longrope"):
+        train(settings, model=tmp_path / "crosses", rollout={"max_tokens": 30})
+    for name, model in {
+        "a": longrope(tmp_path / "below", 22),
+        "b": longrope(tmp_path / "same", 18, 8.0),
+    }.items():
+        assert all(
+            row["sampler_gap"] < 1e-4 for row in train(settings, model=model, output=tmp_path / name).metrics
+        )

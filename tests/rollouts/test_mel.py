@@ -1,0 +1,151 @@
+import dataclasses
+
+import pytest
+import tiny
+import torch
+from runs_support import train, weights
+
+from offbeat.algorithms import Method
+from offbeat.errors import InputError
+from offbeat.learner import Learner
+from offbeat.records import Batch, Completion, Group, Lesson, Problem, Prompt, Sample, Score
+from offbeat.rewards import Scorer
+from offbeat.rollouts.mel import Student, lesson_metrics, lesson_targets, load_prompts
+from offbeat.rollouts.mel.lessons import draw_pairs
+from offbeat.rollouts.runner import Solver
+
+MEL = {"max_tokens": 6}
+
+
+def group(question, rewards, gold="7319"):
+    completions = [
+        Completion(Sample([5 + i] * (i + 1), [-3.8] * (i + 1), False), f"try {i}", Score(reward, reward == 1))
+        for i, reward in enumerate(rewards)
+    ]
+    return Group(Prompt(Problem(question, gold), [4, 5]), completions)
+
+
+class Scripted:
+    """A sampler that answers from a list, and keeps the prompts that it was given."""
+
+    def __init__(self, *texts):
+        self.texts, self.prompts = list(texts), []
+
+    def sample(self, requests):
+        self.prompts += [tiny.tokenizer().decode(request.prompt_ids) for request in requests]
+        return [
+            [Sample([*tiny.tokenizer().encode(self.texts.pop(0)), tiny.END], None, False)] for _ in requests
+        ]
+
+
+def study(groups, sampler, context=1024, **mel):
+    config = tiny.config(mel={"max_tokens": 20} | mel, reward="exact", rollout={"max_tokens": 8})
+    with Scorer(config.reward) as scorer:
+        solver = Solver(sampler, tiny.tokenizer(), scorer, context)
+        return Student(config, load_prompts(config.mel.prompts), solver, solver).study([Batch(0, 0, groups)])[
+            0
+        ]
+
+
+def test_pairs_are_distinct_and_need_both_kinds():
+    assert sorted(draw_pairs(group("q", [1, 0, None, 0.5]), 9, seed=0)) == [(0, 1), (0, 3)]
+    assert draw_pairs(group("q", [1, 1, None]), 9, seed=0) == []
+
+
+def test_verdicts_metrics_and_prompts_without_the_gold():
+    groups = [group(f"question {name}", [1, 0, 0, 0]) for name in "abcd"] + [group("question e", [0, 0])]
+    sampler = Scripted("be careful", "it is 7319", "guess", " ", "7319", "7319", "12", "1", "7319", "1")
+    lessons = study(groups, sampler, drop_leaks=True, control=True)
+    assert [lesson.verdict for lesson in lessons] == ["kept", "leaked", "failed_replay", "empty"]
+    analyses, replays, controls = sampler.prompts[:4], sampler.prompts[4:7], sampler.prompts[7:]
+    assert all("try 0" in prompt and "7319" not in prompt for prompt in analyses)
+    assert "be careful" in replays[0] and "question a" in replays[0] and "7319" not in replays[0]
+    assert "be careful" in controls[2] and "question c" in controls[2]
+    assert lesson_metrics(Batch(0, 0, groups, lessons), [[-1.0, -3.0]]) == pytest.approx(
+        {
+            "mel/candidates": 4,
+            "mel/too_long": 0,
+            "mel/kept_fraction": 0.25,
+            "mel/leak_fraction": 0.25,
+            "mel/plain_pass_rate": 0.25,
+            "mel/replay_pass_rate": 2 / 3,
+            "mel/control_pass_rate": 1 / 3,
+            "mel/nll": 2.0,
+        }
+    )
+
+
+def test_a_pair_that_does_not_fit_is_counted_and_not_cut():
+    sampler = Scripted("lesson", "7319")
+    lessons = study([group("long " * 100, [1, 0]), group("short", [1, 0])], sampler, context=800)
+    assert [lesson.verdict for lesson in lessons] == ["too_long", "kept"]
+    assert not any("long long" in prompt for prompt in sampler.prompts)
+
+
+def test_own_prompts(tmp_path):
+    file = tmp_path / "prompts.yaml"
+    file.write_text(r"replay: '{lesson} then \boxed{x}: {question}'")
+    chat = Problem([{"role": "system", "content": "s"}, {"role": "user", "content": "q"}])
+    assert (
+        load_prompts(str(file)).for_replay(chat, "{question}").prompt[1]["content"]
+        == r"{question} then \boxed{x}: q"
+    )
+    file.write_text("analysis: '{question} {right}'")
+    with pytest.raises(InputError, match=r"needs the field \{wrong\}"):
+        load_prompts(str(file))
+
+
+def test_the_joint_gradient_equals_a_plain_implementations():
+    groups = [group("a", [1, 0, 0]), group("b", [0, 1]), group("c", [1, 1])]
+    kept = Lesson(0, 0, 1, "kept", [9, 8, 7], [6, 5, tiny.END])
+    lessons = [
+        kept,
+        dataclasses.replace(kept, token_ids=[11]),
+        dataclasses.replace(kept, group=1, prompt_ids=[12], token_ids=[13, 14]),
+        dataclasses.replace(kept, group=1, verdict="failed_replay", token_ids=[20, 21]),
+    ]
+    plain, per_completion = tiny.model(), []
+    for one in groups:
+        rewards = torch.tensor(one.rewards, dtype=torch.float64)
+        for completion, advantage in zip(
+            one.completions, (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6), strict=True
+        ):
+            ratio = (tiny.reference_logprobs(plain, one.prompt.ids, completion.sample.token_ids) + 3.8).exp()
+            per_completion.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean())
+    nll = [-tiny.reference_logprobs(plain, lesson.prompt_ids, lesson.token_ids).mean() for lesson in lessons]
+    (torch.stack(per_completion).mean() + 0.7 * ((nll[0] + nll[1]) / 2 + nll[2] + 0) / 3).backward()
+
+    config, policy = tiny.config(algorithm="mel"), tiny.policy()
+    method = Method(config.algorithm)
+    targets = method.targets(groups, 8, 1.0, 0) + lesson_targets(Batch(0, 0, groups, lessons), 0.7)
+    Learner(policy, method, config).accumulate(targets)
+    found, expected = (
+        torch.cat([p.grad.flatten() for p in side.parameters()]) for side in (policy.model, plain)
+    )
+    assert (found - expected).norm() / expected.norm() < 1e-5
+
+
+def test_with_weight_0_or_nothing_kept_the_weights_are_the_base_methods(settings, tmp_path, monkeypatch):
+    settings["schedule"] = {"sync_interval": 2}
+    base = weights(train(settings))
+    silent = train(settings, mel=MEL | {"weight": 0}, output=tmp_path / "silent")
+    assert any(row["mel/nll"] for row in silent.metrics)
+    assert [lesson["version"] for lesson in silent.lessons(1)][:1] == [0]
+    torch.testing.assert_close(weights(silent), base, atol=0, rtol=0)
+    assert not torch.equal(
+        weights(train(settings, mel=MEL, output=tmp_path / "on"))["lm_head.weight"], base["lm_head.weight"]
+    )
+    monkeypatch.setattr("offbeat.rollouts.mel.study.states_answer", lambda text, gold: True)
+    filtered = train(settings, mel=MEL | {"drop_leaks": True}, output=tmp_path / "filtered")
+    torch.testing.assert_close(weights(filtered), base, atol=0, rtol=0)
+
+
+def test_a_frozen_analyst_writes_the_lessons(settings, tmp_path):
+    own = train(settings, mel=MEL)
+    other = train(
+        settings, mel=MEL | {"analyst": tiny.save(tmp_path / "analyst", "gpt2")}, output=tmp_path / "b"
+    )
+    first, second = (list(run.lessons(0)) for run in (own, other))
+    assert [row["right"] for row in first] == [row["right"] for row in second]
+    assert [row["lesson"] for row in first] != [row["lesson"] for row in second]
+    assert all(0 < row["mel/time_share"] < 1 for row in other.metrics if row["mel/candidates"])
