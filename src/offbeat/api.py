@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""Defines the Python interface."""
 
 import os
 from collections.abc import Mapping
@@ -32,16 +32,15 @@ def resume(run: Run | str | os.PathLike[str], **settings: Any) -> Run:
 
 
 def evaluate(model_or_run: Run | str | os.PathLike[str], **settings: Any) -> dict[str, float]:
-    """The `eval/<set>/…` metrics of a hub model, a model folder or a run. Answers are saved under `output`.
+    """Return the `eval/<set>/…` metrics of a hub model, a model folder or a run. Answers go under `output`.
 
     With a run, `model=` scores that model on the run's sets, template and reward.
     """
     if isinstance(model_or_run, Run):
         settings = merge(model_or_run._functions, settings)
-    progress = Progress()
     with fresh_plugins():
-        metrics, folder = standalone.evaluate(model_or_run, settings, progress)
-    progress.say(f"The answers are in {folder}")
+        metrics, folder = standalone.evaluate(model_or_run, settings)
+    Progress().say(f"The answers are in {folder}")
     return metrics
 
 

@@ -1,8 +1,8 @@
-"""The failures that reach users as a message instead of a traceback."""
+"""Defines the failures that reach users as a message instead of a traceback."""
 
 
 class InputError(ValueError):
-    """Bad input. The message names the file, row or key, and the fix. The command exits with 2."""
+    """The input is bad. The message names the file, row or key, and the fix. The command exits with 2."""
 
 
 class RunError(RuntimeError):

@@ -1,15 +1,23 @@
-"""The records that travel between the parts, in the order that a step makes them."""
+"""Defines the records that travel between the parts, in the order that a step makes them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Message = dict[str, Any]  # {"role": ..., "content": ...}
+
+
+def written(per_token: Sequence[T], loss_mask: Sequence[bool] | None) -> Sequence[T]:
+    """Keep the values of the tokens that the model wrote, which alone count in any loss or metric."""
+    if loss_mask is None:
+        return per_token
+    return [value for value, own in zip(per_token, loss_mask, strict=True) if own]
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """One row of a data set, before any chat template."""
+    """A problem is one row of a data set, before any chat template."""
 
     prompt: str | list[Message]
     answer: str | None = None  # the gold answer
@@ -21,7 +29,7 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """A problem as the model sees it."""
+    """A prompt is a problem as the model sees it."""
 
     problem: Problem
     ids: list[int]
@@ -29,7 +37,7 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Asks a sampler for one completion of the prompt per seed. Temperature 0 is greedy."""
+    """A request asks an engine for one completion of the prompt per seed. Temperature 0 is greedy."""
 
     prompt_ids: list[int]
     seeds: list[int]
@@ -40,16 +48,21 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """What a sampler drew. The end token is included."""
+    """A sample is what follows a prompt, end token included."""
 
     token_ids: list[int]
     logprobs: list[float] | None  # at the sampling temperature; a rollout file may lack them
     truncated: bool
+    loss_mask: list[bool] | None = None  # False on tokens that the model did not write
+
+    @property
+    def length(self) -> int:
+        return len(written(self.token_ids, self.loss_mask))
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """What a reward looks at."""
+    """An attempt is what a reward looks at."""
 
     problem: Problem
     text: str
@@ -58,7 +71,7 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """What the rewards said of one attempt. None means that there is no reward, which is not 0."""
+    """A score is what the rewards said of one attempt. None means no reward, which is not 0."""
 
     reward: float | None  # the weighted sum
     correct: bool = False  # the first reward reached `correct_at`
@@ -76,7 +89,7 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """One prompt's completions."""
+    """A group is one prompt's completions."""
 
     prompt: Prompt
     completions: list[Completion]
@@ -92,7 +105,7 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Lesson:
-    """A MEL candidate: an analysis of one right and one wrong completion, and how its replay went."""
+    """A lesson is MEL's analysis of one right and one wrong completion, and how its replay went."""
 
     group: int
     right: int  # positions in the group
@@ -109,20 +122,20 @@ class Lesson:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Everything that one step learns from."""
+    """A batch is everything that one step learns from."""
 
     step: int
     version: int  # of the weights that sampled it
     groups: list[Group]
     lessons: list[Lesson] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)  # measured while it was made
+    metrics: dict[str, Any] = field(default_factory=dict)  # measured while it was made
     seconds: float = 0.0  # its share of the time that sampling and scoring took
     mel_seconds: float = 0.0  # and of the time that lessons took on top
 
 
 @dataclass(frozen=True, slots=True)
 class TrainSample:
-    """A sequence to learn from. Every method, normaliser and MEL are only numbers here.
+    """A train sample is a sequence to learn from. Methods, normalisers and MEL are only numbers in it.
 
     Token t adds `scale · (−advantage · weight · mask · logp + regulariser) − likelihood · logp` to the loss.
     """
@@ -135,3 +148,7 @@ class TrainSample:
     likelihood: float = 0.0
     temperature: float = 1.0
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
+
+    @property
+    def input_ids(self) -> list[int]:
+        return self.prompt_ids + self.token_ids[:-1]  # the last token predicts nothing

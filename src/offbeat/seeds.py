@@ -4,6 +4,6 @@ import hashlib
 
 
 def derive_seed(*name: int | str) -> int:
-    """A 63-bit seed for a name such as (seed, "rollout", step, prompt, sample); the same on every machine."""
+    """Hash a name such as (seed, "rollout", step, prompt, sample) to a 63-bit seed, alike on every machine."""
     digest = hashlib.blake2b(repr(name).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1

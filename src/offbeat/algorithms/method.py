@@ -1,4 +1,4 @@
-"""A method: the functions that the `algorithm` section names, applied to a step's groups."""
+"""Applies the functions that the `algorithm` section names to a step's groups."""
 
 import functools
 import inspect
@@ -51,7 +51,7 @@ class Method:
         return token_loss(tokens, self.algorithm, self.weight, self.mask)
 
     def advantages(self, rewards: Sequence[Sequence[float | None]], seed: int = 0) -> list[list[float]]:
-        """A step's advantages, group by group. A reward of None gets 0 and stays out of the baseline."""
+        """Compute a step's advantages by group. A reward of None gets 0 and stays out of the baseline."""
         scored = [torch.tensor([r for r in group if r is not None], dtype=torch.float64) for group in rewards]
         flat = torch.cat(
             [self._advantage(r, derive_seed(seed, index)) if len(r) else r for index, r in enumerate(scored)]
@@ -79,25 +79,26 @@ class Method:
     def _over_std(self, values: Tensor) -> Tensor:
         return advantages.over_std(values, self.algorithm.std == "sample", self.algorithm.std_eps)
 
-    def targets(
+    def train_samples(
         self, groups: Sequence[Group], max_tokens: int, temperature: float, seed: int
     ) -> list[TrainSample]:
-        """What the learner must compute for a step. N counts completions that it need not compute, too."""
+        """List what the learner must compute for a step. N also counts the completions that it can skip."""
         counted: list[tuple[Group, Completion, float]] = [
             (group, completion, advantage)
             for group, values in zip(groups, self.advantages([g.rewards for g in groups], seed), strict=True)
             for completion, advantage in zip(group.completions, values, strict=True)
             if not (self.algorithm.skip_truncated and completion.sample.truncated)
         ]
-        lengths = [len(completion.sample.token_ids) for _, completion, _ in counted]
+        lengths = [completion.sample.length for _, completion, _ in counted]
         return [
             TrainSample(
                 group.prompt.ids,
                 completion.sample.token_ids,
                 completion.sample.logprobs,
                 advantage,
-                scale=1 / divisor,
+                scale=1 / max(divisor, 1),
                 temperature=temperature,
+                loss_mask=completion.sample.loss_mask,
             )
             for (group, completion, advantage), divisor in zip(
                 counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True
@@ -107,7 +108,7 @@ class Method:
 
 
 def normalisers(kind: str, lengths: Sequence[int], max_tokens: int) -> list[int]:
-    """N for each completion. Lengths [1, 3] and `max_tokens` 5 give [4, 4], [2, 6] or [10, 10]."""
+    """Give N for each completion. Lengths [1, 3] and `max_tokens` 5 give [4, 4], [2, 6] or [10, 10]."""
     if kind == "completions":
         return [len(lengths) * length for length in lengths]
     return [sum(lengths) if kind == "tokens" else len(lengths) * max_tokens] * len(lengths)
@@ -123,7 +124,7 @@ def _bind(function: Callable[..., Any], options: dict[str, Any]) -> functools.pa
 
 
 def _load_own(algorithm: Algorithm) -> dict[str, Callable[..., Any]]:
-    """A researcher's own advantage, mask and weight."""
+    """Load a researcher's own advantage, mask and weight."""
     functions = {}
     for role in ("advantage", "mask", "weight"):
         spec, key = getattr(algorithm, role), f"algorithm.{role}"
@@ -137,7 +138,7 @@ def _load_own(algorithm: Algorithm) -> dict[str, Callable[..., Any]]:
 def _bind_own(
     functions: dict[str, Callable[..., Any]], options: dict[str, Any]
 ) -> dict[str, Callable[..., Tensor]]:
-    """Each with its options, and tried once so that a slip shows at start-up."""
+    """Give each function its options, and try it once so that a slip shows at start-up."""
     own, unused = {}, set(options)
     for role, function in functions.items():
         bound = _bind(function, options)

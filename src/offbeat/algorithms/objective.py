@@ -1,4 +1,4 @@
-"""The one loss that every method shares:
+"""Defines the one loss that every method shares:
 
 loss = Σ_tokens [ −A · weight(r) · mask(r, A) · logp + regulariser ] / N
 """
@@ -16,7 +16,7 @@ TokenFunction = Callable[[Tensor, Tensor], Tensor]  # of (ratio, advantage)
 
 @dataclass(frozen=True)
 class Tokens:
-    """Every tensor is [tokens]. Only `logp` and `entropy` carry a gradient."""
+    """These are the loss's inputs, each of shape [tokens]. Only `logp` and `entropy` carry a gradient."""
 
     logp: Tensor
     old: Tensor  # under the weights that sampled them
@@ -24,18 +24,18 @@ class Tokens:
     scale: Tensor  # 1 / N
     likelihood: Tensor  # the weight of a plain −logp, outside N
     sequence_log_ratio: Tensor | None = None  # the completion's mean of logp − old, where the method uses it
-    reference: Tensor | None = None  # log-probs under the starting model, for `kl_coef`
+    reference: Tensor | None = None  # log-probs under the reference model, for `kl_coef`
     entropy: Tensor | None = None  # for `entropy_coef`
 
 
 def ratio_of(tokens: Tokens) -> Tensor:
-    """r = exp(logp − old), with no gradient and the exponent clamped to ±20."""
+    """Compute r = exp(logp − old) with no gradient and the exponent clamped to ±20: 2 for ½ over ¼."""
     log_ratio = tokens.logp - tokens.old if tokens.sequence_log_ratio is None else tokens.sequence_log_ratio
     return log_ratio.detach().clamp(-20, 20).exp()
 
 
 def k3(logp: Tensor, reference: Tensor) -> Tensor:
-    """exp(d) − d − 1 with d = reference − logp: 0.7183 at d = 1."""
+    """Estimate the KL as exp(d) − d − 1 with d = reference − logp: 0.7183 at d = 1."""
     difference = reference - logp
     return torch.expm1(difference) - difference
 
@@ -52,7 +52,7 @@ def regulariser(tokens: Tokens, algorithm: Algorithm) -> Tensor:
 def token_loss(
     tokens: Tokens, algorithm: Algorithm, weight: TokenFunction, mask: TokenFunction
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss, and which of the tokens with an advantage the mask removed."""
+    """Return the summed loss, and which of the tokens with an advantage the mask removed."""
     ratio = ratio_of(tokens)
     kept = mask(ratio, tokens.advantage)
     policy = -tokens.advantage * weight(ratio, tokens.advantage) * kept * tokens.logp
@@ -61,12 +61,12 @@ def token_loss(
 
 
 def entropy(log_distribution: Tensor) -> Tensor:
-    """[tokens, vocabulary] to [tokens]: 0.6931 for two equal choices."""
+    """Compute each row's entropy: 0.6931 for two equal choices."""
     return -(log_distribution.exp() * _finite(log_distribution)).sum(-1)
 
 
 def exact_kl(log_distribution: Tensor, log_reference: Tensor) -> Tensor:
-    """KL(distribution ‖ reference), [tokens, vocabulary] to [tokens]: 0.1438 for (½, ½) from (¼, ¾)."""
+    """Compute each row's KL(distribution ‖ reference): 0.1438 for (½, ½) from (¼, ¾)."""
     return (log_distribution.exp() * (_finite(log_distribution) - _finite(log_reference))).sum(-1)
 
 

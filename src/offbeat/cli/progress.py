@@ -1,4 +1,4 @@
-"""The live progress bar. When stderr is not a terminal, it is plain lines."""
+"""Shows a live progress bar, or plain lines when stderr is not a terminal."""
 
 import sys
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import rich.console
 import rich.progress
 
-from offbeat.console.progress import Progress
+from offbeat.trainer.progress import Progress
 
 
 class Display(Progress):
     bar: rich.progress.Progress | None = None
 
-    def start(self, step: int, steps: int) -> None:
-        super().start(step, steps)
+    def on_start(self, step: int, steps: int) -> None:
+        super().on_start(step, steps)
         if steps and sys.stderr.isatty():
             self.bar = rich.progress.Progress(
                 rich.progress.SpinnerColumn(),
@@ -25,27 +25,27 @@ class Display(Progress):
                 refresh_per_second=4,
             )
             self.task = self.bar.add_task("", total=steps, completed=step, summary="")
-            self.activity("")
+            self.on_activity("")
             self.bar.start()
 
-    def activity(self, text: str) -> None:
+    def on_activity(self, text: str) -> None:
         self.doing, self.drawn = text, 0
         if self.bar:
             self.bar.update(self.task, description=text)
 
-    def tokens(self, count: int) -> None:
+    def on_tokens(self, count: int) -> None:
         if self.bar:
             self.drawn += count
             self.bar.update(self.task, description=f"{self.doing}: {self.drawn:,} tokens")
 
-    def step(self, metrics: dict[str, Any]) -> None:
+    def on_step(self, metrics: dict[str, Any]) -> None:
         if self.bar:
             self.bar.update(self.task, completed=metrics["step"] + 1, summary=self.summary(metrics))
         else:
-            super().step(metrics)
+            super().on_step(metrics)
 
     def close(self) -> None:
         if self.bar:
-            self.activity("")
+            self.on_activity("")
             self.bar.stop()
             self.bar = None

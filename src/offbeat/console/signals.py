@@ -1,4 +1,4 @@
-"""Turn Ctrl-C and SIGTERM into a stop at the next point where the run's state is whole."""
+"""Turns Ctrl-C and SIGTERM into a stop at the next point where the run's state is whole."""
 
 import contextlib
 import signal
@@ -14,16 +14,14 @@ _listening: list["Stop"] = []  # those inside `on_signals`, outermost first
 class Stop:
     def __init__(self) -> None:
         self.requested = False
-        self._thread = threading.current_thread()
 
     def check(self) -> None:
-        # Sampling that overlaps learning has a thread of its own. It must finish: its weights are gone.
-        if self.requested and threading.current_thread() is self._thread:
+        if self.requested:
             raise Interrupted
 
     @contextlib.contextmanager
     def on_signals(self, at_once: bool = False) -> Iterator[None]:
-        """Inside, a signal waits for `check`, unless it is to stop the work `at_once`.
+        """Make a signal wait for `check`, unless it is to stop the work `at_once`.
 
         Blocks nest, and all of them hear a signal. If nothing has acted on it, the outermost does as it ends.
         """

@@ -1,7 +1,7 @@
-"""Learners on the cluster, which the loop uses as if they were one."""
+"""Lets the loop use the cluster's learners as if they were one."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,73 +11,78 @@ from torch import Tensor
 
 from offbeat.algorithms import Method
 from offbeat.config import Config, load_config
-from offbeat.distributed.crew import Crew, last_line
-from offbeat.distributed.dealing import deal_targets, in_order
-from offbeat.distributed.learner_host import LearnerHost
-from offbeat.distributed.parcels import pack, pickled, unpack
+from offbeat.distributed.workers import WorkerGroup, last_line
+from offbeat.distributed.balancing import balance_samples, in_order
+from offbeat.distributed.learner_worker import LearnerWorker
+from offbeat.distributed.transfer import pack, pickled, unpack
 from offbeat.errors import InputError, LearnerLost, RunError
 from offbeat.learner import ReferenceStats, Update
-from offbeat.models import is_out_of_memory, load_policy
+from offbeat.models import is_out_of_memory, load_model
 from offbeat.records import TrainSample
 
 
-class Learners:
-    def __init__(self, crew: Crew, config: Config, tokenizer: Any, on_pass: Callable[[], None]) -> None:
+class RemoteLearner:
+    def __init__(self, group: WorkerGroup, config: Config, tokenizer: Any, on_pass: Callable[[], None]) -> None:
         assert config.cluster is not None
-        self.crew, self.config, self.tokenizer, self.on_pass = crew, config, tokenizer, on_pass
-        self.workers = crew.hire(LearnerHost, config.cluster.learners, "learner")
+        self.group, self.config, self.tokenizer, self.on_pass = group, config, tokenizer, on_pass
+        self.workers = group.start(LearnerWorker, config.cluster.learners, "learner")
         self.max_tokens = 0
         self._failure: Exception | None = None
+        self._while_waiting: Callable[[], None] = lambda: None
+
+    def call_while_waiting(self, work: Callable[[], None]) -> None:
+        self._while_waiting = work
 
     def load(self, method: Method, meeting_file: str | None) -> dict[str, Any]:
-        """Returns the first learner's hardware."""
-        crew, workers = self.crew, self.workers
-        crew.check_installed(workers)
+        """Load the model on every learner, and return the first learner's hardware."""
+        group, workers = self.group, self.workers
+        group.check_installed(workers)
         if len(workers) > 1:
-            place = meeting_file or crew.ask_all(workers[:1], "open_meeting")[0]
+            place = meeting_file or group.ask_all(workers[:1], "open_meeting")[0]
             ranks = enumerate(workers)
-            crew.results(
+            group.results(
                 [w.call.remote("meet", place, rank, len(workers), self.config.device) for rank, w in ranks]
             )
-        parcel = pickled(method)
-        pairs = zip(workers, crew.model_for(workers, str(self.config.model)), strict=True)
-        replies = [worker.call.remote("load_model", self.config, model, parcel) for worker, model in pairs]
-        hardware, self.max_tokens = crew.results(replies)[0]
+        bucket = pickled(method)
+        pairs = zip(workers, group.model_for(workers, str(self.config.model)), strict=True)
+        replies = [worker.call.remote("load_model", self.config, model, bucket) for worker, model in pairs]
+        hardware, self.max_tokens = group.results(replies)[0]
         return hardware
 
-    def step(self, targets: Sequence[TrainSample], step: int) -> Update:
-        hands, updates = self._share("step", targets, step)
+    def step(self, samples: Sequence[TrainSample], step: int) -> Update:
+        shares, updates = self._share("step", samples, step)
         return dataclasses.replace(
             updates[0],  # the loss and the gradient's norm are already those of all
             clipped_tokens=sum(update.clipped_tokens for update in updates),
-            logprobs=in_order(hands, [update.logprobs for update in updates]),
+            logprobs=in_order(shares, [update.logprobs for update in updates]),
         )
 
-    def logprobs(self, targets: Sequence[TrainSample], as_started: bool = False) -> list[list[float]]:
-        return in_order(*self._share("logprobs", targets, as_started)) if targets else []
+    def logprobs(self, samples: Sequence[TrainSample], reference: bool = False) -> list[list[float]]:
+        return in_order(*self._share("logprobs", samples, reference))
 
-    def drift(self, targets: Sequence[TrainSample]) -> list[ReferenceStats]:
-        return in_order(*self._share("drift", targets)) if targets else []
+    def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
+        return in_order(*self._share("reference_stats", samples))
 
     def _share(
-        self, method: str, targets: Sequence[TrainSample], *arguments: Any
+        self, method: str, samples: Sequence[TrainSample], *arguments: Any
     ) -> tuple[list[list[int]], list[Any]]:
         self.on_pass()
-        hands = deal_targets(targets, len(self.workers))
-        return hands, self._call(
-            [("learn", method, [targets[i] for i in hand], *arguments) for hand in hands]
+        shares = balance_samples(samples, len(self.workers))
+        return shares, self._call(
+            [("learn", method, [samples[i] for i in share], *arguments) for share in shares]
         )
 
     def ask(self, *call: Any) -> Any:
-        """The first learner's answer to a call that all of them take."""
+        """Call all the learners, and return the first one's answer."""
         return self._call([call] * len(self.workers))[0]
 
     def _call(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         if self._failure:
             raise self._failure
         try:
-            return self.crew.results(
-                [w.call.remote(*call) for w, call in zip(self.workers, calls, strict=True)]
+            return self.group.results(
+                [w.call.remote(*call) for w, call in zip(self.workers, calls, strict=True)],
+                self._while_waiting,
             )
         except Exception as error:
             explained = isinstance(error, InputError | RunError)
@@ -92,18 +97,20 @@ class Learners:
             for file, shapes in self.ask("shapes").items()
         }
 
-    def restored(self) -> None:
-        self.ask("learn", "restored")
+    def restore(self, read_into: Callable[[Mapping[str, Mapping[str, Any]]], None]) -> None:
+        read_into(self.tensors())
+        self.ask("cast")
 
-    @torch.no_grad()
+    def weights(self, reference: bool = False) -> list[ray.ObjectRef]:
+        return self.ask("send_weights", reference)
+
     def save_model(self, folder: Path) -> None:
-        """Here, where the run folder is, through a copy of the model on this machine's CPU."""
-        dtype = "bfloat16" if self.config.lora else "float32"  # which halves the base under adapters
-        config = load_config(self.config, {"device": "cpu", "dtype": dtype})
-        policy = load_policy(config, self.tokenizer)
+        """Save here, where the run folder is, through a copy of the model on this machine's CPU."""
+        # bf16 halves the base under adapters, and leaves every trained weight in fp32.
+        model = load_model(load_config(self.config, {"device": "cpu", "dtype": "bfloat16"}), self.tokenizer)
         for name, weight in self.tensors()["weights"].items():
-            policy.parameters[name].copy_(weight.cpu())
-        policy.save(folder)
+            model.module.get_parameter(name).data = weight.cpu()
+        model.save(folder, {})
 
 
 def lost_to(error: Exception, micro_batch_tokens: int) -> LearnerLost:
@@ -118,7 +125,7 @@ def lost_to(error: Exception, micro_batch_tokens: int) -> LearnerLost:
 class _RemoteTensor:
     """Lets checkpoints be written and read a tensor at a time, by the code that does it for one process."""
 
-    learners: Learners
+    learners: RemoteLearner
     file: str
     name: str
     shape: torch.Size

@@ -1,4 +1,4 @@
-"""Decoding as CUDA graphs: a step's thousand small kernels are recorded once and launched as one."""
+"""Replays decoding steps as CUDA graphs, which launch a step's many small kernels as one."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,31 +7,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.inference.cache import Extent
-from offbeat.inference.runner import Runner, extent_of
-from offbeat.models import Policy
+from offbeat.inference.kv_cache import StepTensors
+from offbeat.inference.scheduler import Step
 
 
-def rounded_up(used: Extent, whole: Extent) -> Extent:
-    """A graph has fixed shapes, so rows and length go up to a power of two, and the rest to the whole cache."""
-    rows, length = (1 << (size - 1).bit_length() for size in (max(used.rows, 8), max(used.length, 128)))
-    return dataclasses.replace(whole, rows=min(rows, whole.rows), length=min(length, whole.length))
+def padded(step: Step) -> Step:
+    """Round a step's shape up to powers of two. The added sequences write to block 0, which nobody reads."""
+    rows, blocks = ((1 << (max(size, 8) - 1).bit_length()) - size for size in step.tables.shape)
+    return dataclasses.replace(
+        step,
+        ids=np.pad(step.ids, (0, rows)),
+        positions=np.pad(step.positions, (0, rows)),
+        counts=np.pad(step.counts, (0, rows), constant_values=1),
+        tables=np.pad(step.tables, ((0, rows), (0, blocks))),
+    )
 
 
-class GraphRunner(Runner):
-    def __init__(self, policy: Policy, extent: Extent) -> None:
-        super().__init__(policy, extent)
-        self._graphs: dict[Extent, tuple[tuple[Tensor, Tensor], Callable[[], Tensor]]] = {}
+class Graphs:
+    def __init__(self, forward: Callable[[Step, StepTensors], Tensor], device: torch.device) -> None:
+        self.forward, self.device = forward, device
+        self._recorded: dict[tuple[int, ...], tuple[StepTensors, Callable[[], Tensor]]] = {}
+        self.clear = self._recorded.clear
 
-    def decode(self, table: np.ndarray) -> Tensor:
-        used = rounded_up(extent_of(table), self.cache.extent)
-        inputs = self.to_device(table, used)
-        if used not in self._graphs:
-            self._graphs[used] = inputs, record(lambda: self.forward(used, *inputs))
-        recorded_inputs, replay = self._graphs[used]
+    def replay(self, step: Step) -> Tensor:
+        bucket = padded(step)
+        inputs = StepTensors.of(bucket, self.device)
+        if bucket.tables.shape not in self._recorded:
+            self._recorded[bucket.tables.shape] = inputs, record(lambda: self.forward(bucket, inputs))
+        recorded_inputs, replay = self._recorded[bucket.tables.shape]
         for recorded, new in zip(recorded_inputs, inputs, strict=True):
             recorded.copy_(new)
-        return replay()[: table.shape[1]].clone()
+        return replay()[: len(step.ids)].clone()
 
 
 def record(step: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -1,67 +1,80 @@
-"""The reference sampler: the model's own `generate`, one prompt at a time, with only the draw replaced."""
+"""The plain engine is the model's own `generate`, one prompt at a time, with only the draw replaced."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
-from offbeat.errors import RunError
-from offbeat.inference.drawing import Draft, extend
-from offbeat.models import Policy, is_out_of_memory
+from offbeat.inference.sampling import halved, reached_stop, sample_tokens, uniforms_of
+from offbeat.models import LanguageModel, retry_smaller
 from offbeat.records import Request, Sample
 
-log = logging.getLogger("offbeat")
 
+class PlainEngine:
+    tuned = False
 
-class PlainSampler:
-    def __init__(self, policy: Policy, on_tokens: Callable[[int], None]) -> None:
-        self.policy = policy
-        self.on_tokens = on_tokens
-
-    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        model = self.policy.model
+    def __init__(self, model: LanguageModel, on_tokens: Callable[[int], None]) -> None:
+        self.model, self.on_tokens, self.load_weights = model, on_tokens, model.load_weights
+        self._waiting: deque[tuple[int, Request]] = deque()
         # The model's own sampling defaults, such as a repetition penalty, must not touch the logits.
-        own_defaults, model.generation_config = model.generation_config, transformers.GenerationConfig()
-        try:
-            with self.policy.frozen():
-                return [self._sample(request, request.seeds) for request in requests]
-        finally:
-            model.generation_config = own_defaults
+        model.module.generation_config = transformers.GenerationConfig()
 
-    def _sample(self, request: Request, seeds: list[int]) -> list[Sample]:
-        try:
-            return self._generate(request, seeds)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        if len(seeds) == 1:
-            raise RunError("Out of memory while sampling one completion. Lower rollout.max_tokens.")
-        half = len(seeds) // 2
-        log.warning("Out of memory while sampling; halving the batch to %d sequences.", half)
-        return self._sample(request, seeds[:half]) + self._sample(request, seeds[half:])
+    def add(self, key: int, request: Request) -> None:
+        self._waiting.append((key, request))
+
+    def sleep(self) -> None:
+        """Nothing is kept between steps."""
+
+    def step(self) -> dict[int, list[Sample]]:
+        """Run the oldest request to its end."""
+        if not self._waiting:
+            return {}
+        key, request = self._waiting.popleft()
+        seeds, size = request.seeds, len(request.seeds)
+
+        def in_batches() -> list[Sample]:
+            return [s for i in range(0, len(seeds), size) for s in self._generate(request, seeds[i : i + size])]
+
+        def shrink() -> None:
+            nonlocal size
+            size = halved(size)
+
+        return {key: retry_smaller(in_batches, shrink)}
 
     def _generate(self, request: Request, seeds: list[int]) -> list[Sample]:
-        drafts = [Draft(request, seed, self.policy) for seed in seeds]
+        model, prompt_length = self.model, len(request.prompt_ids)
+        uniforms = np.stack([uniforms_of(seed, request.max_tokens) for seed in seeds])
+        tokens, logprobs = np.zeros_like(uniforms, np.int64), np.zeros_like(uniforms)
+        lengths, ended = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
 
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
-            live = [row for row, draft in enumerate(drafts) if not draft.done]
-            extend([drafts[row] for row in live], logits[live].float())
+            live, at = np.flatnonzero(~ended), ids.shape[1] - prompt_length
+            temperatures = np.full(len(live), request.temperature, np.float32)
+            tokens[live, at], logprobs[live, at] = sample_tokens(logits[live].float(), temperatures, uniforms[live, at])
+            lengths[live] += 1
+            for row in live:
+                stopped = reached_stop(model.tokenizer, tokens[row, : at + 1], request.stop)
+                ended[row] = stopped or tokens[row, at] in model.end_tokens
             self.on_tokens(len(live))
-            chosen = ids.new_tensor([[draft.token_ids[-1]] for draft in drafts])
-            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+            return torch.zeros_like(logits).scatter_(1, ids.new_tensor(tokens[:, at, None]), 1.0)
 
-        def all_done(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
-            return ids.new_full((len(drafts),), all(draft.done for draft in drafts), dtype=torch.bool)
+        def all_ended(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
+            return ids.new_full((len(seeds),), bool(ended.all()), dtype=torch.bool)
 
-        prompts = torch.tensor([request.prompt_ids] * len(drafts), device=self.policy.device)
-        self.policy.model.generate(
-            input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
-            do_sample=False,
-            max_new_tokens=request.max_tokens,
-            logits_processor=transformers.LogitsProcessorList([force_our_draw]),
-            stopping_criteria=transformers.StoppingCriteriaList([all_done]),
-        )
-        return [draft.sample() for draft in drafts]
+        prompts = torch.tensor([request.prompt_ids] * len(seeds), device=model.device)
+        with model.autocast():
+            model.module.generate(
+                input_ids=prompts,
+                attention_mask=torch.ones_like(prompts),
+                do_sample=False,
+                max_new_tokens=request.max_tokens,
+                logits_processor=transformers.LogitsProcessorList([force_our_draw]),
+                stopping_criteria=transformers.StoppingCriteriaList([all_ended]),
+            )
+        return [
+            Sample(tokens[row, :length].tolist(), logprobs[row, :length].tolist(), truncated=not ended[row])
+            for row, length in enumerate(lengths)
+        ]

@@ -1,61 +1,54 @@
-"""The model's two passes while sampling: read new prompts, and advance every completion by a token."""
+"""Runs the model over one step's tokens."""
 
-from collections.abc import Sequence
+import contextlib
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.inference.cache import Cache, DecodePlan, Extent, PrefillPlan
-from offbeat.models import Policy
-from offbeat.models.packing import pack, split
-
-_PREFILL_TOKENS = 2048
-
-
-class Runner:
-    def __init__(self, policy: Policy, extent: Extent) -> None:
-        self.policy = policy
-        self.cache = Cache(extent)
-
-    def prefill(self, prompts: Sequence[list[int]], slots: Sequence[int]) -> Tensor:
-        """Cache each prompt in its slot, and return the state that predicts its first token."""
-        states: dict[int, Tensor] = {}
-        for indices in split(prompts, _PREFILL_TOKENS):
-            row = pack([prompts[index] for index in indices])
-            lengths = [len(path.places) for path in row.paths]
-            places = np.concatenate([path.places for path in row.paths])
-            filing = places, np.repeat([slots[index] for index in indices], lengths), row.positions[places]
-            plan = PrefillPlan(
-                self.policy.plan(row),
-                self.cache,
-                *(torch.from_numpy(a).to(self.policy.device) for a in filing),
-            )
-            last = np.array([path.places[-1] for path in row.paths])
-            states.update(zip(indices, self.policy.hidden_at(row, last, plan), strict=True))
-        return torch.stack([states[index] for index in range(len(prompts))])
-
-    def decode(self, table: np.ndarray) -> Tensor:
-        """`table` is [5, rows]: each row's new token, tokens cached, prompt length, slot and seat in it."""
-        used = extent_of(table)
-        return self.forward(used, *self.to_device(table, used))
-
-    def to_device(self, table: np.ndarray, used: Extent) -> tuple[Tensor, Tensor]:
-        """Rows beyond the table's, and empty seats, compute something harmless that nobody reads."""
-        seats = table[3] * used.seats + table[4]
-        rows = np.zeros((4, used.rows), dtype=np.int64)
-        rows[:, : len(seats)] = [*table[:3], seats]
-        sitters = np.zeros(used.slots * used.seats, dtype=np.int64)
-        sitters[seats] = np.arange(len(seats))
-        return torch.from_numpy(rows).to(self.policy.device), torch.from_numpy(sitters).to(self.policy.device)
-
-    def forward(self, used: Extent, rows: Tensor, sitters: Tensor) -> Tensor:
-        tokens, written, prompt_lengths, _ = rows
-        return self.policy.hidden(
-            tokens, prompt_lengths + written, DecodePlan(self.cache, used, rows[1:], sitters)
-        )
+from offbeat.inference.graphs import Graphs
+from offbeat.inference.kv_cache import KVCache, PagedPlan, StepTensors
+from offbeat.inference.packed import is_linear, pack
+from offbeat.inference.scheduler import Step
+from offbeat.models import LanguageModel, attention
 
 
-def extent_of(table: np.ndarray) -> Extent:
-    _, written, prompt_length, slot, seat = table.max(axis=1).tolist()
-    return Extent(slot + 1, prompt_length, seat + 1, table.shape[1], written + 1)
+class ModelRunner:
+    def __init__(self, model: LanguageModel, graphs: bool) -> None:
+        self.model, self.cache = model, KVCache()
+        self._blocks = 0  # in use at the last step, which the next batch will likely need too
+        self.graphs = Graphs(self._forward, model.device) if graphs else None
+        self._packed: contextlib.ExitStack | None = None
+        model.module.config._attn_implementation = attention.NAME
+
+    def forward(self, step: Step, blocks: int, capacity: int) -> Tensor:
+        """Return the state of each sequence's last token. The cache must have `blocks`, of at most `capacity`."""
+        if self._packed is None:
+            self._pack()
+        self._blocks = blocks
+        if blocks >= self.cache.size:
+            self.cache.grow(min(blocks + blocks // 4 + 8, capacity) + 1)
+            if self.graphs:
+                self.graphs.clear()
+        self.cache.copy(step.copies)
+        if self.graphs and len(step.ids) == len(step.counts):
+            return self.graphs.replay(step)
+        states = self._forward(step, StepTensors.of(step, self.model.device))
+        return states[torch.from_numpy(step.counts.cumsum() - 1).to(states.device)]
+
+    def _forward(self, step: Step, tensors: StepTensors) -> Tensor:
+        return self.model.hidden(tensors.ids, tensors.positions, PagedPlan(self.cache, tensors, step.counts))
+
+    def _pack(self) -> None:
+        self._packed = contextlib.ExitStack()
+        for name, module in self.model.module.named_modules() if self.model.device.type == "cpu" else ():
+            if is_linear(module) and ".base_layer" not in name and ".lora_" not in name:
+                module.forward = pack(self.model, name)
+                self._packed.callback(delattr, module, "forward")
+
+    def release(self) -> None:
+        """Drop all that was built from the weights."""
+        if self._packed:
+            self._packed.close()
+        if self.graphs:
+            self.graphs.clear()
+        self._packed, self.cache = None, KVCache(self._blocks + 1)

@@ -1,7 +1,7 @@
-"""vLLM as the sampler. Every call is checked against the source of the pinned release, and none has been run."""
+"""Uses vLLM as the engine. Each call follows the source of the pinned release, and none has been tested on it."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,13 @@ from offbeat.config import Config
 from offbeat.errors import InputError, RunError
 from offbeat.models import base_of, load_architecture
 from offbeat.models.hardware import choose_device, choose_dtype
-from offbeat.models.loading import end_tokens, position_switch
+from offbeat.models.architectures import end_tokens, position_switch
 from offbeat.records import Request, Sample
 
 
-class VllmSampler:
+class VllmEngine:
+    tuned = True
+
     def __init__(
         self, config: Config, gpu_share: float, on_tokens: Callable[[int], None] = lambda _: None
     ) -> None:
@@ -33,6 +35,7 @@ class VllmSampler:
         self.on_tokens, self._settings = on_tokens, vllm.SamplingParams
         # vLLM knows the end tokens of the tokenizer and of the generation config, but not these.
         self._ends = end_tokens(load_architecture(config))
+        self._waiting: dict[int, Request] = {}
         cache, folder = config.rollout.cache_gib, Path(str(config.model)).expanduser()
         self.llm = vllm.LLM(
             base_of(str(folder if folder.is_dir() else config.model)),
@@ -49,17 +52,25 @@ class VllmSampler:
             kv_cache_memory_bytes=int(cache * 2**30) if cache else None,
         )
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """In place. It must be every weight: vLLM rebuilds fused layers, and would not keep a part left out."""
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Load in place. It must be every weight, since vLLM rebuilds fused layers from what it is given."""
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self.llm.reset_prefix_cache():
             raise RunError("vLLM kept prompts that older weights computed. Use rollout.engine=offbeat.")
 
-    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+    def add(self, key: int, request: Request) -> None:
+        self._waiting[key] = request
+
+    def sleep(self) -> None:
+        """vLLM keeps its share of the GPU."""
+
+    def step(self) -> dict[int, list[Sample]]:
+        """Run all the requests that have come, which vLLM batches by itself."""
+        requests, self._waiting = self._waiting, {}
         # One request a completion, so that each has its own seed. The prefix cache shares their prompt.
-        each = [(request, seed) for request in requests for seed in request.seeds]
+        each = [(request, seed) for request in requests.values() for seed in request.seeds]
         if not each:
-            return []
+            return {}
         outputs = self.llm.generate(
             [{"prompt_token_ids": request.prompt_ids} for request, _ in each],
             [self._settings_for(request, seed) for request, seed in each],
@@ -68,7 +79,7 @@ class VllmSampler:
         samples = [_sample(output.outputs[0]) for output in outputs]
         self.on_tokens(sum(len(sample.token_ids) for sample in samples))
         in_turn = iter(samples)
-        return [[next(in_turn) for _ in request.seeds] for request in requests]
+        return {key: [next(in_turn) for _ in request.seeds] for key, request in requests.items()}
 
     def _settings_for(self, request: Request, seed: int) -> Any:
         return self._settings(

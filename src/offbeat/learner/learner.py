@@ -1,4 +1,4 @@
-"""One update from a list of targets. Micro-batches and chunks only add up, so they cannot change the result."""
+"""Makes one update from a list of train samples. Micro-batches and chunks only add up, so they change nothing."""
 
 import contextlib
 import logging
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,15 +16,18 @@ from offbeat.config import Config
 from offbeat.errors import RunError
 from offbeat.learner.logprobs import Layout, micro_batches, token_logprobs
 from offbeat.learner.optimiser import Optimiser, learning_rate
-from offbeat.models import Policy, is_out_of_memory, micro_batch_tokens
-from offbeat.models.memory import RECOMPUTE_ABOVE
-from offbeat.models.policy import HiddenStates, model_inputs
+from offbeat.learner.policy import HiddenStates, Policy
+from offbeat.learner.reference import ReferenceModel
+from offbeat.learner.self_check import try_tuned_path
+from offbeat.models import LanguageModel, retry_smaller
+from offbeat.models.memory import RECOMPUTE_ABOVE, micro_batch_tokens
+from offbeat.models.self_check import warn_of_plain_path
 from offbeat.records import TrainSample
 
 log = logging.getLogger("offbeat")
 T = TypeVar("T")
 
-# What a pass with no targets runs on. Learners that share a model must all make the same number of passes.
+# What a pass with no samples runs on. Learners that share a model must all make the same number of passes.
 _FILLER = TrainSample([0], [0])
 
 
@@ -32,7 +35,7 @@ _FILLER = TrainSample([0], [0])
 class Update:
     loss: float = 0.0
     clipped_tokens: int = 0
-    logprobs: list[list[float]] = field(default_factory=list)  # per target, before the update
+    logprobs: list[list[float]] = field(default_factory=list)  # per sample, before the update
     grad_norm: float = 0.0
     lr: float = 0.0
 
@@ -43,64 +46,75 @@ class Update:
 
 @dataclass(frozen=True)
 class ReferenceStats:
-    """At each of a target's tokens."""
+    """These compare the policy with the reference model at each of a sample's tokens."""
 
-    kl: list[float]  # from the starting model
+    kl: list[float]  # from the reference model
     entropy: list[float]
     logprobs: list[float]
 
 
 class Learner:
+    policy_type = Policy
+
     def __init__(
-        self, policy: Policy, method: Method, config: Config, on_pass: Callable[[], None] = lambda: None
+        self, model: LanguageModel, method: Method, config: Config, on_pass: Callable[[], None] = lambda: None
     ) -> None:
         """`on_pass` is called before each micro-batch, and may raise to abandon the step."""
-        self.policy, self.method, self.config, self.on_pass = policy, method, config, on_pass
-        self.optimiser = Optimiser(policy.parameters, config.optim)
-        self.max_tokens = micro_batch_tokens(config, policy.architecture)
+        self.method, self.config, self.on_pass = method, config, on_pass
+        if config.needs_starting_model:
+            self.reference = ReferenceModel(model, config, self.policy_type)
+        self.policy = self.policy_type(model, config)
+        self.optimiser = Optimiser(self.policy.parameters, config.optim)
+        self.max_tokens = micro_batch_tokens(config, model.architecture)
 
-    def step(self, targets: Sequence[TrainSample], step: int) -> Update:
-        """A loss or gradient that is not finite leaves the weights and the optimiser as they were."""
+    def tune(self) -> bool:
+        """Take the tuned path if the config allows it and it passes the start-up check."""
+        if self.config.speed.path == "auto" and (reason := try_tuned_path(self.policy)):
+            warn_of_plain_path(reason)
+        if self.policy.tuned and self.config.needs_starting_model:
+            with self.reference.in_use():
+                self.reference.policy.tune()
+        return self.policy.tuned
+
+    def step(self, samples: Sequence[TrainSample], step: int) -> Update:
+        """Take an optimiser step, unless the loss or the gradient is not finite."""
         try:
-            update = self.accumulate(targets)
+            update = self.accumulate(samples)
             norm = self.optimiser.gradient_norm()
-            update.grad_norm, update.lr = (
-                float(norm),
-                learning_rate(step, self.config.steps, self.config.optim),
-            )
+            update.grad_norm, update.lr = float(norm), learning_rate(step, self.config.steps, self.config.optim)
             if update.finite:
                 self.optimiser.step(update.lr, norm)
                 self.policy.cast()
             return update
         finally:
-            self.policy.drop_gradients()  # the sampler can use the room
+            self.policy.drop_gradients()  # the engine can use the room
 
-    def accumulate(self, targets: Sequence[TrainSample]) -> Update:
-        """Leave the gradient of the targets' loss on the parameters."""
-        reference = self.logprobs(targets, as_started=True) if self.method.algorithm.kl_coef else None
+    def accumulate(self, samples: Sequence[TrainSample]) -> Update:
+        """Leave the gradient of the samples' loss on the parameters."""
+        reference = self.logprobs(samples, reference=True) if self.method.algorithm.kl_coef else None
 
         def all_passes(batches: list[list[int]]) -> Update:
             self.policy.zero_gradients()
-            update = Update(logprobs=[[] for _ in targets])
+            update = Update(logprobs=[[] for _ in samples])
             for indices in batches:
-                self._backward(indices, targets, reference, update)
+                self._backward(indices, samples, reference, update)
             return update
 
-        return self._within_memory(targets, all_passes)
+        return self._within_memory(samples, all_passes)
 
     def _backward(
         self,
         indices: list[int],
-        step_targets: Sequence[TrainSample],
+        step_samples: Sequence[TrainSample],
         reference: list[list[float]] | None,
         update: Update,
     ) -> None:
         self.on_pass()
-        targets = [step_targets[index] for index in indices] or [_FILLER]
-        layout = Layout(self.policy, targets)
-        with self.policy.recomputing() if self._should_recompute(targets) else contextlib.nullcontext():
-            readout = self.policy.read(targets)
-        constants = self._constants(targets, layout, readout)
+        samples = [step_samples[index] for index in indices] or [_FILLER]
+        layout = Layout(self.policy, samples)
+        with self.policy.recomputing() if self._should_recompute(samples) else contextlib.nullcontext():
+            hidden = self.policy.forward(samples)
+        constants = self._constants(samples, layout, hidden)
         if reference is not None and indices:
             # Where there is no regulariser, exp(reference − logp) must not overflow into 0 · ∞.
             joined = layout.join([reference[index] for index in indices])
@@ -109,8 +123,8 @@ class Learner:
         # Each chunk goes through the output layer and back at once; the rest of the model follows, in one go.
         logprobs, gradients = [], []
         for chunk in layout.chunks:
-            states = readout.states[chunk].detach().requires_grad_()
-            logits = layout.logits(readout, states, chunk)
+            states = hidden.states[chunk].detach().requires_grad_()
+            logits = layout.logits(hidden, states, chunk)
             tokens = Tokens(
                 logp=token_logprobs(logits, layout.ids[chunk]),
                 entropy=entropy(logits.log_softmax(-1)) if self.method.algorithm.entropy_coef else None,
@@ -124,23 +138,23 @@ class Learner:
             logprobs.append(tokens.logp.detach())
             update.loss += loss.item()
             update.clipped_tokens += int(clipped.sum())
-        if readout.states.requires_grad:
-            readout.states.backward(torch.cat(gradients))
+        if hidden.states.requires_grad:
+            hidden.states.backward(torch.cat(gradients))
         for index, values in zip(indices, layout.apart(torch.cat(logprobs)), strict=bool(indices)):
             update.logprobs[index] = values
 
     def _constants(
-        self, targets: Sequence[TrainSample], layout: Layout, readout: HiddenStates
+        self, samples: Sequence[TrainSample], layout: Layout, hidden: HiddenStates
     ) -> dict[str, Tensor]:
-        """The fields of `Tokens` that have no gradient."""
+        """Build the fields of `Tokens` that have no gradient."""
         constants = {
-            "old": layout.join([t.old_logprobs or [0.0] * len(t.token_ids) for t in targets]),
-            "advantage": layout.spread([t.advantage for t in targets]) * layout.counted,
-            "scale": layout.spread([t.scale for t in targets]) * layout.counted,
-            "likelihood": layout.spread([t.likelihood for t in targets]) * layout.counted,
+            "old": layout.join([t.old_logprobs or [0.0] * len(t.token_ids) for t in samples]),
+            "advantage": layout.spread([t.advantage for t in samples]) * layout.counted,
+            "scale": layout.spread([t.scale for t in samples]) * layout.counted,
+            "likelihood": layout.spread([t.likelihood for t in samples]) * layout.counted,
         }
         if self.method.algorithm.ratio == "sequence":  # spans chunks, so the output layer runs once more
-            log_ratios = ((layout.logprobs(readout) - constants["old"]) * layout.counted).split(
+            log_ratios = ((layout.logprobs(hidden) - constants["old"]) * layout.counted).split(
                 layout.lengths
             )
             counts = layout.counted.split(layout.lengths)
@@ -148,73 +162,73 @@ class Learner:
             constants["sequence_log_ratio"] = layout.spread(means)
         return constants
 
-    def _should_recompute(self, targets: Sequence[TrainSample]) -> bool:
+    def _should_recompute(self, samples: Sequence[TrainSample]) -> bool:
         setting = self.config.optim.gradient_checkpointing
         if setting == "auto":
-            return max(len(model_inputs(target)) for target in targets) > RECOMPUTE_ABOVE * self.max_tokens
+            return max(len(sample.input_ids) for sample in samples) > RECOMPUTE_ABOVE * self.max_tokens
         return setting
 
-    def logprobs(self, targets: Sequence[TrainSample], as_started: bool = False) -> list[list[float]]:
+    def logprobs(self, samples: Sequence[TrainSample], reference: bool = False) -> list[list[float]]:
+        """Score each sample's tokens under the policy, or under the reference model."""
+        policy = self.reference.policy if reference else self.policy
+
         def measure(batch: list[TrainSample], layout: Layout) -> list[list[float]]:
-            return layout.apart(layout.logprobs(self.policy.read(batch)))
+            return layout.apart(layout.logprobs(policy.forward(batch)))
 
-        with self.policy.as_started() if as_started else contextlib.nullcontext():
-            return self._for_each(targets, measure)
+        with self.reference.in_use() if reference else contextlib.nullcontext():
+            return self._for_each(samples, measure)
 
-    def drift(self, targets: Sequence[TrainSample]) -> list[ReferenceStats]:
+    def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
         def measure(batch: list[TrainSample], layout: Layout) -> list[ReferenceStats]:
-            with self.policy.as_started():
-                started = self.policy.read(batch)
-            kls, entropies, logprobs = [], [], []
-            for chunk, now in zip(layout.chunks, layout.distributions(self.policy.read(batch)), strict=True):
-                with self.policy.as_started(only=self.policy.model.get_output_embeddings()):
-                    reference = layout.logits(started, started.states[chunk], chunk).log_softmax(-1)
-                kls.append(exact_kl(now, reference))
-                entropies.append(entropy(now))
-                logprobs.append(now.gather(1, layout.ids[chunk, None])[:, 0])
-            return list(
-                map(ReferenceStats, *(layout.apart(torch.cat(part)) for part in (kls, entropies, logprobs)))
-            )
+            now, then = (layout.distributions(one.forward(batch)) for one in (self.policy, self.reference.policy))
+            chunks = [
+                (exact_kl(policy, reference), entropy(policy), policy.gather(1, layout.ids[chunk, None])[:, 0])
+                for chunk, policy, reference in zip(layout.chunks, now, then, strict=True)
+            ]
+            return list(map(ReferenceStats, *(layout.apart(torch.cat(part)) for part in zip(*chunks, strict=True))))
 
-        return self._for_each(targets, measure)
+        with self.reference.in_use():
+            return self._for_each(samples, measure)
 
     @torch.no_grad()
     def _for_each(
-        self, targets: Sequence[TrainSample], measure: Callable[[list[TrainSample], Layout], list[T]]
+        self, samples: Sequence[TrainSample], measure: Callable[[list[TrainSample], Layout], list[T]]
     ) -> list[T]:
-        """Measure a micro-batch at a time, and give the results in the targets' order."""
+        """Measure a micro-batch at a time, and give the results in the samples' order."""
 
         def all_passes(batches: list[list[int]]) -> list[T]:
             found: dict[int, T] = {}
             for indices in batches:
                 self.on_pass()
-                batch = [targets[index] for index in indices] or [_FILLER]
+                batch = [samples[index] for index in indices] or [_FILLER]
                 found.update(zip(indices, measure(batch, Layout(self.policy, batch)), strict=bool(indices)))
-            return [found[index] for index in range(len(targets))]
+            return [found[index] for index in range(len(samples))]
 
-        return self._within_memory(targets, all_passes)
+        return self._within_memory(samples, all_passes)
 
-    def _within_memory(self, targets: Sequence[TrainSample], work: Callable[[list[list[int]]], T]) -> T:
-        """Do `work` on the targets' micro-batches, starting again with smaller ones when memory runs out."""
-        while True:
-            try:
-                return work(micro_batches(self.policy, targets, self.max_tokens))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            self.policy.drop_gradients()
-            if self.max_tokens == 1:
-                raise RunError("Out of memory on a single sequence. Lower rollout.max_tokens, or use lora.")
-            self.max_tokens //= 2
-            log.warning(
-                "Out of memory while learning; halving the micro-batch to %d tokens.", self.max_tokens
-            )
+    def _within_memory(self, samples: Sequence[TrainSample], work: Callable[[list[list[int]]], T]) -> T:
+        """Do `work` on the samples' micro-batches, starting again with smaller ones when memory runs out."""
+        return retry_smaller(lambda: work(micro_batches(self.policy, samples, self.max_tokens)), self._shrink)
 
-    def tensors(self) -> dict[str, Mapping[str, Tensor]]:
+    def _shrink(self) -> None:
+        self.policy.drop_gradients()
+        if self.max_tokens == 1:
+            raise RunError("Out of memory on a single sequence. Lower rollout.max_tokens, or use lora.")
+        self.max_tokens //= 2
+        log.warning("Out of memory while learning; halving the micro-batch to %d tokens.", self.max_tokens)
+
+    def weights(self, reference: bool = False) -> Any:
+        """Give the policy's weights, or the reference model's, in the form that the run's engine loads."""
+        policy = self.reference.policy if reference else self.policy
+        return policy.model.weights(merged=self.config.rollout.engine == "vllm")
+
+    def tensors(self) -> Mapping[str, Mapping[str, Any]]:
+        """Give the live master weights and optimiser state, by checkpoint file and name."""
         return {"weights": self.policy.parameters, "optimiser": self.optimiser.state()}
 
-    def restored(self) -> None:
+    def restore(self, read_into: Callable[[Mapping[str, Mapping[str, Any]]], None]) -> None:
+        read_into(self.tensors())
         self.policy.cast()
 
     def save_model(self, folder: Path) -> None:
-        self.policy.save(folder)
+        self.policy.model.save(folder, dict(self.policy.parameters))

@@ -1,4 +1,4 @@
-"""AdamW over fp32 weights, its learning rate, and its state as named tensors."""
+"""Runs AdamW over the fp32 weights, with its learning rate and its state as named tensors."""
 
 import math
 
@@ -12,7 +12,7 @@ _STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 def learning_rate(step: int, steps: int, optim: Optim) -> float:
-    """With 2 warm-up steps of 6 and linear decay: ½, 1, 1, ¾, ½, ¼ of `lr`."""
+    """Give a step's rate. Two warm-up steps of 6 and linear decay give ½, 1, 1, ¾, ½, ¼ of `lr`."""
     assert optim.lr is not None
     if step < optim.warmup_steps:
         return optim.lr * (step + 1) / optim.warmup_steps
@@ -50,7 +50,7 @@ class Optimiser:
         self.adamw.step()
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, so that copying into them restores a checkpoint."""
+        """Return the live tensors, so that copying into them restores a checkpoint."""
         return {
             f"{name}/{kind}": self.adamw.state[parameter][kind]
             for name, parameter in self.parameters.items()

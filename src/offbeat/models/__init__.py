@@ -1,22 +1,22 @@
-"""A transformers model, and the two ways to run it that the sampler and the learner share."""
+"""Loads and saves transformers models, and holds what differs between their architectures."""
 
-from offbeat.models.hardware import gathered, is_out_of_memory
-from offbeat.models.loading import base_of, context_length, load_architecture, load_tokenizer, prompt_limit
-from offbeat.models.memory import cache_bytes, estimate_memory, kv_bytes_per_token, micro_batch_tokens
-from offbeat.models.policy import Policy, load_policy
+from offbeat.models.architectures import context_length, explain_context, prompt_limit
+from offbeat.models.hardware import gathered, is_out_of_memory, retry_smaller
+from offbeat.models.loading import base_of, load_architecture, load_tokenizer
+from offbeat.models.memory import estimate_memory
+from offbeat.models.model import LanguageModel, load_model
 
 __all__ = [
-    "Policy",
+    "LanguageModel",
     "base_of",
-    "cache_bytes",
     "context_length",
     "estimate_memory",
+    "explain_context",
     "gathered",
     "is_out_of_memory",
-    "kv_bytes_per_token",
     "load_architecture",
-    "load_policy",
+    "load_model",
     "load_tokenizer",
-    "micro_batch_tokens",
     "prompt_limit",
+    "retry_smaller",
 ]

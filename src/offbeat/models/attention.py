@@ -1,4 +1,4 @@
-"""Our hook into transformers' attention. The model stays its own; each pass brings a plan for who sees whom."""
+"""Hooks into transformers' attention, so that each pass can bring a plan of which tokens see which."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Layer:
-    """How one layer attends."""
+    """The settings with which one layer attends."""
 
     index: int
     scaling: float
@@ -28,14 +28,28 @@ class Layer:
 
 
 def additive_mask(behind: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """0 or −∞, from how many positions each key lies behind its query."""
+    """Turn how far each key lies behind its query into 0 or −∞: with a window of 2, 0 and 1 give 0."""
     hidden = (behind < 0) if window is None else (behind < 0) | (behind >= window)
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
+def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Attend over [sequences, heads, length, size] with scores in fp32. Without a mask it is causal."""
+    if layer.softcap is not None or query.is_cuda:  # CUDA's masked kernel cannot share key heads
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    if layer.softcap is None:
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=layer.scaling, enable_gqa=not query.is_cuda
+        )
+    assert mask is not None
+    with torch.autocast(query.device.type, enabled=False):
+        scores = layer.capped(query.float() @ key.float().mT * layer.scaling) + mask
+    return scores.softmax(-1).to(value.dtype) @ value
+
+
 class Plan(Protocol):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each of them, and the result, is [tokens, heads, head size]."""
+        """Attend over one pass. Each argument, and the result, is [tokens, heads, head size]."""
 
 
 def _attention(
@@ -58,7 +72,7 @@ def _attention(
 
 
 def _window_in_mask(module: Any) -> int | None:
-    """Some models tell only their mask about the window, and no mask is built for our attention."""
+    """Find the window of a model that tells it only to its mask, which is never built for our attention."""
     if "_offbeat_window" not in vars(module):  # reading a transformers config is slow
         config = getattr(module, "config", None)
         window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)

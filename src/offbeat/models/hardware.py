@@ -1,12 +1,16 @@
-"""What this machine has. Choices follow its features, never a timing, so that reruns are bit-identical."""
+"""Finds what this machine has. Choices follow its features, never a timing, so that reruns are bit-identical."""
 
 import ctypes
 import functools
 import platform
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from offbeat.errors import InputError
+
+T = TypeVar("T")
 
 
 def choose_device(name: str) -> torch.device:
@@ -25,7 +29,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether bf16 products run in hardware. Emulated, they are many times slower than fp32."""
+    """Tell whether bf16 products run in hardware. Emulated, they are many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -53,7 +57,7 @@ def keep_freed_memory() -> None:
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
-    """All of a tensor that may be sharded over several learners. Each of them must then ask for it."""
+    """Return all of a tensor that may be sharded over several learners, each of which must then ask."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -61,3 +65,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
     phrases = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(p in str(error) for p in phrases)
+
+
+def retry_smaller(work: Callable[[], T], shrink: Callable[[], None]) -> T:
+    """Do `work` again after `shrink` for as long as memory runs out. `shrink` raises when it can do no more."""
+    while True:
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        shrink()  # out here, the traceback no longer holds the tensors

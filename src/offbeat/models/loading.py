@@ -1,4 +1,4 @@
-"""Open a model and its tokenizer, from the hub or a folder, with a clear message when that fails."""
+"""Opens a model and its tokenizer, from the hub or a folder, with a clear message when that fails."""
 
 import contextlib
 import json
@@ -53,7 +53,7 @@ def _explain(name: str, is_folder: bool, error: Exception) -> str:
 
 
 def load_architecture(config: Config) -> Any:
-    """The model's transformers config; no weights are read."""
+    """Read the transformers config of the text model, and none of its weights."""
     with _opening(config) as name:
         architecture = transformers.AutoConfig.from_pretrained(
             base_of(name), trust_remote_code=config.trust_remote_code
@@ -70,8 +70,8 @@ def load_tokenizer(config: Config) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=config.trust_remote_code)
 
 
-def load_model(config: Config, dtype: torch.dtype) -> Any:
-    """In evaluation mode, where it stays: dropout would make the learner disagree with the sampler.
+def load_module(config: Config, dtype: torch.dtype) -> Any:
+    """Load a model in evaluation mode, since dropout would make the learner disagree with the sampler.
 
     It comes in bf16 only if it was stored so. Anything else comes in fp32, for the caller to dither.
     """
@@ -112,7 +112,7 @@ def _refuse_lacking(names: list[str]) -> None:
 
 
 def lora_update(layer: Any) -> torch.Tensor:
-    """B·A · alpha / rank in fp32, laid out as the layer's own weight is."""
+    """Return B·A · alpha / rank in fp32, laid out as the layer's own weight is."""
     if "default" not in layer.lora_A:  # an embedding
         return gathered(layer.get_delta_weight("default")).float()
     a, b = (gathered(side["default"].weight.detach()).float() for side in (layer.lora_A, layer.lora_B))
@@ -120,7 +120,7 @@ def lora_update(layer: Any) -> torch.Tensor:
 
 
 def base_of(name: str) -> str:
-    """The model under an adapter, such as a LoRA run's `model/`. Any other model is its own base."""
+    """Name the model under an adapter, such as a LoRA run's `model/`. Any other is its own base."""
     adapter = Path(name, "adapter_config.json")
     if not adapter.is_file():
         return name
@@ -130,7 +130,7 @@ def base_of(name: str) -> str:
 
 
 def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
-    """Put fp32 LoRA adapters into `model` and freeze the rest. Returns the wrapper that can save them."""
+    """Put fp32 LoRA adapters into `model` and freeze the rest. It returns the wrapper that saves them."""
     import peft
 
     targets = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
@@ -155,7 +155,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def make_saveable(generation: Any) -> None:
-    """transformers opens defaults that contradict each other, such as top_k without do_sample, but won't save them."""
+    """Clear the contradictory defaults, such as top_k without do_sample, that transformers refuses to save."""
     try:
         generation.validate(strict=True)
     except ValueError as error:
@@ -163,46 +163,3 @@ def make_saveable(generation: Any) -> None:
             setattr(generation, name, None)
 
 
-def end_tokens(*sources: Any) -> frozenset[int]:
-    """Of a tokenizer and a model's configs together: chat models often list more than their tokenizer does."""
-    ends: set[int] = set()
-    for source in sources:
-        ids = getattr(source, "eos_token_id", None)
-        ends.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
-    return frozenset(ends)
-
-
-def position_switch(architecture: Any) -> int | None:
-    """The length past which `longrope` changes every position of a whole batch, if this model has one."""
-    rope = getattr(architecture, "rope_parameters", None) or {}
-    for one in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if any(one.get(f"short_{name}") != one.get(f"long_{name}") for name in ("factor", "mscale")):
-            key = "original_max_position_embeddings"
-            return one.get(key) or getattr(architecture, key, None)
-    return None
-
-
-def context_length(architecture: Any) -> int | None:
-    """The most tokens over which a token's log-prob does not depend on what comes after it or beside it."""
-    return position_switch(architecture) or getattr(architecture, "max_position_embeddings", None)
-
-
-def explain_context(architecture: Any) -> str:
-    if switch := position_switch(architecture):
-        return (
-            f" Past {switch} tokens this model's longrope positions change with the longest sequence in the batch, "
-            "so sampler and learner would disagree. To go further, copy long_factor over short_factor in its "
-            "config.json."
-        )
-    return ""
-
-
-def prompt_limit(architecture: Any, max_tokens: int, key: str = "rollout.max_tokens") -> int | None:
-    """The longest prompt that leaves room for a whole completion."""
-    context = context_length(architecture)
-    if context is not None and max_tokens >= context:
-        raise InputError(
-            f"{key} is {max_tokens}, but the model's whole context is {context} tokens. Lower it."
-            + explain_context(architecture)
-        )
-    return None if context is None else context - max_tokens

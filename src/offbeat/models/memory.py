@@ -1,4 +1,4 @@
-"""Memory budgets, from the architecture and the device's total memory alone, so that reruns batch alike."""
+"""Sets memory budgets from the architecture and the device's total memory alone, so that reruns batch alike."""
 
 import dataclasses
 from typing import Any
@@ -35,7 +35,7 @@ def kv_bytes_per_token(architecture: Any, dtype: torch.dtype) -> int:
 
 
 def _activation_bytes_per_token(architecture: Any) -> int:
-    """What the backward pass keeps. Counted in fp32, since autocast keeps many values in both types."""
+    """Estimate what the backward pass keeps, in fp32, since autocast keeps many values in both types."""
     width = architecture.hidden_size
     inner = getattr(architecture, "intermediate_size", None)
     return 4 * _layers(architecture) * (10 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
@@ -59,7 +59,7 @@ def cache_bytes(config: Config) -> int:
 
 
 def _count_weights(config: Config, architecture: Any) -> tuple[int, int]:
-    """All the weights, and those that learn."""
+    """Count all the weights, and those that learn."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             architecture, trust_remote_code=config.trust_remote_code
@@ -74,7 +74,7 @@ def _count_weights(config: Config, architecture: Any) -> tuple[int, int]:
 
 
 def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> dict[str, float]:
-    """GiB by part, for one process or for each learner of a cluster.
+    """Estimate the GiB of each part, for one process or for each learner of a cluster.
 
     In one process the total adds the sampler's and the learner's parts, since the allocator may keep both.
     """
@@ -101,8 +101,9 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         "libraries": 0.7 * GIB,
         "weights": weights * (dtype.itemsize if config.lora else 4),
         "optimiser": 8 * trained,
+        "bf16 copy": 2 * trained if dtype == torch.bfloat16 else 0,
         "gradients, or the sampler's weights": max(4 * trained, weights * dtype.itemsize),
-        "starting weights": 4 * trained if config.needs_starting_model else 0,
+        "starting weights": dtype.itemsize * trained if config.needs_starting_model else 0,
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
         + 6 * 4 * LOGITS_PER_CHUNK[choose_device(config.device).type],
         "sampler's cache": min(
@@ -117,7 +118,7 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
 
 
 def _gathered_share(architecture: Any, weights: int) -> float:
-    """Of a sharded model, a pass holds in full the embeddings, the output layer, and two layers at a time."""
+    """Return the share of a sharded model that a pass holds in full: its two ends, and two layers."""
     tied = getattr(architecture, "tie_word_embeddings", False)
     outer = (1 if tied else 2) * architecture.vocab_size * architecture.hidden_size / weights
     return outer + 2 * (1 - outer) / _layers(architecture)
@@ -128,8 +129,9 @@ def _on_a_learner(
 ) -> dict[str, float]:
     start = alone["starting weights"]
     if start and learners > 1:  # a whole second model, even under adapters
-        start = alone["weights"]
+        start += alone["weights"] - gradients
     shared = {"weights": alone["weights"], "optimiser": alone["optimiser"], "gradients": gradients}
+    shared["bf16 copy"] = alone["bf16 copy"] * min(learners, 2)  # FSDP keeps its shards in fp32
     parts = {name: size / learners for name, size in (shared | {"starting weights": start}).items()}
     if learners > 1:
         parts["gathered layers"] = gathered * (alone["weights"] + gradients)

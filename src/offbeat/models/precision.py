@@ -1,14 +1,15 @@
-"""Casting to bf16 without losing the update, and keeping attention scores in fp32.
+"""Casts to bf16 without losing the update, and keeps attention scores in fp32.
 
 bf16's spacing near 0.02 is 1.2e-4 and a step moves a weight by about 1e-6, so rounding to the nearest value hides
 the update. Dithering adds a fixed number u in [0, 2¹⁶) to a weight's fp32 bits and drops the low 16. The mean is
 then exact, and a weight that bf16 can hold stays as it is.
 """
 
+import contextlib
 import functools
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ _PERIOD = 131_071
 
 @functools.cache
 def _noise(device: torch.device) -> Tensor:
-    """Two periods of u, so that a period from any offset is one slice."""
+    """Return two periods of u, so that a period from any offset is one slice."""
     period = np.frombuffer(hashlib.shake_128(b"offbeat dither").digest(2 * _PERIOD), "<u2")
     return torch.from_numpy(np.tile(period.astype(np.int32), 2)).to(device)
 
@@ -70,6 +71,19 @@ def narrow(parameter: nn.Parameter, name: str) -> None:
     parameter.data = values if parameter.ndim > 1 else values.float()
     if parameter.requires_grad:
         parameter.grad_dtype = torch.float32
+
+
+@contextlib.contextmanager
+def holding(values: dict[Any, Tensor]) -> Iterator[None]:
+    """Let parameters hold other values, perhaps of another type, for a while."""
+    before = {parameter: parameter.data for parameter in values}
+    try:
+        for parameter, data in values.items():
+            parameter.data = data
+        yield
+    finally:
+        for parameter, data in before.items():
+            parameter.data = data
 
 
 def keep_sums_in_fp32(model: Any) -> None:

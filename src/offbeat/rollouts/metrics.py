@@ -1,4 +1,4 @@
-"""What a step's completions looked like."""
+"""Summarises a step's completions."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from offbeat.records import Group
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     completions = [completion for group in groups for completion in group.completions]
     rewards = [c.score.reward for c in completions if c.score.reward is not None]
-    lengths = [len(c.sample.token_ids) for c in completions]
+    lengths = [c.sample.length for c in completions]
     metrics: dict[str, Any] = {
         "reward": statistics.fmean(rewards) if rewards else None,
         "reward_std": statistics.pstdev(rewards) if rewards else None,

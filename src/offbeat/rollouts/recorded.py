@@ -1,7 +1,7 @@
-"""Batches from a rollout file, ours or anyone's."""
+"""Reads batches from a rollout file, ours or anyone's."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from offbeat.config import Config
@@ -10,7 +10,8 @@ from offbeat.errors import InputError
 from offbeat.models import context_length
 from offbeat.records import Batch, Completion, Group, Prompt, Sample, Score
 from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.trainer.schedule import problems_for
+from offbeat.rollouts.order import problems_for
+from offbeat.rollouts.runner import Episode
 
 log = logging.getLogger("offbeat")
 
@@ -35,7 +36,8 @@ class RecordedBatches:
     def lacks_logprobs(self) -> bool:
         return any(c.sample.logprobs is None for group in self.groups for c in group.completions)
 
-    def batches(self, steps: range, version: int) -> Iterator[Batch]:
+    def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
+        yield from ()  # this episode needs nothing
         per_step = self.config.rollout.prompts
         for step in steps:
             chosen = problems_for(step, per_step, len(self.groups), self.config.seed)
@@ -43,7 +45,7 @@ class RecordedBatches:
                 positions = range(step * per_step, (step + 1) * per_step)
                 chosen = [p if p < len(self.groups) else i for p, i in zip(positions, chosen, strict=True)]
             groups = [self.groups[index] for index in chosen]
-            yield Batch(step, version, groups, metrics=rollout_metrics(groups))
+            put(Batch(step, version, groups, metrics=rollout_metrics(groups)))
 
     def _group(self, recorded: RecordedGroup) -> Group:
         ids = recorded.prompt_ids or encode_prompt(recorded.problem, self.tokenizer, self.config.data)

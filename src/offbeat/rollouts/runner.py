@@ -1,64 +1,134 @@
-"""Sample and score: what rollouts, evaluation and MEL's replays all do."""
+"""Runs episodes side by side.
 
-import contextlib
-import operator
+An episode is a generator. It yields what it needs, is sent the answer, and returns its result:
+
+    samples = yield Generate(request)
+    scores, logged = yield Grade(attempts, step)
+    results = yield [episode, episode]
+"""
+
+import functools
+import itertools
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from offbeat.inference import Sampler
-from offbeat.records import Attempt, Completion, Group, Prompt, Request, Sample
+from offbeat.inference import Engine
+from offbeat.records import Attempt, Request
 from offbeat.rewards import Scorer
 
+T = TypeVar("T")
 
-@dataclass
-class Solver:
-    sampler: Sampler
-    tokenizer: Any
-    scorer: Scorer
-    context: int | None = None  # the most tokens that its model can take
-    run_rewards: Callable[[Callable[[], Any]], Any] = operator.call  # decides on which thread
-    # By activity, until someone takes them out.
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def untimed(self) -> "Solver":
-        """For work that is no part of a step."""
-        return replace(self, seconds=defaultdict(float))
+@dataclass(frozen=True)
+class Generate:
+    request: Request
+    engine: str = "policy"
 
-    def fits(self, tokens: int) -> bool:
-        return self.context is None or tokens <= self.context
 
-    @contextlib.contextmanager
-    def timing(self, activity: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[activity] += time.perf_counter() - started
+@dataclass(frozen=True)
+class Grade:
+    """Asks for scores. All that episodes ask for one step goes to the rewards together."""
 
-    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
-        with self.timing("sampling"):
-            return self.sampler.sample(requests)
+    attempts: list[Attempt]
+    step: int
+    evaluating: bool = False
 
-    def text(self, sample: Sample) -> str:
-        return self.tokenizer.decode(
-            sample.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
 
-    def score(
-        self, prompts: Sequence[Prompt], samples: Sequence[Sequence[Sample]], step: int
-    ) -> tuple[list[Group], dict[str, float]]:
-        """The scored groups, and the metrics that users' rewards logged."""
-        with self.timing("reward"):
-            attempts = [
-                Attempt(prompt.problem, self.text(sample), sample.token_ids)
-                for prompt, group in zip(prompts, samples, strict=True)
-                for sample in group
-            ]
-            scores, logged = self.run_rewards(lambda: self.scorer.score(attempts, step))
-        graded = ((attempt.text, score) for attempt, score in zip(attempts, scores, strict=True))
-        groups = [
-            Group(prompt, [Completion(sample, *next(graded)) for sample in group])
-            for prompt, group in zip(prompts, samples, strict=True)
-        ]
-        return groups, logged
+Episode = Generator[Generate | Grade | list[Any], Any, T]
+Resume = Callable[[Any], None]
+Place = tuple[int, ...]  # an episode's index among its siblings, after those of its ancestors
+
+
+class RolloutRunner:
+    def __init__(self, engines: Mapping[str, Engine], scorer: Scorer) -> None:
+        self.engines, self.scorer = engines, scorer
+        self.seconds: Counter[str] = Counter()  # by activity, until someone takes them out
+        self._generating: dict[int, Resume] = {}
+        self._grading: list[tuple[Place, Grade, Resume]] = []
+        self._keys, self._busy_since = itertools.count(), 0.0
+        self._failure: Exception | None = None
+
+    def run(self, episode: Episode[T], check: Callable[[], None] = lambda: None) -> T:
+        """Run an episode to its end, and return its result."""
+        results: list[T] = []
+        self.start(episode, results.append)
+        self.finish(check)
+        return results[0]
+
+    def start(self, episode: Episode[Any], then: Resume = lambda _: None) -> None:
+        self._advance(episode, None, (), then)
+
+    def finish(self, check: Callable[[], None] = lambda: None) -> None:
+        """Run all episodes to their end. `check` is called between steps, and may raise to pause them."""
+        while self._failure is None and (self._generating or self._grading):
+            check()
+            self.poll()
+        if self._failure:
+            raise self._failure
+
+    def poll(self) -> None:
+        """Make one step of progress. A failure waits for `finish`, since a learner may be in mid-update."""
+        try:
+            if self._failure is None:
+                (self._generate if self._generating else self._grade)()
+        except Exception as error:
+            self._failure = error
+
+    def _advance(self, episode: Episode[Any], answer: Any, place: Place, then: Resume) -> None:
+        try:
+            asked = episode.send(answer)
+        except StopIteration as end:
+            return then(end.value)
+
+        def resume(answer: Any) -> None:
+            self._advance(episode, answer, place, then)
+
+        if isinstance(asked, Generate):
+            if not self._generating:
+                self._busy_since = time.perf_counter()
+            self._generating[key := next(self._keys)] = resume
+            self.engines[asked.engine].add(key, asked.request)
+        elif isinstance(asked, Grade):
+            self._grading.append((place, asked, resume))
+        else:
+            self._join(asked, place, resume)
+        return None
+
+    def _join(self, episodes: list[Episode[Any]], place: Place, then: Resume) -> None:
+        results: dict[int, Any] = {}
+
+        def collect(index: int, result: Any) -> None:
+            results[index] = result
+            if len(results) == len(episodes):
+                then([results[index] for index in range(len(episodes))])
+
+        for index, episode in enumerate(episodes):
+            self._advance(episode, None, (*place, index), functools.partial(collect, index))
+        if not episodes:
+            then([])
+
+    def _generate(self) -> None:
+        for engine in self.engines.values():
+            for key, samples in engine.step().items():
+                resume = self._generating.pop(key)
+                if not self._generating:
+                    self.seconds["sampling"] += time.perf_counter() - self._busy_since
+                resume(samples)
+
+    def _grade(self) -> None:
+        """Score what is waiting, in the order that the episodes began, so that finishing order cannot matter."""
+        calls = defaultdict(list)
+        for _, grade, resume in sorted(self._grading, key=lambda waiting: waiting[0]):
+            calls[grade.step, grade.evaluating].append((grade.attempts, resume))
+        self._grading, answers = [], []
+        for (step, evaluating), parts in calls.items():
+            started, scorer = time.perf_counter(), self.scorer.for_evaluation() if evaluating else self.scorer
+            scores, logged = scorer.score([one for attempts, _ in parts for one in attempts], step)
+            self.seconds["reward"] += time.perf_counter() - started
+            in_turn = iter(scores)
+            answers += [(resume, ([next(in_turn) for _ in attempts], logged)) for attempts, resume in parts]
+        for resume, answer in answers:
+            resume(answer)

@@ -1,9 +1,12 @@
-"""Batches that are sampled and wait for their step. They wait on disk, so memory does not grow with staleness."""
+"""Sampled batches wait for their step on disk, so that memory does not grow with staleness."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
-from offbeat.records import Batch, Completion, Group, Lesson, Problem, Prompt, Sample, Score
+import msgspec
+
+from offbeat.records import Batch, Group, Problem, Prompt
 from offbeat.runs.files import link_or_copy, read_lines, remove, write_lines
 from offbeat.runs.run import step_file
 
@@ -24,7 +27,7 @@ class BatchQueue:
 
     def get(self, step: int) -> Batch:
         (plain,) = read_lines(step_file(self.folder, step))
-        return _from_plain(plain)
+        return msgspec.convert(plain, Batch)
 
     def done(self, step: int) -> None:
         step_file(self.folder, step).unlink()
@@ -33,23 +36,11 @@ class BatchQueue:
         return sorted(self.folder.glob("[0-9]*.jsonl"))
 
 
-def _to_plain(value: Any) -> Any:
-    if isinstance(value, Problem):  # once it is scored, nothing reads the raw columns
-        return {"prompt": value.prompt, "answer": value.answer, "origin": value.origin}
-    if isinstance(value, Batch | Group | Prompt | Completion | Sample | Score | Lesson):
-        return {name: _to_plain(getattr(value, name)) for name in value.__dataclass_fields__}
-    if isinstance(value, list) and value and isinstance(value[0], Group | Completion | Lesson):
-        return [_to_plain(item) for item in value]
-    return value
-
-
-def _from_plain(plain: dict[str, Any]) -> Batch:
+def _to_plain(batch: Batch) -> dict[str, Any]:
+    # Once a batch is scored, nothing reads its problems' raw columns, which may hold anything.
     groups = [
-        Group(
-            Prompt(Problem(**group["prompt"]["problem"]), group["prompt"]["ids"]),
-            [Completion(Sample(**c["sample"]), c["text"], Score(**c["score"])) for c in group["completions"]],
-        )
-        for group in plain["groups"]
+        Group(Prompt(Problem(p.prompt, p.answer, origin=p.origin), group.prompt.ids), group.completions)
+        for group in batch.groups
+        for p in [group.prompt.problem]
     ]
-    plain.update(groups=groups, lessons=[Lesson(**lesson) for lesson in plain["lessons"]])
-    return Batch(**plain)
+    return msgspec.to_builtins(dataclasses.replace(batch, groups=groups), enc_hook=str)

@@ -1,4 +1,4 @@
-"""The lines of rollout, lesson and answer files."""
+"""Makes the lines of rollout, lesson and answer files."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -59,4 +59,5 @@ def lesson_rows(batch: Batch) -> Iterator[dict[str, Any]]:
 def answer_rows(groups: list[Group], greedy: bool) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for completion in group.completions:
-            yield {"problem": index, "greedy": greedy, **_graded(group, completion)}
+            row = {"problem": index, "greedy": greedy, **_graded(group, completion)}
+            yield row | {"correct": completion.score.correct} if completion.score.error else row

@@ -1,4 +1,4 @@
-"""Copies of a run's metrics for TensorBoard and Weights & Biases. The run folder stays the record."""
+"""Copies a run's metrics to TensorBoard and Weights & Biases. The run folder stays the record."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ class _Tracker(Protocol):
 
 
 class Trackers:
-    """Every tracker in `config.log.trackers`. A resumed run gives the step that it starts from."""
+    """Opens every tracker in `config.log.trackers`. A resumed run gives the step that it starts from."""
 
     def __init__(self, config: Config, folder: Path, start_step: int = 0) -> None:
         self._open: dict[str, _Tracker] = {}
@@ -103,7 +103,7 @@ class _WeightsAndBiases:
 
 
 def _lasting_id(file: Path) -> str:
-    """A random id that a resumed run finds again."""
+    """Return a random id that a resumed run finds again."""
     if not file.is_file() or not file.read_text():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(uuid.uuid4().hex[:12])

@@ -1,1 +1,1 @@
-"""Each job from its config to its end: train and resume; evaluate, sample and export; check."""
+"""Holds the training loop, its state and its set-up, and the jobs that use a model without training it."""

@@ -1,4 +1,4 @@
-"""`offbeat check`: what a run would read and show the model, found without loading any weights."""
+"""`offbeat check` finds what a run would read and show the model, without loading any weights."""
 
 import logging
 import statistics
@@ -16,13 +16,14 @@ from offbeat.records import Problem
 from offbeat.rollouts.mel import load_prompts
 from offbeat.trainer import launch
 from offbeat.trainer.inputs import with_gold
+from offbeat.trainer.setup import check_settings, set_up
 
 TRAIN, ROLLOUTS = "data.train", "data.rollouts"
 _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
 
 
 def check(config: Config) -> dict[str, Any]:
-    """A report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
+    """Return a report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
     data = config.data
     needs_gold = _rehearse(config)
     read = [] if data.train is None else datasets.load_problems(data.train, data, "train")
@@ -70,9 +71,9 @@ def _rehearse(config: Config) -> bool:
     try:
         config = launch.with_new_output(config)
         if config.model is not None:
-            with launch.set_up(config) as parts:
-                return parts.scorer.needs_gold
-        launch.check_settings(config)
+            with set_up(config) as setup:
+                return setup.scorer.needs_gold
+        check_settings(config)
         Method(config.algorithm)
         load_prompts(config.mel.prompts if config.mel else None)
         with rewards.Scorer(config.reward) as scorer:
@@ -198,16 +199,14 @@ def _rollout_warnings(groups: Sequence[datasets.RecordedGroup]) -> Iterator[str]
 
 
 def describe(report: Mapping[str, Any]) -> str:
-    """The report for people."""
+    """Write the report out for people. Its rows are other people's text, so print it through `printable`."""
     sections = [
         _describe_sets(report),
         _describe_example(report["example"]),
         _describe_memory(report["memory"], report["memory_is_per_learner"]),
     ]
     warnings = "".join(f"\n  - {warning}" for warning in report["warnings"])
-    text = "\n\n".join([*sections, f"Warnings{warnings}" if warnings else "No warnings."])
-    # Rows are other people's text, and an escape code in one must not reach the terminal.
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return "\n\n".join([*sections, f"Warnings{warnings}" if warnings else "No warnings."])
 
 
 def _describe_sets(report: Mapping[str, Any]) -> str:

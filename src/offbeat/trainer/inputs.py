@@ -1,4 +1,4 @@
-"""Read and check everything that a job needs, cheapest first, so that bad input shows before weights load."""
+"""Reads and checks everything that a job needs, cheapest first, so that bad input shows before weights load."""
 
 import hashlib
 import logging
@@ -29,8 +29,7 @@ def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> In
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
     train = with_gold(data.train, scorer) if for_training and not recorded else []
 
-    from offbeat.models import load_architecture, load_tokenizer, prompt_limit  # torch takes seconds
-    from offbeat.models.loading import explain_context
+    from offbeat.models import explain_context, load_architecture, load_tokenizer, prompt_limit  # torch takes seconds
 
     architecture, tokenizer = load_architecture(config), load_tokenizer(config)
     scorer.tokenizer = tokenizer
@@ -54,7 +53,7 @@ def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> In
 
 
 def data_hash(config: Config) -> str:
-    """What a run with this config would record, without loading a tokenizer."""
+    """Return the hash that a run with this config would record, without loading a tokenizer."""
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts else []
     return _with_rollouts(load_data(config.data, config.seed).fingerprint, recorded)
 

@@ -1,4 +1,4 @@
-"""Start a run, or take one up again. Heavy libraries load only once the input has passed its checks."""
+"""Starts a run, or takes one up again. Heavy libraries load only once the input has passed its checks."""
 
 import contextlib
 import dataclasses
@@ -14,66 +14,44 @@ from offbeat.console.progress import Progress
 from offbeat.data import write_rows
 from offbeat.errors import InputError
 from offbeat.rewards import Scorer
-from offbeat.rollouts import check_trainable
 from offbeat.runs import Run
 from offbeat.runs.files import read_lines
 from offbeat.runs.run import read_metrics, read_record
 from offbeat.runs.stored_config import copy_method_files, rows_in_memory, stored_form, write_config
 from offbeat.runs.writer import RunWriter, creating, locked, refuse_existing, unused_folder
 from offbeat.trainer import identity
-from offbeat.trainer.extras import check_installed
+from offbeat.trainer.setup import set_up
 from offbeat.trainer.inputs import read_inputs
-
-if TYPE_CHECKING:
-    from offbeat.trainer.setup import Assembly
 
 log = logging.getLogger("offbeat")
 
 
 def with_new_output(config: Config) -> Config:
-    """The config with the folder that a new run would take, which must be free."""
+    """Return the config with the folder that a new run would take, which must be free."""
     folder = Path(config.output).expanduser() if config.output else unused_folder(Path("runs"))
     refuse_existing(folder)
     return dataclasses.replace(config, output=str(folder))
 
 
-def check_settings(config: Config) -> None:
-    """Refuse what is wrong whatever the model and the data hold."""
-    check_trainable(config)
-    check_installed(config)
-    dump_config(config, stored_form(config))
-
-
-@contextlib.contextmanager
-def set_up(config: Config, progress: Progress | None = None) -> Iterator["Assembly"]:
-    """All that `train`, `resume` and `check` do before any weights load."""
-    check_settings(config)
-    with Scorer(config.reward, config.correct_at, config.steps) as scorer:
-        inputs = read_inputs(config, scorer)
-        from offbeat.trainer.setup import Assembly
-
-        yield Assembly(config, inputs, scorer, progress or Progress())
-
-
 def start(config: Config, progress: Progress | None = None) -> Run:
     config = with_new_output(config)
     folder = Path(str(config.output))
-    with set_up(config, progress) as parts:
-        if not parts.inputs.eval:
-            log.warning(
-                "There is no eval set. Add data.eval=FILE, or data.holdout=0.1 to set some problems aside."
-            )
-        with parts:
+    with set_up(config) as setup, contextlib.ExitStack() as held:
+        if not setup.inputs.eval:
+            log.warning("There is no eval set. Add data.eval=FILE, or data.holdout=0.1 to set some problems aside.")
+        from offbeat.trainer.lifecycle import train
+
+        def create(hardware: dict[str, Any]) -> Run:
             record = identity.describe(config) | {"rewards": identity.reward_history([], config, 0)}
-            with creating(
-                folder, parts.workers.hardware, data_hash=parts.inputs.data_hash, **record
-            ) as draft:
+            with creating(folder, hardware, data_hash=setup.inputs.data_hash, **record) as draft:
                 write_config(config, draft)
                 copy_method_files(config, draft)
                 for file, rows in rows_in_memory(config):
                     write_rows(rows, draft / file)
-            with locked(folder):
-                parts.train(Run(folder), checkpoint=None)
+            held.enter_context(locked(folder))
+            return Run(folder)
+
+        train(setup, create, None, progress or Progress())
     return Run(folder)
 
 
@@ -87,8 +65,8 @@ def resume(
         if run.status == "finished" and config.steps == before.steps:
             log.warning("%s is finished. To extend it, add steps=N with N above %d.", run.path, config.steps)
             return run
-        with set_up(config, progress) as parts:
-            if parts.inputs.data_hash != read_record(run.path)["data_hash"]:
+        with set_up(config) as setup:
+            if setup.inputs.data_hash != read_record(run.path)["data_hash"]:
                 raise InputError(
                     f"The data has changed since {run.path} began. Restore the files that its config.yaml "
                     f"names, or start a new run with model={run.path / 'model'}."
@@ -96,17 +74,20 @@ def resume(
             record = identity.verified(run, before, config)
             checkpoint = _checkpoint_to_resume(run, config)
             _report_lost_lines(run, checkpoint or 0)
-            with parts:
-                if None in record["sha256"].values():  # a hub model may have been downloaded only now
-                    record = identity.verified(run, before, config)
-                record["speed_path"] = parts.workers.hardware["path"]
-                _record_changes(run, before, config, checkpoint, record)
-                parts.train(run, checkpoint)
+            from offbeat.trainer.lifecycle import train
+
+            def reopen(hardware: dict[str, Any]) -> Run:
+                # A hub model may have been downloaded only now.
+                known = identity.verified(run, before, config) if None in record["sha256"].values() else record
+                _record_changes(run, before, config, checkpoint, known | {"speed_path": hardware["path"]})
+                return run
+
+            train(setup, reopen, checkpoint, progress or Progress())
     return run
 
 
 def _report_lost_lines(run: Run, steps_done: int) -> None:
-    """A resume writes the logs afresh, which would hide the damage."""
+    """Warn of damaged logs now, since a resume writes them afresh."""
     read_metrics(run.path, steps_done)
     evals = run.path / "evals.jsonl"
     if evals.exists() and len(lines := evals.read_bytes().splitlines()) > len(list(read_lines(evals))):

@@ -1,119 +1,105 @@
-"""The training loop: the same one for every method and schedule."""
+"""The training loop is the same for every method and schedule."""
 
-import dataclasses
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from offbeat.algorithms import Method
-from offbeat.config import Config
-from offbeat.evals.evaluation import evaluate_sets
-from offbeat.records import Batch, Prompt, TrainSample
-from offbeat.rollouts import BatchSource
-from offbeat.rollouts.mel import lesson_metrics, lesson_targets
-from offbeat.rollouts.runner import Solver
-from offbeat.seeds import derive_seed
-from offbeat.trainer.journal import Journal
-from offbeat.trainer.metrics import (
-    drift_metrics,
-    mel_time_share,
-    sampler_gap,
-    update_metrics,
-    watched_completions,
-)
+from offbeat.console.signals import Stop
+from offbeat.errors import RunError
+from offbeat.evals.episodes import evaluate_sets
+from offbeat.rollouts.runner import RolloutRunner
+from offbeat.trainer.backend import Backend
+from offbeat.trainer.checkpointer import Checkpointer
+from offbeat.trainer.listeners import Listener
 from offbeat.trainer.schedule import steps_to_sample
-from offbeat.trainer.workers import Workers
+from offbeat.trainer.setup import Setup
+from offbeat.trainer.state import TrainState
+from offbeat.trainer.update import learn
+
+_SKIPS_IN_A_ROW = 3
 
 
 @dataclass
 class Trainer:
-    config: Config
-    method: Method
-    source: BatchSource
-    solver: Solver
-    workers: Workers
-    eval_sets: dict[str, list[Prompt]]
-    journal: Journal
+    setup: Setup
+    backend: Backend
+    runner: RolloutRunner
+    state: TrainState
+    checkpointer: Checkpointer
+    listeners: Sequence[Listener]
+    stop: Stop
+    _synced: tuple[int, int] | None = None  # the version that the engine holds, and the step of its last use
 
     def train(self) -> None:
-        queue = self.journal.queue
-        self.workers.learner.restored()
-        first_unassigned = queue.first_unsampled
-        for step in range(self.journal.version, self.config.steps):
-            self.evaluate_if_due(step)
+        config, state, runner = self.setup.config, self.state, self.runner
+        assigned = state.queue.first_unsampled  # every step before this one is sampled, or on its way
+        while state.step < config.steps:
+            self.evaluate_if_due()
             started = time.perf_counter()
 
             # No old weights are kept: each version is given all of its batches before the learner moves on.
-            if owed := steps_to_sample(step, first_unassigned, self.config.steps, self.config.schedule):
-                self.sample(owed, step)
-                first_unassigned = owed.stop
-            if step >= queue.first_unsampled:
-                self.workers.wait()
-            batch = queue.get(step)
-            self.journal.progress.activity("learning")
-            with self.solver.timing("learning"):
-                metrics = self.learn(batch)
+            if steps := steps_to_sample(state.step, assigned, config.steps, config.schedule):
+                version, assigned = 0 if config.schedule.offline else state.step, steps.stop
+                self.sync(version, f"sampling {len(steps)} batches" if len(steps) > 1 else "sampling")
+                runner.start(self.setup.source.batches(steps, version, state.queue.put))
+            if not self.backend.overlap or state.step >= state.queue.first_unsampled:
+                runner.finish(self.stop.check)
+                self.backend.engines["policy"].sleep()
 
+            self.tell("on_activity", "learning")
+            batch = state.queue.get(state.step)
+            metrics = learn(batch, self.backend.learner, self.setup.method, config)
             metrics["seconds"] = time.perf_counter() - started
-            for part in ("sampling", "reward", "learning"):
-                metrics[f"seconds/{part}"] = self.solver.seconds.pop(part, 0.0)
-            self.journal.record_step(batch, metrics)
-        self.evaluate_if_due(self.config.steps)
+            metrics |= {f"seconds/{part}": runner.seconds.pop(part, 0.0) for part in ("sampling", "reward")}
 
-    def sample(self, owed: range, step: int) -> None:
-        version = 0 if self.config.schedule.offline else step
+            state.queue.done(state.step)
+            state.history.append(metrics)
+            state.step += 1
+            self.tell("on_batch", batch)
+            self.tell("on_step", metrics)
+            self.stop_if_diverged()
+            if config.checkpoint.every and state.step % config.checkpoint.every == 0:
+                self.checkpoint(leave_room_for_model=True)
+        self.evaluate_if_due()
 
-        def fill_queue() -> None:
-            for batch in self.source.batches(owed, version):
-                self.journal.queue.put(batch)
+    def evaluate_if_due(self) -> None:
+        config, state, sets = self.setup.config, self.state, self.setup.inputs.eval
+        due = state.step in (0, config.steps) or (config.eval.every and state.step % config.eval.every == 0)
+        if due and sets and not state.evaluated:
+            self.sync(state.step, "evaluating")
+            seconds = self.runner.seconds.copy()
+            result = self.runner.run(evaluate_sets(sets, self.setup.codec, config, state.step), self.stop.check)
+            self.runner.seconds = seconds  # an evaluation is no part of a step
+            state.evals.append({"version": state.step} | result.metrics)
+            self.tell("on_answers", state.step, result.answers)
+            self.tell("on_eval", state.evals[-1])
 
-        self.journal.progress.activity(f"sampling {len(owed)} batches" if len(owed) > 1 else "sampling")
-        with self.workers.sampling_with(version, step):
-            if step in owed:
-                fill_queue()
-            else:
-                self.workers.meanwhile(fill_queue)
+    def sync(self, version: int, activity: str) -> None:
+        """Give the engine the learner's present weights or, for an older version, the reference model's."""
+        self.tell("on_activity", activity)
+        self.runner.finish(self.stop.check)
+        if self._synced is None or self._synced[0] != version:
+            self.backend.engines["policy"].load_weights(self.backend.learner.weights(version != self.state.step))
+        self._synced = version, self.state.step
 
-    def learn(self, batch: Batch) -> dict[str, Any]:
-        config, rollout, learner = self.config, self.config.rollout, self.workers.learner
-        started = time.perf_counter()
-        seed = derive_seed(config.seed, "advantages", batch.step)
-        targets = self.with_old_logprobs(
-            self.method.targets(batch.groups, rollout.max_tokens, rollout.temperature, seed)
-        )
-        lessons = lesson_targets(batch, config.mel.weight) if config.mel else []
-        # At weight 0 lessons are only measured, so that the weights equal the base method's to the last bit.
-        trained = lessons if config.mel and config.mel.weight else []
-        untrained_logprobs = [] if trained else learner.logprobs(lessons)
-        watched = watched_completions(batch, config)
-        drift = learner.drift(watched)
+    def stop_if_diverged(self) -> None:
+        latest = self.state.history[-_SKIPS_IN_A_ROW:]
+        if sum(row["skipped"] for row in latest) == _SKIPS_IN_A_ROW:
+            cause = "the loss" if latest[-1]["loss"] is None else "the gradient"
+            raise RunError(
+                f"Stopped: {cause} was not finite {_SKIPS_IN_A_ROW} steps in a row, and none reached the weights. "
+                "Check the size of the rewards and your own functions, lower optim.lr, or try dtype=float32."
+            )
 
-        update = learner.step(targets + trained, batch.step)
+    def checkpoint(self, leave_room_for_model: bool = False) -> None:
+        """Write the state down. If that fails, the run goes on with a warning."""
+        with self.checkpointer.tolerating_failure():
+            if self._synced and self._synced[1] < self.state.step:
+                self.runner.finish()  # what older weights owe could not be sampled after a resume
+            self.tell("on_activity", "saving")
+            self.tell("flush")
+            self.checkpointer.save(self.state, leave_room_for_model)
 
-        metrics = {"step": batch.step} | batch.metrics | update_metrics(update, targets)
-        metrics["staleness"] = batch.step - batch.version
-        metrics |= drift_metrics(drift)
-        if batch.step == batch.version:
-            scored = update.logprobs[: len(targets)] + [measured.logprobs for measured in drift]
-            metrics["sampler_gap"] = sampler_gap(targets + watched, scored)
-        if config.mel:
-            metrics |= lesson_metrics(batch, update.logprobs[len(targets) :] + untrained_logprobs)
-            metrics["mel/time_share"] = mel_time_share(batch, targets, lessons, time.perf_counter() - started)
-        return metrics
-
-    def with_old_logprobs(self, targets: list[TrainSample]) -> list[TrainSample]:
-        """A rollout file may come without them; the starting model then stands in for its sampler."""
-        lacking = [target for target in targets if target.old_logprobs is None]
-        if not lacking or not self.method.uses_old_logprobs:
-            return targets
-        found = iter(self.workers.learner.logprobs(lacking, as_started=True))
-        return [t if t.old_logprobs else dataclasses.replace(t, old_logprobs=next(found)) for t in targets]
-
-    def evaluate_if_due(self, version: int) -> None:
-        every = self.config.eval.every
-        due = version in (0, self.config.steps) or (every and version % every == 0)
-        if due and self.eval_sets and version != self.journal.last_evaluated:
-            self.journal.progress.activity("evaluating")
-            with self.workers.sampling_with(version, version):
-                evaluation = evaluate_sets(self.eval_sets, self.solver.untimed(), self.config, version)
-            self.journal.record_eval(evaluation)
+    def tell(self, event: str, *arguments: object) -> None:
+        for listener in self.listeners:
+            getattr(listener, event)(*arguments)

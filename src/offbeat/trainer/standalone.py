@@ -1,4 +1,4 @@
-"""The jobs that use a model without training it: evaluate, sample to a file, export."""
+"""These jobs use a model without training it: they evaluate, sample to a file, and export."""
 
 import dataclasses
 import os
@@ -7,54 +7,49 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config, load_config, to_plain
-from offbeat.console.progress import Progress
 from offbeat.data import load_data
 from offbeat.errors import InputError
+from offbeat.records import Batch
 from offbeat.rewards import Scorer
 from offbeat.runs import Run
-from offbeat.runs.files import replacing, write_lines
+from offbeat.runs.files import replacing, to_json, write_lines
 from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run, read_record
 from offbeat.runs.writer import refuse_existing, unused_folder
 from offbeat.trainer.inputs import data_hash, read_inputs
 
 if TYPE_CHECKING:
-    from offbeat.models import Policy
-    from offbeat.rollouts.runner import Solver
+    from offbeat.models import LanguageModel
+    from offbeat.rollouts.runner import RolloutRunner
 
 
-def _policy_of(run: Run | None, config: Config, tokenizer: Any) -> "Policy":
-    """A run's newest weights, or with no run the config's model."""
-    from offbeat.models import load_policy
+def _model_of(run: Run | None, config: Config, tokenizer: Any) -> "LanguageModel":
+    """Load a run's newest weights, or with no run the config's model."""
+    from offbeat.learner.policy import Policy
+    from offbeat.models import load_model
     from offbeat.runs.checkpoints import Checkpoints
 
     if run is None or (run.status == "finished" and (run.path / "model").is_dir()):
-        model = str(run.path / "model") if run else config.model
-        return load_policy(dataclasses.replace(config, model=model, lora=None), tokenizer, trainable=False)
+        name = str(run.path / "model") if run else config.model
+        return load_model(dataclasses.replace(config, model=name, lora=None), tokenizer, trainable=False)
     checkpoints = Checkpoints(run.path)
     if (step := checkpoints.newest_good()) is None:
-        raise InputError(
-            f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint."
-        )
-    policy = load_policy(config, tokenizer)
+        raise InputError(f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint.")
+    policy = Policy(load_model(config, tokenizer), config)
     checkpoints.load(step, {"weights": policy.parameters})
     policy.cast()
-    return policy
+    return policy.model
 
 
-def _solver_of(
-    run: Run | None, config: Config, tokenizer: Any, scorer: Scorer, progress: Progress
-) -> "Solver":
-    from offbeat.inference import make_sampler
-    from offbeat.inference.self_check import choose_path
-    from offbeat.rollouts.runner import Solver
+def _runner_of(run: Run | None, config: Config, tokenizer: Any, scorer: Scorer) -> "RolloutRunner":
+    from offbeat.inference import load_engine
+    from offbeat.rollouts.runner import RolloutRunner
 
-    choose_path(policy := _policy_of(run, config, tokenizer), config)
-    return Solver(make_sampler(policy, config, progress.tokens), tokenizer, scorer)
+    return RolloutRunner({"policy": load_engine(_model_of(run, config, tokenizer), config)}, scorer)
 
 
 def _with_own_holdout(run: Run, config: Config) -> Config:
-    """The config that reads the rows which the run set aside. Any other split would hold rows it trained on."""
+    """Return the config that reads the rows which the run set aside. Any other split holds trained rows."""
     own, data, advice = run.config, config.data, "Name other problems with data.eval=FILE."
     if data.holdout > own.data.holdout:
         raise InputError(
@@ -76,9 +71,9 @@ def _with_own_holdout(run: Run, config: Config) -> Config:
 
 
 def evaluate(
-    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], progress: Progress
+    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any]
 ) -> tuple[dict[str, float], Path]:
-    """The metrics, and the folder where the answers are saved."""
+    """Return the metrics, and the folder where the answers are saved."""
     run = (
         model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
     )
@@ -97,19 +92,18 @@ def evaluate(
     refuse_existing(folder)
     with Scorer(config.reward, config.correct_at) as scorer:
         inputs = read_inputs(to_read, scorer, for_training=False)
-        from offbeat.evals.evaluation import evaluate_sets
+        from offbeat.evals.episodes import evaluate_sets
+        from offbeat.rollouts.single_turn import Codec
 
-        solver = _solver_of(
-            None if overrides.get("model") else run, config, inputs.tokenizer, scorer, progress
-        )
-        result = evaluate_sets(inputs.eval, solver, config, version=0)
+        runner = _runner_of(None if overrides.get("model") else run, config, inputs.tokenizer, scorer)
+        result = runner.run(evaluate_sets(inputs.eval, Codec(inputs.tokenizer), config, version=0))
     for name, rows in result.answers.items():
         write_lines(folder / f"{name}.jsonl", rows)
     write_lines(folder / "metrics.json", [result.metrics])
     return result.metrics, folder
 
 
-def sample(config: Config, file: Path, progress: Progress) -> None:
+def sample(config: Config, file: Path) -> None:
     """Write the `steps` batches that an offline run with this config would train on."""
     if file.exists():
         raise InputError(f"{file} exists already. Choose another name.")
@@ -118,19 +112,25 @@ def sample(config: Config, file: Path, progress: Progress) -> None:
     config = load_config(config, {"data.rollouts": None})
     with Scorer(config.reward, config.correct_at, config.steps) as scorer:
         inputs = read_inputs(config, scorer)
-        from offbeat.rollouts.sampled import SampledBatches
+        from offbeat.rollouts.batches import SampledBatches
+        from offbeat.rollouts.single_turn import Codec
 
-        solver = _solver_of(None, config, inputs.tokenizer, scorer, progress)
-        batches = SampledBatches(config, inputs.train, solver).batches(range(config.steps), version=0)
-        write_lines(file, (row for batch in batches for row in rollout_rows(batch)), durable=True)
+        runner = _runner_of(None, config, inputs.tokenizer, scorer)
+        source = SampledBatches(config, inputs.train, Codec(inputs.tokenizer))
+        with replacing(file) as partial, partial.open("w", encoding="utf-8") as lines:
+
+            def write(batch: Batch) -> None:
+                lines.writelines(to_json(row) + "\n" for row in rollout_rows(batch))
+
+            runner.run(source.batches(range(config.steps), 0, write))
 
 
 def export(run: Run, folder: Path) -> None:
-    """A run's newest weights as a plain model folder, with any adapter merged in."""
+    """Write a run's newest weights as a plain model folder, with any adapter merged in."""
     refuse_existing(folder)
     from offbeat.models import load_tokenizer
 
-    config = load_config(run.config, {"device": "cpu", "dtype": "float32", "speed.path": "plain"})
-    policy = _policy_of(run, config, load_tokenizer(config))
+    config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
+    model = _model_of(run, config, load_tokenizer(config))
     with replacing(folder) as partial:
-        policy.save(partial, merged=True)
+        model.save(partial, {}, merged=True)

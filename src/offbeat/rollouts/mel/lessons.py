@@ -1,4 +1,4 @@
-"""Which pairs are analysed, and what the kept lessons add to the loss."""
+"""Decides which pairs are analysed, and what the kept lessons add to the loss."""
 
 import itertools
 import random
@@ -9,7 +9,7 @@ from offbeat.records import Batch, Group, TrainSample
 
 
 def draw_pairs(group: Group, count: int, seed: int) -> list[tuple[int, int]]:
-    """Up to `count` distinct (right, wrong) positions. A completion with no reward is neither."""
+    """Draw up to `count` distinct (right, wrong) positions. A completion with no reward is neither."""
     scores = [(i, c.score) for i, c in enumerate(group.completions) if c.score.reward is not None]
     pairs = list(
         itertools.product([i for i, s in scores if s.correct], [i for i, s in scores if not s.correct])
@@ -17,8 +17,8 @@ def draw_pairs(group: Group, count: int, seed: int) -> list[tuple[int, int]]:
     return random.Random(seed).sample(pairs, min(count, len(pairs)))
 
 
-def lesson_targets(batch: Batch, weight: float) -> list[TrainSample]:
-    """Mean over a lesson's tokens, then over its prompt's kept lessons, then over all the step's prompts.
+def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
+    """Average over a lesson's tokens, then over its prompt's kept lessons, then over all the step's prompts.
 
     One kept lesson of 10 tokens, among 4 prompts, gives each token a weight of 1/40.
     """
@@ -49,3 +49,11 @@ def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, 
         "mel/candidates": len(written),
         "mel/too_long": sum(lesson.verdict == "too_long" for lesson in batch.lessons),
     } | {f"mel/{name}": statistics.fmean(values) if values else None for name, values in shares.items()}
+
+
+def time_share(batch: Batch, samples: list[TrainSample], lessons: list[TrainSample], learning: float) -> float:
+    """Estimate MEL's share of a step. Lessons share the learner's passes, so that time is split by tokens."""
+    lesson_tokens = sum(len(one.prompt_ids) + len(one.token_ids) for one in lessons)
+    others = sum(len(one.token_ids) for one in samples) + sum(map(len, {tuple(s.prompt_ids) for s in samples}))
+    mel = batch.mel_seconds + learning * lesson_tokens / max(lesson_tokens + others, 1)
+    return mel / (batch.seconds + batch.mel_seconds + learning)

@@ -1,4 +1,4 @@
-"""The analysis and replay prompts. Neither has a field for the gold answer."""
+"""Holds the analysis and replay prompts. Neither has a field for the gold answer."""
 
 import dataclasses
 import re
@@ -23,7 +23,7 @@ class Prompts:
         return Problem(_fill(self.analysis, question=question, wrong=wrong, right=right), tools=problem.tools)
 
     def for_replay(self, problem: Problem, lesson: str) -> Problem:
-        """The same conversation, with the lesson in its last user message."""
+        """Put the lesson into the conversation's last user message."""
         if isinstance(problem.prompt, str):
             return dataclasses.replace(
                 problem, prompt=_fill(self.replay, question=problem.prompt, lesson=lesson)
@@ -35,12 +35,12 @@ class Prompts:
 
 
 def _fill(template: str, **fields: str) -> str:
-    """In one pass, so that braces in LaTeX or in a completion stay as they are."""
+    """Fill the fields in one pass, so that braces in LaTeX or in a completion stay as they are."""
     return re.sub(r"\{(\w+)\}", lambda match: fields.get(match[1], match[0]), template)
 
 
 def load_prompts(path: str | None) -> Prompts:
-    """Ours, with those in the user's file on top."""
+    """Load our prompts, with those in the user's file on top."""
     prompts = read_yaml(Path(__file__).with_name("prompts.yaml"))
     for name, template in (read_yaml(Path(path).expanduser()) if path else {}).items():
         if name not in _FIELDS or not isinstance(template, str):

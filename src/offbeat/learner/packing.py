@@ -1,4 +1,4 @@
-"""Lay sequences out in one row with no padding, so that a prefix they share is computed once.
+"""Lays sequences out in one row with no padding, so that a prefix they share is computed once.
 
 `[p, a]`, `[p, b]` become the row `[p, a, b]`, where `b` sees `p` and itself. A group's prompt is such a
 prefix; so are a system message, and the opening words that two completions have in common.
@@ -14,7 +14,7 @@ Ids = Sequence[int]
 
 @dataclass(frozen=True)
 class Path:
-    """Where one sequence's tokens lie in the row."""
+    """A path says where one sequence's tokens lie in the row."""
 
     places: np.ndarray
     shared: int  # how many of them an earlier sequence put there
@@ -39,7 +39,7 @@ def shared_length(first: Ids, second: Ids) -> int:
 
 
 def _in_order(sequences: Sequence[list[int]]) -> list[tuple[int, int]]:
-    """(index, tokens shared with the one before), sorted: that puts each next to its longest match."""
+    """Sort, which puts each sequence beside its longest match, and give (index, tokens shared with it)."""
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
     before = [[], *(sequences[index] for index in order)]
     return [
@@ -48,7 +48,7 @@ def _in_order(sequences: Sequence[list[int]]) -> list[tuple[int, int]]:
 
 
 def pack(sequences: Sequence[list[int]]) -> Row:
-    """[[5, 6, 7], [5, 6, 8]] gives ids [5, 6, 7, 8] at positions [0, 1, 2, 2]."""
+    """Pack sequences into a row: [[5, 6, 7], [5, 6, 8]] gives ids [5, 6, 7, 8] at positions [0, 1, 2, 2]."""
     ids: list[int] = []
     positions: list[int] = []
     paths: dict[int, Path] = {}
@@ -63,7 +63,7 @@ def pack(sequences: Sequence[list[int]]) -> Row:
 
 
 def split(sequences: Sequence[list[int]], max_tokens: int) -> list[list[int]]:
-    """Indices of the sequences for rows of at most `max_tokens`. A longer sequence gets a row to itself."""
+    """Split sequences, by index, into rows of at most `max_tokens`. A longer one gets a row to itself."""
     rows: list[list[int]] = []
     used = 0
     for index, shared in _in_order(sequences):

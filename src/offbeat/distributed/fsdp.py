@@ -1,4 +1,4 @@
-"""FSDP2, applied from outside to the policy and the learner that one process uses.
+"""Applies FSDP2 from outside to the policy and the learner that one process uses.
 
 Every learner must make the same collective calls in the same order. So each makes the same number of passes, and
 the output layer, whose chunks differ in number, belongs to the root: that stays gathered for a whole pass.
@@ -6,7 +6,7 @@ the output layer, whose chunks differ in number, belongs to the root: that stays
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,12 +16,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from offbeat.config import Config
 from offbeat.learner import Learner, Update
 from offbeat.learner.logprobs import micro_batches
-from offbeat.models import Policy, load_policy
-from offbeat.models.linear import tune_linears
-from offbeat.models.policy import HiddenStates
+from offbeat.learner.linear import tune_linears
+from offbeat.learner.policy import HiddenStates, Policy
 from offbeat.records import TrainSample
 
 T = TypeVar("T")
@@ -35,8 +33,8 @@ class _Root(nn.Module):
         self.model = model
 
     def forward(self, read: Callable[[], HiddenStates]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        readout = read()
-        return readout.states, readout.logits
+        hidden = read()
+        return hidden.states, hidden.logits
 
 
 def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
@@ -46,14 +44,10 @@ def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
 
 
 class ShardedPolicy(Policy):
-    def __init__(self, model: Any, tokenizer: Any, config: Config, trainable: bool = True) -> None:
-        self._config = config
-        self._other: Any = None  # the starting model, sharded too
-        super().__init__(model, tokenizer, config, trainable)
-
-    def _place(self, model: Any) -> None:
-        """Layer by layer, so that no device ever holds the whole model."""
-        mesh = init_device_mesh(self.device.type, (distributed.get_world_size(),))
+    def _place(self) -> None:
+        """Shard layer by layer, so that no device ever holds the whole model."""
+        model = self.model.module
+        mesh = init_device_mesh(self.model.device.type, (distributed.get_world_size(),))
         self.root: Any = _Root(model)
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         for module in model.modules():
@@ -61,13 +55,13 @@ class ShardedPolicy(Policy):
                 module.forward = functools.partial(_layer_norm, module)  # type: ignore[method-assign]
         # Layers are gathered in the type that they compute in. Under autocast alone, each would leave a whole bf16
         # copy behind for the backward pass. The root stays fp32, since its gradient adds up chunk by chunk.
-        mixed = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        mixed = MixedPrecisionPolicy(self.model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         units = [
             fully_shard(layer, mesh=mesh, mp_policy=mixed, reshard_after_forward=True)
             for layer in reversed(layers)
         ]
         for sharded in [*units, fully_shard(self.root, mesh=mesh, reshard_after_forward=False)]:
-            # Each target's scale holds the global 1 / N already, so gradients must add up, not average.
+            # Each sample's scale holds the global 1 / N already, so gradients must add up, not average.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
 
@@ -75,70 +69,48 @@ class ShardedPolicy(Policy):
         # FSDP's own shard stays fp32, the type of its gradient, and holds the dithered values.
         return nn.Parameter(parameter.detach().clone())
 
-    def _fit_kernels(self) -> None:
-        # FSDP takes no sparse gradients, and a shard cannot be probed for a lean form.
-        tune_linears(self.model, self._undo)
+    def _install_kernels(self, undo: contextlib.ExitStack) -> None:
+        # FSDP takes no sparse gradients, and a shard cannot be probed for a fused form.
+        tune_linears(self.model.module, undo)
 
-    def read_plain(self, targets: Sequence[TrainSample]) -> HiddenStates:
-        return HiddenStates(*self.root(lambda: Policy.read_plain(self, targets)))
-
-    def read_packed(self, targets: Sequence[TrainSample]) -> HiddenStates:
-        return HiddenStates(*self.root(lambda: Policy.read_packed(self, targets)))
+    def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
+        return HiddenStates(*self.root(lambda: Policy.forward(self, samples)))
 
     def release(self) -> None:
-        """A pass with no backward leaves the root gathered, and that copy would miss the next update."""
-        for policy in filter(None, (self, self._other)):
-            for module in policy.root.modules():
-                if hasattr(module, "reshard"):
-                    module.reshard()
-
-    def remember_start(self) -> None:
-        self._other = load_policy(self._config, self.tokenizer, kind=ShardedPolicy)
-        self._other.parameters = {}  # its masters would never be read
-        if self.tuned:
-            self._other.tune()
-
-    @contextlib.contextmanager
-    def as_started(self, only: nn.Module | None = None) -> Iterator[None]:
-        """FSDP keeps its own views of the weights, so the whole model is swapped instead of their data."""
-        self._swap()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        other = self._other
-        self.model, self.root, other.model, other.root = other.model, other.root, self.model, self.root
+        """Shard again what a pass with no backward left gathered, since that copy would miss the next update."""
+        for module in self.root.modules():
+            if hasattr(module, "reshard"):
+                module.reshard()
 
 
 class ShardedLearner(Learner):
-    policy: ShardedPolicy
+    policy_type = ShardedPolicy
 
-    def accumulate(self, targets: Sequence[TrainSample]) -> Update:
-        """With the loss of all the learners, so that they agree on whether to skip the update."""
-        update = super().accumulate(targets)
+    def accumulate(self, samples: Sequence[TrainSample]) -> Update:
+        """Accumulate, and report the loss of all the learners, so that they agree on whether to skip the update."""
+        update = super().accumulate(samples)
         update.loss = self._across_learners(update.loss, distributed.ReduceOp.SUM)
         return update
 
-    def _within_memory(self, targets: Sequence[TrainSample], work: Callable[[list[list[int]]], T]) -> T:
+    def _within_memory(self, samples: Sequence[TrainSample], work: Callable[[list[list[int]]], T]) -> T:
         """One learner cannot start again alone, so running out of memory is left to the driver."""
-        batches = micro_batches(self.policy, targets, self.max_tokens)
+        batches = micro_batches(self.policy, samples, self.max_tokens)
         passes = int(self._across_learners(len(batches), distributed.ReduceOp.MAX))
         result = work(batches + [[]] * (passes - len(batches)))
         self.policy.release()
+        if self.config.needs_starting_model:
+            self.reference.policy.release()
         return result
 
     def _across_learners(self, value: float, reduction: Any) -> float:
-        shared = torch.tensor(value, dtype=torch.float64, device=self.policy.device)
+        shared = torch.tensor(value, dtype=torch.float64, device=self.policy.model.device)
         distributed.all_reduce(shared, reduction)
         return shared.item()
 
 
 @torch.no_grad()
 def copy_into(tensor: Tensor, whole: Tensor) -> None:
-    """Each learner keeps its own part."""
+    """Copy a whole tensor into one that may be sharded, of which each learner keeps its own part."""
     if isinstance(tensor, DTensor):
         whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
     tensor.copy_(whole)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from offbeat.models.linear import TunedLinear, linear_backward
+from offbeat.learner.linear import TunedLinear, linear_backward
 
 
 def _inverse_rms(inputs: Tensor, eps: float) -> Tensor:
@@ -69,7 +69,7 @@ def _mlp(module: Any, inputs: Tensor) -> Tensor:
 
 
 def _candidate(module: Any) -> tuple[Callable[[Any, Tensor], Tensor], int] | None:
-    """The lean form that the module looks like, and its input's width."""
+    """The fused form that the module looks like, and its input's width."""
     if hasattr(module, "variance_epsilon") and [p.ndim for p in module.parameters()] == [1]:
         return _norm, len(module.weight)
     down = getattr(module, "down_proj", None)
@@ -80,20 +80,20 @@ def _candidate(module: Any) -> tuple[Callable[[Any, Tensor], Tensor], int] | Non
 
 
 @torch.no_grad()
-def make_lean(model: nn.Module, undo: contextlib.ExitStack) -> None:
+def fuse_modules(model: nn.Module, undo: contextlib.ExitStack) -> None:
     """For fp32 arithmetic."""
     draws = torch.Generator().manual_seed(0)
     for module in model.modules():
         if candidate := _candidate(module):
-            lean, width = candidate
+            fused, width = candidate
             # Rows small and large, so that an epsilon, a mean or a clamp of the module's own would show.
             probe = (torch.randn(1, 3, width, generator=draws) + 1) * torch.tensor([[1e-3], [1.0], [100.0]])
             probe = probe.to(next(module.parameters()))
             try:
                 expected = module(probe)
-                same = ((lean(module, probe) - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all()
+                same = ((fused(module, probe) - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all()
             except TypeError:  # it takes more than one input
                 continue
             if same and module.forward.__code__.co_argcount == 2:
-                module.forward = functools.partial(lean, module)
+                module.forward = functools.partial(fused, module)
                 undo.callback(delattr, module, "forward")

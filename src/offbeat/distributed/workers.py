@@ -1,11 +1,10 @@
-"""Start processes on the cluster, call them, and end them."""
+"""Starts processes on the cluster, calls them, and ends them."""
 
 import importlib.metadata
 import logging
 import logging.handlers
 import queue
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
@@ -13,16 +12,17 @@ import torch
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from offbeat.distributed.errands import POLL_SECONDS, Errands
-from offbeat.distributed.parcels import ModelFiles, listing
+from offbeat.distributed.transfer import ModelFiles, listing
 from offbeat.distributed.placement import reserve
 from offbeat.errors import InputError, RunError
 
 log = logging.getLogger("offbeat")
 
+POLL_SECONDS = 0.02
 
-class Host:
-    """The far side of a worker. Its warnings go back with its results, to be shown where the user is."""
+
+class Worker:
+    """A worker is one remote process. Its warnings go back with its results, to be shown to the user."""
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -40,48 +40,40 @@ class Host:
         return listing(model)
 
 
-class Crew:
-    """Every worker of a run."""
+class WorkerGroup:
+    """Holds every worker of a run."""
 
-    def __init__(self, needs: dict[str, float], errands: Errands) -> None:
-        self.needs, self.errands = needs, errands
+    def __init__(self, needs: dict[str, float]) -> None:
+        self.needs = needs
         self._rooms: dict[Any, PlacementGroup] = {}  # by worker
         self._warned: set[str] = set()
-        self._closed = False
-        self._lock = threading.Lock()  # overlapped sampling may hire while the run is ending
 
-    def hire(self, host: type[Host], count: int, name: str) -> list[Any]:
-        """Workers that are near each other. Ray's own tools list them as "offbeat-<name>-<number>-…"."""
-        with self._lock:
-            if self._closed:
-                raise RunError("The cluster's workers have been stopped.")
-            room = reserve(self.needs, count)
-            kind: Any = ray.remote(num_cpus=self.needs["CPU"], num_gpus=self.needs.get("GPU", 0))(host)
-            workers = [
-                kind.options(
-                    name=f"offbeat-{name}-{index}-{room.id.hex()[:8]}",
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(room, index),
-                ).remote(int(self.needs["CPU"]))
-                for index in range(count)
-            ]
-            self._rooms |= dict.fromkeys(workers, room)
-            return workers
+    def start(self, kind: type[Worker], count: int, name: str) -> list[Any]:
+        """Start workers near each other. Ray's own tools list them as "offbeat-<name>-<number>-…"."""
+        room = reserve(self.needs, count)
+        remote: Any = ray.remote(num_cpus=self.needs["CPU"], num_gpus=self.needs.get("GPU", 0))(kind)
+        workers = [
+            remote.options(
+                name=f"offbeat-{name}-{index}-{room.id.hex()[:8]}",
+                scheduling_strategy=PlacementGroupSchedulingStrategy(room, index),
+            ).remote(int(self.needs["CPU"]))
+            for index in range(count)
+        ]
+        self._rooms |= dict.fromkeys(workers, room)
+        return workers
 
-    def dismiss(self, worker: Any) -> None:
-        with self._lock:
-            if room := self._rooms.pop(worker, None):
-                ray.kill(worker)
-                if room not in self._rooms.values():
-                    remove_placement_group(room)
+    def end(self, worker: Any) -> None:
+        room = self._rooms.pop(worker)
+        ray.kill(worker)
+        if room not in self._rooms.values():
+            remove_placement_group(room)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
         for worker in list(self._rooms):
-            self.dismiss(worker)
+            self.end(worker)
 
     def result(self, reply: ray.ObjectRef) -> Any:
-        """Raises the worker's own error, or Ray's if the worker is gone."""
+        """Return a result, or raise the worker's own error, or Ray's if the worker is gone."""
         try:
             result, warnings = ray.get(reply)
         except ray.exceptions.RayTaskError as error:
@@ -92,9 +84,13 @@ class Crew:
                 log.warning(warning)
         return result
 
-    def results(self, replies: Sequence[ray.ObjectRef]) -> list[Any]:
-        """Fails with the first worker that does, since the others may be waiting for it."""
-        found = {reply: self.result(reply) for reply in as_they_come(replies, self.errands.serve)}
+    def results(self, replies: Sequence[ray.ObjectRef], while_waiting: Callable[[], None] = lambda: None) -> list[Any]:
+        """Wait for all replies, but fail with the first worker that does, since the others may be waiting for it."""
+        found, waiting = {}, list(replies)
+        while waiting:
+            while_waiting()
+            done, waiting = ray.wait(waiting, timeout=POLL_SECONDS)
+            found |= {reply: self.result(reply) for reply in done}
         return [found[reply] for reply in replies]
 
     def ask_all(self, workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
@@ -120,17 +116,7 @@ class Crew:
         return [sent if lacks else files for lacks in lacking]
 
 
-def as_they_come(
-    replies: Sequence[ray.ObjectRef], while_waiting: Callable[[], None]
-) -> Iterator[ray.ObjectRef]:
-    waiting = list(replies)
-    while waiting:
-        while_waiting()
-        done, waiting = ray.wait(waiting, timeout=POLL_SECONDS)
-        yield from done
-
-
 def last_line(error: BaseException) -> str:
-    """Ray's messages hold whole tracebacks."""
+    """Cut one of Ray's messages, which hold whole tracebacks, down to its cause."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1].strip().rstrip(".")[:300] + "."

@@ -1,4 +1,4 @@
-"""Attention over a packed row, one sequence at a time: a dense mask over the row would be mostly zeros."""
+"""Attends over a packed row one sequence at a time, since a dense mask over the row would be mostly zeros."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from offbeat.models.attention import Layer, additive_mask
-from offbeat.models.packing import Path, Row
+from offbeat.models.attention import Layer, additive_mask, attend
+from offbeat.learner.packing import Path, Row
 
 # What one more kernel call costs, in (query, key) pairs. Padding that wastes less is the better deal.
 _CALL_COST = 8192
@@ -71,28 +70,16 @@ class _Bucket:
         window = layer.window if layer.window and layer.window < self.keys.shape[1] else None
         causal = self.causal and window is None and layer.softcap is None
         mask = None if causal else self._mask(window, query.dtype)
-        if layer.softcap is not None or query.is_cuda:  # CUDA's masked kernel cannot share key heads
-            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        if layer.softcap is None:
-            output = scaled_dot_product_attention(
-                query, key, value, mask, is_causal=causal, scale=layer.scaling, enable_gqa=not query.is_cuda
-            )
-        else:
-            with torch.autocast(query.device.type, enabled=False):
-                scores = layer.capped(query.float() @ key.float().mT * layer.scaling) + self._mask(
-                    window, query.dtype
-                )
-            output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-        return output.transpose(1, 2).flatten(0, 1)
+        return attend(layer, query, key, value, mask).transpose(1, 2).flatten(0, 1)
 
 
 def _gather(states: Tensor, places: Tensor) -> Tensor:
-    """[tokens, heads, size] to [sequences, heads, length, size]. Unlike `[]`, it has a repeatable gradient."""
+    """Turn [tokens, heads, size] into [sequences, heads, length, size], with a repeatable gradient."""
     return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
 
 
 class VarlenPlan:
-    """The same attention as one call of CUDA's variable-length flash kernel, with no padding at all."""
+    """Computes the same attention as one call of CUDA's variable-length flash kernel, with no padding."""
 
     def __init__(self, row: Row, device: torch.device) -> None:
         # In row order, each sequence's own tokens follow the last one's, so the queries need no gathering.

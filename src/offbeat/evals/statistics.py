@@ -1,27 +1,21 @@
-"""Greedy accuracy, avg@k and pass@k, with 95% intervals. Its draws have their own names, so training's stay put."""
+"""Computes greedy accuracy, avg@k and pass@k, with 95% intervals."""
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
 
-from offbeat.config import Config
-from offbeat.records import Group, Prompt, Request, Score
-from offbeat.rollouts.runner import Solver
-from offbeat.runs.rows import answer_rows
-from offbeat.seeds import derive_seed
+from offbeat.records import Group, Score
 
 _Z = 1.959964
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The chance that k of the samples hold a right one: 0.7 for 2 right of 5, at k = 2."""
+    """Give the chance that k of the samples hold a right one: 0.7 for 2 right of 5, at k = 2."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 def interval(scores: Sequence[float], samples: int = 1) -> tuple[float, float]:
-    """Wilson's interval for the mean of per-problem scores in [0, 1]: 0.237 to 0.763 for 5 right of 10.
+    """Give Wilson's interval for the mean of per-problem scores in [0, 1]: 0.237 to 0.763 for 5 right of 10.
 
     A mean of several samples varies less than a coin, so it counts as more trials, up to `samples`.
     """
@@ -41,12 +35,12 @@ def _estimate(name: str, scores: Sequence[float], samples: int = 1) -> dict[str,
 
 
 def _graded(groups: Sequence[Group]) -> list[Group]:
-    """Leaves out the problems to which no reward applies, such as those with no gold. A failure stays in."""
+    """Leave out the problems to which no reward applies, such as those with no gold. A failure stays in."""
     return [g for g in groups if any(c.score.reward is not None or c.score.error for c in g.completions)]
 
 
 def _reward_means(scores: Sequence[Score]) -> dict[str, float]:
-    """The mean of the sum, and of each reward where it applies. A failure counts as 0."""
+    """Average the sum, and each reward where it applies. A failure counts as 0."""
     values = {"reward": [score.reward or 0.0 for score in scores]}
     for score in scores:
         for name, value in score.parts.items():
@@ -68,44 +62,3 @@ def sampled_metrics(groups: Sequence[Group], samples: int) -> dict[str, float]:
     for k in sorted({2**power for power in range(1, samples.bit_length())} | {samples}):
         metrics |= _estimate(f"pass@{k}", [pass_at_k(samples, count, k) for count in right], samples // k)
     return metrics
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: dict[str, float]
-    answers: dict[str, list[dict[str, Any]]]  # by set
-
-
-def evaluate_sets(
-    sets: Mapping[str, list[Prompt]], solver: Solver, config: Config, version: int
-) -> Evaluation:
-    samples, max_tokens = config.eval.samples, config.eval.max_tokens or config.rollout.max_tokens
-    solver = replace(solver, scorer=solver.scorer.for_evaluation())
-
-    def solve(name: str, count: int, temperature: float) -> list[Group]:
-        requests = [
-            Request(
-                prompt.ids,
-                [derive_seed(config.seed, "eval", name, index, sample) for sample in range(count)],
-                max_tokens,
-                temperature,
-                config.rollout.stop,
-            )
-            for index, prompt in enumerate(sets[name])
-        ]
-        return solver.score(sets[name], solver.sample(requests), version)[0]
-
-    result = Evaluation({}, {})
-    for name in sets:
-        greedy = solve(name, 1, temperature=0.0)
-        metrics, result.answers[name] = greedy_metrics(greedy), list(answer_rows(greedy, greedy=True))
-        if samples > 1:
-            sampled = solve(name, samples, config.eval.temperature or config.rollout.temperature)
-            metrics |= sampled_metrics(sampled, samples)
-            result.answers[name] += answer_rows(sampled, greedy=False)
-        failed = [row for row in result.answers[name] if "error" in row]
-        for row in failed:
-            row["correct"] = bool(row["correct"])
-        metrics["errors"] = len(failed)
-        result.metrics.update({f"eval/{name}/{key}": value for key, value in metrics.items()})
-    return result

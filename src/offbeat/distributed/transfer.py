@@ -1,4 +1,4 @@
-"""What travels through Ray's object store: tensors, a model's files, and a researcher's own functions."""
+"""Sends weight buckets, a model's files and a researcher's own functions through Ray's object store."""
 
 import contextlib
 import sys
@@ -15,14 +15,14 @@ from torch import Tensor
 
 from offbeat.algorithms import Method
 
-_PARCEL_BYTES = 2**28
+_BUCKET_BYTES = 2**28
 _NEVER_READ = (".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")  # other copies of the weights
 
 Packed = tuple[np.ndarray, torch.dtype, torch.Size]
 
 
 def pack(tensor: Tensor) -> Packed:
-    """As bytes, since Ray moves arrays without pickling their content, and numpy has no bf16."""
+    """Turn a tensor into bytes, since Ray moves arrays without pickling their content, and numpy has no bf16."""
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy(), tensor.dtype, tensor.shape
 
 
@@ -32,23 +32,23 @@ def unpack(packed: Packed) -> Tensor:
 
 
 def put_tensors(tensors: Iterable[tuple[str, Tensor]]) -> list[ray.ObjectRef]:
-    parcels, parcel, size = [], {}, 0
+    buckets, bucket, size = [], {}, 0
     for name, tensor in tensors:
-        parcel[name] = pack(tensor)
+        bucket[name] = pack(tensor)
         size += tensor.nbytes
-        if size >= _PARCEL_BYTES:
-            parcels.append(ray.put(parcel))
-            parcel, size = {}, 0
-    return [*parcels, ray.put(parcel)]
+        if size >= _BUCKET_BYTES:
+            buckets.append(ray.put(bucket))
+            bucket, size = {}, 0
+    return [*buckets, ray.put(bucket)]
 
 
-def get_tensors(parcels: Iterable[ray.ObjectRef]) -> Iterator[tuple[str, Tensor]]:
-    for parcel in parcels:
-        yield from ((name, unpack(packed)) for name, packed in ray.get(parcel).items())
+def get_tensors(buckets: Iterable[ray.ObjectRef]) -> Iterator[tuple[str, Tensor]]:
+    for bucket in buckets:
+        yield from ((name, unpack(packed)) for name, packed in ray.get(bucket).items())
 
 
 def listing(model: str) -> dict[str, tuple[int, int]]:
-    """Size and time of each file of a model folder. Equal listings on two machines mean that they share it."""
+    """List the size and time of a model folder's files. Two machines with equal listings share it."""
     folder = Path(model)
     files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if folder.is_absolute() else []
     return {
@@ -60,34 +60,34 @@ def listing(model: str) -> dict[str, tuple[int, int]]:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A hub id or a folder, and the folder's content if some worker cannot see it."""
+    """These are a hub id or a folder, and the folder's content if some worker cannot see it."""
 
     name: str
-    parcels: dict[str, list[ray.ObjectRef]] | None = None
+    buckets: dict[str, list[ray.ObjectRef]] | None = None
 
     def sent(self) -> "ModelFiles":
         return ModelFiles(self.name, {file: _put_file(Path(self.name, file)) for file in listing(self.name)})
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[str]:
-        if self.parcels is None:
+        if self.buckets is None:
             yield self.name
             return
         with tempfile.TemporaryDirectory(prefix="offbeat-") as folder:
-            for name, parcels in self.parcels.items():
+            for name, buckets in self.buckets.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 with Path(folder, name).open("wb") as file:
-                    file.writelines(ray.get(parcel) for parcel in parcels)
+                    file.writelines(ray.get(bucket) for bucket in buckets)
             yield folder
 
 
 def _put_file(path: Path) -> list[ray.ObjectRef]:
     with path.open("rb") as file:
-        return [ray.put(piece) for piece in iter(lambda: file.read(_PARCEL_BYTES), b"")]
+        return [ray.put(piece) for piece in iter(lambda: file.read(_BUCKET_BYTES), b"")]
 
 
 def pickled(method: Method) -> bytes:
-    """With the code of its own functions, which other machines could not import."""
+    """Pickle a method with the code of its own functions, which other machines could not import."""
     # A partial belongs to functools, so look at the function inside it.
     functions = (getattr(function, "func", function) for function in method.own_functions.values())
     modules: set[Any] = {sys.modules.get(function.__module__) for function in functions} - {None}

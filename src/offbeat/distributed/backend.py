@@ -1,0 +1,62 @@
+"""Starts a cluster's engines and learners, and ends them with the run."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from offbeat.algorithms import Method
+from offbeat.config import Config, Data, load_config, to_plain
+from offbeat.distributed.engines import EnginePool, RemoteEngine
+from offbeat.distributed.learners import RemoteLearner
+from offbeat.distributed.placement import worker_needs
+from offbeat.distributed.session import connected
+from offbeat.distributed.workers import WorkerGroup, last_line
+from offbeat.errors import InputError, RunError
+from offbeat.inference import Engine
+from offbeat.runs.stored_config import absolute
+
+
+@dataclasses.dataclass(frozen=True)
+class RayBackend:
+    engines: dict[str, Engine]
+    learner: RemoteLearner
+    hardware: dict[str, Any]
+
+
+@contextlib.contextmanager
+def start_cluster(
+    config: Config, tokenizer: Any, method: Method, on_tokens: Callable[[int], None], check: Callable[[], None]
+) -> Iterator[RayBackend]:
+    with connected(config), tempfile.TemporaryDirectory(prefix="offbeat-") as scratch:
+        needs = worker_needs(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        config = _for_workers(config, "cuda" if "GPU" in needs else "cpu")
+        assert config.cluster is not None
+        with contextlib.closing(WorkerGroup(needs)) as group:
+            learner, pool = RemoteLearner(group, config, tokenizer, check), EnginePool(group, config)
+            meeting = str(Path(scratch, "meeting")) if config.cluster.address == "local" else None
+            try:
+                loading = pool.load(pool.workers)
+                hardware = learner.load(method, meeting)
+                pool.tuned = all(group.results(loading))
+            except (InputError, RunError):
+                raise
+            except Exception as error:
+                raise RunError(f"A worker failed while loading the model: {last_line(error)}") from error
+            hardware |= {"samplers": config.cluster.samplers, "learners": config.cluster.learners}
+            engines: dict[str, Engine] = {role: RemoteEngine(pool, role, on_tokens) for role in pool.models}
+            yield RayBackend(engines, learner, hardware if pool.tuned else hardware | {"path": "plain"})
+
+
+def _for_workers(config: Config, device: str) -> Config:
+    """Drop the data and the user's functions, and make paths mean the same in any working folder."""
+    functions = {"algorithm.advantage": "mean", "algorithm.mask": "none", "algorithm.weight": "one"}
+    changes = functions | {"reward": "math", "device": device, "model": absolute(config.model)}
+    changes["schedule"] = to_plain(config.schedule)  # which `data.rollouts` may have decided
+    if config.mel:
+        changes["mel.analyst"] = absolute(config.mel.analyst)
+    return load_config(dataclasses.replace(config, data=Data()), changes)

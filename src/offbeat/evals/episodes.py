@@ -1,0 +1,45 @@
+"""An evaluation is an episode like any other. Its draws have their own names, so training's stay put."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from offbeat.config import Config
+from offbeat.evals.statistics import greedy_metrics, sampled_metrics
+from offbeat.records import Group, Prompt, Request
+from offbeat.rollouts.runner import Episode
+from offbeat.rollouts.single_turn import Codec, answer
+from offbeat.runs.rows import answer_rows
+from offbeat.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float] = field(default_factory=dict)
+    answers: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by set
+
+
+def evaluate_sets(
+    sets: Mapping[str, list[Prompt]], codec: Codec, config: Config, version: int
+) -> Episode[Evaluation]:
+    samples, max_tokens = config.eval.samples, config.eval.max_tokens or config.rollout.max_tokens
+
+    def solve(name: str, count: int, temperature: float) -> Episode[list[Group]]:
+        episodes = []
+        for index, prompt in enumerate(sets[name]):
+            seeds = [derive_seed(config.seed, "eval", name, index, sample) for sample in range(count)]
+            request = Request(prompt.ids, seeds, max_tokens, temperature, config.rollout.stop)
+            episodes.append(answer(prompt, request, codec, version, evaluating=True))
+        return [group for group, _ in (yield episodes)]
+
+    result = Evaluation()
+    for name in sets:
+        greedy = yield from solve(name, 1, temperature=0.0)
+        metrics, rows = greedy_metrics(greedy), list(answer_rows(greedy, greedy=True))
+        if samples > 1:
+            sampled = yield from solve(name, samples, config.eval.temperature or config.rollout.temperature)
+            metrics |= sampled_metrics(sampled, samples)
+            rows += answer_rows(sampled, greedy=False)
+        metrics["errors"], result.answers[name] = sum("error" in row for row in rows), rows
+        result.metrics.update({f"eval/{name}/{key}": value for key, value in metrics.items()})
+    return result

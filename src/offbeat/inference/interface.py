@@ -1,0 +1,32 @@
+"""Defines what every engine offers: ours, the plain one, vLLM, and a group of remote workers."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from offbeat.records import Request, Sample
+
+
+class Engine(Protocol):
+    tuned: bool  # False on the plain path
+
+    def load_weights(self, weights: Any) -> None:
+        """Take what the learner's `weights` gave, and forget all that older weights computed."""
+
+    def add(self, key: int, request: Request) -> None:
+        """Take a request, which may come between any two steps."""
+
+    def step(self) -> dict[int, list[Sample]]:
+        """Advance all requests, and return those that have finished, with one sample for each seed."""
+
+    def sleep(self) -> None:
+        """Give back, until the next step, whatever memory a learner in this process could use."""
+
+
+def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Sample]]:
+    """Run requests to their end on an idle engine."""
+    for key, request in enumerate(requests):
+        engine.add(key, request)
+    finished: dict[int, list[Sample]] = {}
+    while len(finished) < len(requests):
+        finished |= engine.step()
+    return [finished[key] for key in range(len(requests))]

@@ -1,0 +1,60 @@
+"""Builds the engine that a config asks for, and checks it against the model's own forward pass."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+
+from offbeat.config import Config
+from offbeat.errors import InputError
+from offbeat.inference.engine import PagedEngine
+from offbeat.inference.interface import Engine, generate
+from offbeat.inference.plain import PlainEngine
+from offbeat.inference.vllm import VllmEngine
+from offbeat.models import LanguageModel
+from offbeat.models.self_check import TOLERANCE, fault_of, trial_samples, warn_of_plain_path, why_not_tuned
+from offbeat.records import Request, TrainSample
+
+
+def load_engine(
+    model: LanguageModel, config: Config, on_tokens: Callable[[int], None] = lambda _: None
+) -> Engine:
+    """Build an engine on a model's present weights. `on_tokens` hears of new tokens, and may raise to stop it."""
+    if config.rollout.engine == "vllm":
+        vllm = VllmEngine(config, gpu_share=0.3, on_tokens=on_tokens)  # the model is on the same GPU
+        vllm.load_weights(model.weights(merged=True))
+        return vllm
+    if config.speed.path == "auto":
+        paged = PagedEngine(model.frozen_copy(), config, on_tokens)
+        reason = fault_of(lambda: why_not_tuned(model, model.plain_logits) or decoding_fault(paged, model))
+        if reason is None:
+            return paged
+        warn_of_plain_path(reason)
+    plain = PlainEngine(model.frozen_copy(), on_tokens)
+    if reason := fault_of(lambda: decoding_fault(plain, model)):
+        raise InputError(f"The model {model.name} cannot be used, even on the plain path: {reason}.")
+    return plain
+
+
+@torch.no_grad()
+def decoding_fault(engine: Engine, model: LanguageModel) -> str | None:
+    """Sample a few tokens, score them again with the model's own forward pass, and describe any gap."""
+    requests = [Request(sample.prompt_ids, [0, 1], 5, 1.0) for sample in trial_samples(model)[1:]]
+    pairs = zip(requests, generate(engine, requests), strict=True)
+    engine.sleep()
+    samples = [TrainSample(r.prompt_ids, s.token_ids, s.logprobs) for r, group in pairs for s in group]
+    logits = model.plain_logits(samples).float().cpu()
+    ids = [token for sample in samples for token in sample.token_ids]
+    sampled = torch.tensor([value for sample in samples for value in sample.old_logprobs or ()])
+    gap = float((logits.log_softmax(-1)[range(len(ids)), ids] - sampled).abs().mean())
+    if not gap < TOLERANCE[model.dtype] * float(logits.nan_to_num(neginf=0).std(-1).mean()) + 1e-5:
+        return f"its log-probs differ by {gap:.2g} a token between sampling and learning"
+    return None
+
+
+def analyst_config(config: Config) -> Config | None:
+    """Give the config under which `mel.analyst` is loaded, if there is one."""
+    if not (config.mel and config.mel.analyst):
+        return None
+    rollout = dataclasses.replace(config.rollout, engine="offbeat")  # a process has room for one vLLM
+    return dataclasses.replace(config, model=config.mel.analyst, lora=None, rollout=rollout)

@@ -1,0 +1,57 @@
+"""Draws next tokens and finds stop texts. Our two engines share this, so they draw alike."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offbeat.errors import RunError
+
+log = logging.getLogger("offbeat")
+
+
+def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw tokens with their log-probs by inverting the CDF at uniforms in (0, 1], which needs no sort.
+
+    Logits [0, 1] at temperature 0.5 give token 1, with log-prob −0.1269, for any uniform above 0.1192.
+    """
+    greedy = temperatures == 0
+    top, best = logits.max(-1, keepdim=True)
+    scaled = (logits - top).div_(temperatures.masked_fill(greedy, 1.0)[:, None])
+    cumulative = scaled.exp().cumsum_(-1)
+    total = cumulative[:, -1:]
+    drawn = torch.searchsorted(cumulative, uniforms[:, None] * total).clamp_(max=logits.shape[1] - 1)
+    tokens = torch.where(greedy[:, None], best, drawn)
+    return tokens[:, 0], (scaled.gather(1, tokens) - total.log())[:, 0]
+
+
+def uniforms_of(seed: int, count: int) -> np.ndarray:
+    """Give the random number of each of a completion's tokens, so that no batch can change its draws."""
+    return (1.0 - np.random.default_rng(seed).random(count)).astype(np.float32)
+
+
+def sample_tokens(logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Draw on the logits' device, and bring tokens and log-probs to the host in one transfer."""
+    tokens, logprobs = draw(logits, *torch.from_numpy(np.stack([temperatures, uniforms])).to(logits.device))
+    both = torch.stack([tokens.float(), logprobs]).cpu().numpy()  # fp32 holds every id below 2²⁴
+    if not np.isfinite(both[1]).all():
+        raise RunError("The model's logits are not finite. Lower optim.lr, or try dtype=float32.")
+    return both[0].astype(np.int32), both[1]
+
+
+def reached_stop(tokenizer: Any, token_ids: Any, stop: tuple[str, ...]) -> bool:
+    if not stop:
+        return False
+    # A token holds at least a byte, and a tokenizer may drop the first one's leading space.
+    tail = tokenizer.decode(token_ids[-max(len(text.encode()) for text in stop) - 1 :])
+    return any(text in tail for text in stop)
+
+
+def halved(sequences: int) -> int:
+    """Give the batch size to try after running out of memory."""
+    if sequences == 1:
+        raise RunError("Out of memory while sampling one completion. Lower rollout.max_tokens.")
+    log.warning("Out of memory while sampling; halving the batch to %d sequences.", sequences // 2)
+    return sequences // 2

@@ -1,0 +1,120 @@
+"""Chooses the tokens of each step: one for each decoding sequence, and a chunk of the waiting prompts.
+
+When the cache is full, the youngest sequences give their blocks up and wait to be computed again.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from offbeat.inference.blocks import BLOCK, BlockManager
+from offbeat.inference.sequences import Sequence, SequenceTable
+from offbeat.records import Request
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step's tokens lie end to end, sequence by sequence."""
+
+    ids: np.ndarray  # [tokens]
+    positions: np.ndarray  # [tokens]
+    counts: np.ndarray  # [sequences]: how many tokens each has in this step
+    tables: np.ndarray  # [sequences, blocks]
+    copies: list[tuple[int, int]]  # blocks to copy first, as (source, target)
+
+
+class Scheduler:
+    def __init__(self, capacity: int) -> None:
+        self.blocks, self.table = BlockManager(capacity), SequenceTable()
+        self.waiting: deque[Sequence] = deque()
+        self.max_rows = self.max_prefill = 2048
+
+    def add(self, key: int, request: Request) -> None:
+        first, *others = (Sequence(key, request, index) for index in range(len(request.seeds)))
+        first.forks = others
+        self.waiting.append(first)
+
+    def schedule(self) -> tuple[Step, np.ndarray]:
+        """Plan a step, and return it with its sequences' rows."""
+        table, copies = self.table, self._extend_tables()
+        rows = table.rows
+        counts = np.minimum(table.length[rows] - table.computed[rows], self.max_prefill)
+        self._advance(rows, counts)
+        budget, admitted = self.max_prefill - int(counts[counts > 1].sum()), []
+        taken = sum(1 + len(one.forks) for one in table.sequences.values()) if self.waiting else 0
+        while self.waiting and budget > 0 and (row := self._admit(taken)) is not None:
+            admitted.append(min(table.length[row] - table.computed[row], budget))
+            self._advance(np.array([row]), np.array(admitted[-1:]))
+            budget, taken = budget - admitted[-1], taken + 1 + len(table.sequences[row].forks)
+        rows, counts = table.rows, np.concatenate([counts, np.array(admitted, np.int64)])
+        ends = table.computed[rows]
+        positions = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
+        tables = table.blocks[rows, : -(-ends.max() // BLOCK)]
+        return Step(table.ids[np.repeat(rows, counts), positions], positions, counts, tables, copies), rows
+
+    def _extend_tables(self) -> list[tuple[int, int]]:
+        """Give each running sequence a block of its own for its next token."""
+        table, rows, copies = self.table, self.table.rows, {}
+        places = table.computed[rows] // BLOCK
+        lacking = self.blocks.references[table.blocks[rows, places]] != 1
+        lacking &= table.length[rows] - table.computed[rows] == 1  # a prompt got all its blocks at once
+        for row, place in zip(rows[lacking].tolist(), places[lacking].tolist(), strict=True):
+            while row in table.sequences and self.blocks.references[shared := table.blocks[row, place]] != 1:
+                if not self.blocks.available:
+                    self.waiting.appendleft(self.finish(next(reversed(table.sequences))))
+                    continue
+                table.blocks[row, place] = self.blocks.allocate()
+                if shared:
+                    copies[row] = int(shared), int(table.blocks[row, place])
+                    self.blocks.release([shared])
+        return list(copies.values())
+
+    def _admit(self, taken: int) -> int | None:
+        """Start the first waiting sequence if there is room for it and its forks, beside `taken` others."""
+        sequence, blocks = self.waiting[0], self.blocks
+        ids = np.array(sequence.request.prompt_ids + sequence.token_ids, np.int32)
+        # However small the budget, one sequence always fits.
+        longest = -(-(len(sequence.request.prompt_ids) + sequence.request.max_tokens) // BLOCK)
+        blocks.capacity = max(blocks.capacity, longest)
+        cached = blocks.find(ids[:-1])  # the last token must be computed, for its logits
+        new = -(-len(ids) // BLOCK) - len(cached)
+        # A spare block for each row keeps a new sequence from being put back at once.
+        spare = blocks.available - new - int((blocks.references[cached] == 0).sum())
+        room = max(min(self.max_rows, spare) - taken, int(not taken))
+        if room <= len(sequence.forks) and taken:
+            return None
+        self.waiting.popleft()
+        if rest := sequence.forks[room - 1 :]:
+            sequence.forks, rest[0].forks = sequence.forks[: room - 1], rest[1:]
+            self.waiting.appendleft(rest[0])
+        blocks.share(cached)
+        return self.table.add(sequence, cached + [blocks.allocate() for _ in range(new)], len(cached) * BLOCK)
+
+    def _advance(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        """Count tokens as computed. Each layer writes before it reads, so this very step can reuse them."""
+        table = self.table
+        first, last = table.computed[rows] // BLOCK, (table.computed[rows] + counts) // BLOCK
+        table.computed[rows] += counts
+        for index in np.flatnonzero(last > first):
+            blocks, ids = table.blocks[rows[index]].tolist(), table.ids[rows[index]].reshape(-1, BLOCK)
+            for place in range(first[index], last[index]):
+                self.blocks.register(blocks[place], blocks[place - 1] if place else 0, ids[place])
+
+    def fork(self, row: int) -> list[int]:
+        """Start the other seeds of a prompt that has been computed, on the same blocks."""
+        sequence, blocks, rows = self.table.sequences[row], self.table.blocks_of(row), []
+        for other in sequence.forks:
+            self.blocks.share(blocks)
+            rows.append(self.table.add(other, blocks, int(self.table.computed[row])))
+        sequence.forks, self.table.has_forks[row] = [], False
+        return rows
+
+    def finish(self, row: int) -> Sequence:
+        self.blocks.release(self.table.blocks_of(row))
+        return self.table.remove(row)
+
+    def forget_cache(self) -> None:
+        """Empty the cache. Running sequences keep their tokens, and wait to be computed again."""
+        self.waiting.extendleft(self.finish(row) for row in reversed(list(self.table.sequences)))
+        self.blocks, self.table = BlockManager(self.blocks.capacity), SequenceTable()

@@ -1,0 +1,105 @@
+"""Holds the model that learns: its fp32 master weights, its gradients, and its passes over train samples."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from offbeat.config import Config
+from offbeat.learner.fused import fuse_modules
+from offbeat.learner.linear import make_embeddings_sparse, tune_linears
+from offbeat.learner.packing import pack
+from offbeat.learner.row_attention import RowPlan, VarlenPlan
+from offbeat.models import LanguageModel, attention, precision
+from offbeat.records import TrainSample
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    """These states predict some samples' tokens, and `logits` takes any chunk of them."""
+
+    states: Tensor  # [tokens, width]
+    logits: Callable[[Tensor], Tensor]
+
+
+class Policy:
+    def __init__(self, model: LanguageModel, config: Config) -> None:
+        self.model, self.tuned = model, False
+        self._plan = VarlenPlan if config.speed.varlen_attention and model.device.type == "cuda" else RowPlan
+        self._place()
+        # The model computes with `_copies`. In bf16 they are dithered from the fp32 `parameters`, which learn.
+        self.parameters = self._copies = {n: p for n, p in model.module.named_parameters() if p.requires_grad}
+        if model.dtype == torch.bfloat16:
+            self.parameters = {name: self._master_of(copy, name) for name, copy in self._copies.items()}
+            self.cast()
+
+    def _place(self) -> None:
+        self.model.module.to(self.model.device)
+
+    def _master_of(self, parameter: nn.Parameter, name: str) -> nn.Parameter:
+        master = nn.Parameter(parameter.data.float())
+        precision.narrow(parameter, name)
+        return master
+
+    def cast(self) -> None:
+        """Bring the weights that the model computes with up to date, after `parameters` have changed."""
+        if self._copies is not self.parameters:
+            for name, master in self.parameters.items():
+                precision.dither_into(self._copies[name], master, name)
+
+    def zero_gradients(self) -> None:
+        """Set zeros rather than None, so that a step with nothing to learn still applies momentum and decay."""
+        for name, master in self.parameters.items():
+            self._copies[name].grad = master.grad = torch.zeros_like(master)
+
+    def drop_gradients(self) -> None:
+        for name, master in self.parameters.items():
+            self._copies[name].grad = master.grad = None
+
+    def tune(self) -> contextlib.ExitStack:
+        """Take the tuned path. Closing the result goes back to the plain one."""
+        undo, settings = contextlib.ExitStack(), self.model.module.config
+        undo.callback(setattr, settings, "_attn_implementation", settings._attn_implementation)
+        undo.callback(setattr, self, "tuned", False)
+        settings._attn_implementation, self.tuned = attention.NAME, True
+        self._install_kernels(undo)
+        return undo
+
+    def _install_kernels(self, undo: contextlib.ExitStack) -> None:
+        tune_linears(self.model.module, undo)
+        make_embeddings_sparse(self.model.module, undo)
+        if self.model.dtype == torch.float32:
+            fuse_modules(self.model.module, undo)
+
+    def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
+        """Run one pass: the model's own padded one, or the tuned one over a packed row."""
+        model = self.model
+        if not self.tuned:
+            return HiddenStates(model.plain_logits(samples), Tensor.float)
+        row = pack([sample.input_ids for sample in samples])
+        places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(row.paths, samples, strict=True)]
+        arrays = row.ids, row.positions, np.concatenate(places)
+        ids, positions, wanted = (torch.from_numpy(array).to(model.device) for array in arrays)
+        states = model.hidden(ids, positions, self._plan(row, model.device))
+        return HiddenStates(states.index_select(0, wanted), model.logits)
+
+    def release(self) -> None:
+        """Forget what passes left behind. Only a sharded model has anything."""
+
+    @contextlib.contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Use gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""
+        layers = [one for one in self.model.module.modules() if isinstance(one, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward

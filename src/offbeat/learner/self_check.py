@@ -1,0 +1,45 @@
+"""At start-up, compares a packed forward and backward pass with the model's own, kernels installed."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from offbeat.learner.policy import Policy
+from offbeat.models import gathered
+from offbeat.models.self_check import TOLERANCE, fault_of, relative_error, trial_samples, why_not_tuned
+
+
+def try_tuned_path(policy: Policy) -> str | None:
+    """Leave the policy on the tuned path if that gives the model's own numbers, and otherwise say why not."""
+    undo, tolerance = contextlib.ExitStack(), TOLERANCE[policy.model.dtype]
+
+    def compare() -> str | None:
+        if reason := why_not_tuned(policy.model, lambda samples: policy.forward(samples).states):
+            return reason
+        expected = logits_and_gradient(policy)
+        undo.enter_context(policy.tune())
+        logits, gradient = map(relative_error, logits_and_gradient(policy), expected)
+        if not logits < tolerance:
+            return "the tuned one does not reproduce this model's logits"
+        return None if gradient < 4 * tolerance else "the tuned one does not reproduce this model's gradient"
+
+    reason = fault_of(compare)
+    policy.release()
+    policy.drop_gradients()
+    if reason:
+        undo.close()
+    return reason
+
+
+@torch.enable_grad()
+def logits_and_gradient(policy: Policy) -> tuple[Tensor, Tensor]:
+    """Run a trial pass. The gradient is a few thousand entries of each parameter, so that two fit in memory."""
+    samples = trial_samples(policy.model)
+    policy.zero_gradients()
+    hidden = policy.forward(samples)
+    logits = hidden.logits(hidden.states)
+    ids = torch.tensor([token for sample in samples for token in sample.token_ids], device=logits.device)
+    torch.nn.functional.cross_entropy(logits, ids).backward()
+    gradients = (gathered(p.grad).flatten() for p in policy.parameters.values() if p.grad is not None)
+    return logits.detach(), torch.cat([values[:: len(values) // 4099 + 1].clone() for values in gradients])

@@ -1,0 +1,112 @@
+"""Wraps a transformers model with its precision, its adapters, and the two ways to run it."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offbeat.config import Config
+from offbeat.models import architectures, attention, loading, precision
+from offbeat.models.hardware import choose_device, choose_dtype, gathered, keep_freed_memory
+from offbeat.records import TrainSample
+
+
+class LanguageModel:
+    def __init__(self, module: Any, tokenizer: Any, config: Config, trainable: bool = True) -> None:
+        """A trainable model is left in main memory with its trained weights in fp32, for the learner to place."""
+        self.device = choose_device(config.device)
+        self.dtype = choose_dtype(config.dtype, self.device)
+        self.adapters = loading.add_adapters(module, config.lora, config.seed) if config.lora else None
+        self.module, self.tokenizer, self.name = module, tokenizer, config.model
+        self.architecture = module.config.get_text_config()
+        self.end_tokens = architectures.end_tokens(tokenizer, self.architecture, module.generation_config)
+        self.trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
+        if not trainable:
+            module.requires_grad_(False)
+        if self.dtype == torch.bfloat16:
+            precision.keep_sums_in_fp32(module)
+            self.narrow_frozen()
+        if not trainable:
+            module.to(self.device)
+
+    def narrow_frozen(self) -> None:
+        for name, weight in self.module.named_parameters():
+            if not weight.requires_grad:
+                precision.narrow(weight, name)
+
+    def frozen_copy(self) -> "LanguageModel":
+        """Copy the modules but not their weights, so that the copy can be given other kernels or weights."""
+        shared = {id(w): nn.Parameter(w.data, False) if w.requires_grad else w for w in self.module.parameters()}
+        other = copy.copy(self)
+        other.module, other.adapters = copy.deepcopy(self.module, shared), None
+        return other
+
+    def hardware(self) -> dict[str, Any]:
+        return {
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type,
+            "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
+            "threads": torch.get_num_threads(),
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def plain_logits(self, samples: Sequence[TrainSample]) -> Tensor:
+        """Predict the samples' tokens with one right-padded batch through the model's own forward pass."""
+        rows = [torch.tensor(sample.input_ids, device=self.device) for sample in samples]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        mask = nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        with self.autocast():
+            logits = self.module(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        return torch.cat([logits[i, len(s.prompt_ids) - 1 : len(rows[i])] for i, s in enumerate(samples)])
+
+    def hidden(self, ids: Tensor, positions: Tensor, plan: attention.Plan) -> Tensor:
+        """Run all but the output layer on [tokens]. The model must be on `attention.NAME`."""
+        with self.autocast():
+            output = self.module.base_model(
+                input_ids=ids[None], position_ids=positions[None], use_cache=False, plan=plan
+            )
+        return output.last_hidden_state.squeeze(0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self.autocast():
+            raw = self.module.get_output_embeddings()(hidden)
+        return architectures.after_head(self.architecture, raw.float())
+
+    def weights(self, merged: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yield the trained weights as the model computes with them, or all weights with adapters merged in."""
+        for name, weight in self.module.named_parameters():
+            if ".lora_" not in name if merged else name in self.trained:
+                whole = gathered(weight.detach().to(self.dtype))  # exact, since it is dithered already
+                layer, adapted, kind = name.partition(".base_layer.")
+                if adapted and kind == "weight":
+                    whole = whole + loading.lora_update(self.module.get_submodule(layer))
+                yield name.replace(".base_layer.", "."), precision.cast(whole, name, self.dtype)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Take the trained weights of another copy of this model, without copying those that already fit."""
+        parameters = dict(self.module.named_parameters())
+        for name, weight in weights:
+            parameters[name].data = weight.to(parameters[name])
+
+    def save(self, folder: Path, weights: dict[str, Tensor], merged: bool = False) -> None:
+        """Write a model folder, or under LoRA the adapter, with these weights. `merged` uses the model up."""
+        loading.make_saveable(self.module.generation_config)
+        parameters = dict(self.module.named_parameters())
+        with precision.holding({parameters[name]: weight.data for name, weight in weights.items()}):
+            adapted = self.adapters and (self.adapters.merge_and_unload() if merged else self.adapters)
+            (adapted or self.module).save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+def load_model(config: Config, tokenizer: Any, trainable: bool = True) -> LanguageModel:
+    device = choose_device(config.device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    # Weights that learn stay fp32: at lr 1e-6, bf16 would round every update away.
+    dtype = torch.float32 if trainable and not config.lora else choose_dtype(config.dtype, device)
+    return LanguageModel(loading.load_module(config, dtype), tokenizer, config, trainable)

@@ -1,0 +1,61 @@
+"""Holds what the engine's and the learner's start-up checks share. Both compare with the model's own forward pass."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from offbeat.models.architectures import after_head, context_length, unsupported_feature
+from offbeat.models.hardware import is_out_of_memory
+from offbeat.models.model import LanguageModel
+from offbeat.records import TrainSample
+
+# These are relative errors. Rounding stays well below them, and a wrong mask or position goes well above.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+
+
+def trial_samples(model: LanguageModel) -> list[TrainSample]:
+    """Make two branches of one prompt and an unrelated sequence, so that any leak between them shows."""
+    ids = [index % model.architecture.vocab_size for index in range(11, 400, 7)]
+    prompt = ids[: max(min(30, (context_length(model.architecture) or 99) - 7), 1)]
+    return [TrainSample(prompt, ids[30:34]), TrainSample(prompt, ids[34:38]), TrainSample(ids[40:43], ids[43:48])]
+
+
+def fault_of(check: Callable[[], str | None]) -> str | None:
+    """Run a check that returns its fault, if any. Raising is a fault too."""
+    try:
+        return check()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"a trial pass raised {type(error).__name__} ({str(error).partition(chr(10))[0]})"
+
+
+def warn_of_plain_path(reason: str) -> None:
+    logging.getLogger("offbeat").warning("Taking the plain path, which is slower, because %s.", reason)
+
+
+@torch.no_grad()
+def why_not_tuned(model: LanguageModel, plain_logits: Callable[[list[TrainSample]], Tensor]) -> str | None:
+    """Give a reason against the tuned path that shows without running it."""
+    if model.device.type == "mps":
+        return "the tuned one does not run on mps"
+    if reason := unsupported_feature(model.architecture):
+        return reason
+    # A soft cap hardly moves ordinary logits, so large ones take their place.
+    raw = []
+
+    def enlarge(module: object, inputs: object, output: Tensor) -> Tensor:
+        raw.append(torch.linspace(-90, 90, output.shape[-1]).to(output).expand_as(output))
+        return raw[0].clone()
+
+    with model.module.get_output_embeddings().register_forward_hook(enlarge):
+        expected = plain_logits([TrainSample([0], [0])]).float()
+    if not relative_error(after_head(model.architecture, raw[0][0].float()), expected) < 1e-2:
+        return "this model changes its logits in a way that the tuned one does not know"
+    return None
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm())

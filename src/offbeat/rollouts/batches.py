@@ -1,0 +1,63 @@
+"""Samples each step's batch. All the steps of one version decode together, so staleness buys batch size."""
+
+import dataclasses
+import random
+import time
+from collections.abc import Callable
+
+from offbeat.config import Config
+from offbeat.records import Batch, Group, Prompt, Request
+from offbeat.rollouts.mel import LessonGenerator
+from offbeat.rollouts.metrics import rollout_metrics
+from offbeat.rollouts.order import problems_for
+from offbeat.rollouts.runner import Episode
+from offbeat.rollouts.single_turn import Codec, answer
+from offbeat.seeds import derive_seed
+
+_WAVE = 8192  # completions held in memory at once
+
+
+@dataclasses.dataclass(frozen=True)
+class SampledBatches:
+    config: Config
+    prompts: list[Prompt]
+    codec: Codec
+    mel: LessonGenerator | None = None
+
+    def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
+        """Hand `put` one batch for each step, in order."""
+        size = max(_WAVE // (self.config.rollout.prompts * self.config.rollout.group_size), 1)
+        for start in range(0, len(steps), size):
+            wave, started = steps[start : start + size], time.perf_counter()
+            batches = yield [self._batch(step, version) for step in wave]
+            sampled = time.perf_counter()
+            lessons = (yield from self.mel.lessons(batches)) if self.mel else {}
+            times = {"seconds": sampled - started, "mel_seconds": time.perf_counter() - sampled}
+            shares = {name: seconds / len(wave) for name, seconds in times.items()}
+            for batch in batches:
+                put(dataclasses.replace(batch, lessons=lessons.get(batch.step, []), **shares))
+
+    def _batch(self, step: int, version: int) -> Episode[Batch]:
+        config = self.config
+        problems = problems_for(step, config.rollout.prompts, len(self.prompts), config.seed)
+        groups, logged = yield from self._groups(problems, step, attempt=0)
+        seen = list(groups)
+        # In DAPO, a group with equal rewards gives its place to a fresh prompt. Metrics still cover both.
+        for attempt in range(1, config.algorithm.refill_tries + 1):
+            if flat := [place for place, group in enumerate(groups) if not group.has_signal]:
+                # These are drawn apart from the epoch's order, so that later steps keep their prompts.
+                draws = random.Random(derive_seed(config.seed, "refill", step, attempt))
+                fresh, _ = yield from self._groups([draws.randrange(len(self.prompts)) for _ in flat], step, attempt)
+                seen += fresh
+                for place, group in zip(flat, fresh, strict=True):
+                    groups[place] = group
+        return Batch(step, version, groups, metrics=logged | rollout_metrics(seen))
+
+    def _groups(self, problems: list[int], step: int, attempt: int) -> Episode[tuple[list[Group], dict[str, float]]]:
+        rollout, episodes = self.config.rollout, []
+        for place, prompt in enumerate(self.prompts[problem] for problem in problems):
+            seeds = [derive_seed(self.config.seed, "rollout", step, attempt, place, i) for i in range(rollout.group_size)]
+            request = Request(prompt.ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
+            episodes.append(answer(prompt, request, self.codec, step))
+        results = yield episodes
+        return [group for group, _ in results], results[0][1]

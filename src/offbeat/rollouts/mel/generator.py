@@ -1,0 +1,106 @@
+"""MEL's episodes write a lesson for each pair, and test it by solving the problem again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from offbeat.config import Config
+from offbeat.data import encode_prompt
+from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Request
+from offbeat.rewards import states_answer
+from offbeat.rollouts.mel.lessons import draw_pairs
+from offbeat.rollouts.mel.prompts import Prompts
+from offbeat.rollouts.runner import Episode, Generate
+from offbeat.rollouts.single_turn import Codec, answer
+from offbeat.seeds import derive_seed
+
+
+@dataclass
+class _Candidate:
+    """A candidate is a lesson on its way. Its verdict stays `too_long` until it has fitted every stage."""
+
+    step: int
+    problem: Problem
+    analysis: Problem
+    lesson: Lesson
+
+
+class LessonGenerator:
+    def __init__(self, config: Config, prompts: Prompts, codec: Codec, analyst: Codec | None = None) -> None:
+        """The policy writes its own lessons, unless there is an `analyst`."""
+        assert config.mel is not None
+        self.config, self.mel, self.prompts, self.codec, self.analyst = config, config.mel, prompts, codec, analyst
+
+    def lessons(self, batches: Sequence[Batch]) -> Episode[dict[int, list[Lesson]]]:
+        """Return each step's lessons, with their verdicts."""
+        candidates = [candidate for batch in batches for candidate in self._pair(batch)]
+        usable = yield [self._analyse(candidate) for candidate in candidates]
+        written = [candidate for candidate, ok in zip(candidates, usable, strict=True) if ok]
+        yield [self._test(candidate, written[0].step) for candidate in written]
+        if self.mel.control:
+            yield [self._control(*pair, written[0].step) for pair in _with_anothers_lesson(written)]
+        return {batch.step: [c.lesson for c in candidates if c.step == batch.step] for batch in batches}
+
+    def _pair(self, batch: Batch) -> list[_Candidate]:
+        candidates = []
+        for index, group in enumerate(batch.groups):
+            problem, texts = group.prompt.problem, [completion.text for completion in group.completions]
+            seed = derive_seed(self.config.seed, "pairs", batch.step, index)
+            for right, wrong in draw_pairs(group, self.mel.pairs, seed):
+                analysis = self.prompts.for_analysis(problem, texts[wrong], texts[right])
+                candidates.append(_Candidate(batch.step, problem, analysis, Lesson(index, right, wrong, "too_long")))
+        return candidates
+
+    def _analyse(self, candidate: _Candidate) -> Episode[bool]:
+        """Write the lesson, and return whether the policy could learn it."""
+        # The system prompt says how to answer problems, which is not the job here.
+        data, writer = replace(self.config.data, system_prompt=None), self.analyst or self.codec
+        prompt_ids = encode_prompt(candidate.analysis, writer.tokenizer, data)
+        if not writer.fits(len(prompt_ids) + self.mel.max_tokens):
+            return False
+        seeds = self._seeds("analysis", candidate)
+        request = Request(prompt_ids, seeds, self.mel.max_tokens, self.config.rollout.temperature)
+        (sample,) = yield Generate(request, "analyst" if self.analyst else "policy")
+        text, token_ids, gold = writer.text(sample), sample.token_ids, candidate.problem.answer
+        if self.analyst:  # the policy learns the lesson in its own tokens
+            tokenizer = self.codec.tokenizer
+            prompt_ids = encode_prompt(candidate.analysis, tokenizer, data)
+            end = [] if sample.truncated or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            token_ids = tokenizer.encode(text, add_special_tokens=False) + end
+        leaks, verdict = gold is not None and states_answer(text, gold), "too_long" if text.strip() else "empty"
+        candidate.lesson = replace(
+            candidate.lesson, prompt_ids=prompt_ids, token_ids=token_ids, text=text, leaks=leaks, verdict=verdict
+        )
+        return verdict != "empty" and self.codec.fits(len(prompt_ids) + len(token_ids))
+
+    def _test(self, candidate: _Candidate, step: int) -> Episode[None]:
+        if replay := (yield from self._replay(candidate, candidate.lesson.text, step)):
+            leaked, correct = self.mel.drop_leaks and candidate.lesson.leaks, replay.score.correct
+            verdict = "leaked" if leaked else "kept" if correct else "failed_replay"
+            candidate.lesson = replace(candidate.lesson, verdict=verdict, replay=replay.text, replay_correct=correct)
+
+    def _control(self, candidate: _Candidate, hint: str, step: int) -> Episode[None]:
+        if replay := (yield from self._replay(candidate, hint, step)):
+            candidate.lesson = replace(candidate.lesson, control_correct=replay.score.correct)
+
+    def _replay(self, candidate: _Candidate, hint: str, step: int) -> Episode[Completion | None]:
+        rollout, problem = self.config.rollout, candidate.problem
+        ids = encode_prompt(self.prompts.for_replay(problem, hint), self.codec.tokenizer, self.config.data)
+        if not self.codec.fits(len(ids) + rollout.max_tokens):
+            return None
+        request = Request(ids, self._seeds("replay", candidate), rollout.max_tokens, rollout.temperature, rollout.stop)
+        group, _ = yield from answer(Prompt(problem, ids), request, self.codec, step)
+        return group.completions[0]
+
+    def _seeds(self, stage: str, candidate: _Candidate) -> list[int]:
+        lesson = candidate.lesson
+        return [derive_seed(self.config.seed, stage, candidate.step, lesson.group, lesson.right, lesson.wrong)]
+
+
+def _with_anothers_lesson(candidates: list[_Candidate]) -> list[tuple[_Candidate, str]]:
+    """Pair each candidate with the next lesson that is about a different problem."""
+    swapped = []
+    for index, candidate in enumerate(candidates):
+        others = (c for c in candidates[index:] + candidates[:index] if c.problem.prompt != candidate.problem.prompt)
+        if other := next(others, None):
+            swapped.append((candidate, other.lesson.text))
+    return swapped

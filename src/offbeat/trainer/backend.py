@@ -1,0 +1,49 @@
+"""Starts the engines and the learner, in this process or on a cluster."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from offbeat.algorithms import Method
+from offbeat.config import Config
+from offbeat.inference import Engine, analyst_config, load_engine
+from offbeat.learner import Learner
+from offbeat.models import load_model, load_tokenizer
+
+if TYPE_CHECKING:
+    from offbeat.distributed.learners import RemoteLearner
+
+
+@dataclass(frozen=True)
+class Backend:
+    engines: dict[str, Engine]  # "policy", and "analyst" under `mel.analyst`
+    learner: "Learner | RemoteLearner"
+    hardware: dict[str, Any]
+    # Where engine and learner can work at once, this takes what to call while the learner is busy.
+    overlap: Callable[[Callable[[], None]], None] | None = None
+
+
+@contextlib.contextmanager
+def start_backend(
+    config: Config, tokenizer: Any, method: Method, on_tokens: Callable[[int], None], check: Callable[[], None]
+) -> Iterator[Backend]:
+    """`check` is called wherever the work can safely stop, and may raise to stop it."""
+    if config.cluster:
+        from offbeat.distributed import start_cluster
+
+        with start_cluster(config, tokenizer, method, on_tokens, check) as cluster:
+            yield Backend(cluster.engines, cluster.learner, cluster.hardware, cluster.learner.call_while_waiting)
+        return
+
+    def count_and_check(tokens: int) -> None:
+        on_tokens(tokens)
+        check()
+
+    model = load_model(config, tokenizer)
+    learner = Learner(model, method, config, check)
+    engines = {"policy": load_engine(model, config, count_and_check)}
+    tuned = engines["policy"].tuned and learner.tune()
+    if own := analyst_config(config):
+        engines["analyst"] = load_engine(load_model(own, load_tokenizer(own), trainable=False), own, count_and_check)
+    yield Backend(engines, learner, model.hardware() | {"path": "tuned" if tuned else "plain"})

@@ -1,0 +1,93 @@
+"""Writes a run's state and its final model, and reads the state back, minding the room on the disk."""
+
+import contextlib
+import errno
+import logging
+import math
+import shutil
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError
+
+from offbeat.config import Config
+from offbeat.errors import RunError
+from offbeat.learner import Learner
+from offbeat.runs import Run
+from offbeat.runs.checkpoints import Checkpoints
+from offbeat.runs.files import remove, replacing
+from offbeat.runs.queue import BatchQueue
+from offbeat.runs.writer import RunWriter
+from offbeat.trainer.state import TrainState
+
+if TYPE_CHECKING:
+    from offbeat.distributed.learners import RemoteLearner
+
+log = logging.getLogger("offbeat")
+
+_SPARE_BYTES = 32 * 2**20  # beside the model's weights, for its tokenizer and the logs
+
+
+class Checkpointer:
+    def __init__(self, run: Run, config: Config, learner: "Learner | RemoteLearner", saved: int | None) -> None:
+        """`saved` is the step of the newest good checkpoint, if there is one."""
+        self.run, self.config, self.learner, self.saved = run, config, learner, saved
+        self.checkpoints, self.tensors = Checkpoints(run.path), learner.tensors()
+        sizes = {file: sum(4 * math.prod(t.shape) for t in named.values()) for file, named in self.tensors.items()}
+        self.model_bytes, self.checkpoint_bytes = sizes["weights"], sum(sizes.values())
+
+    def restore(self) -> TrainState:
+        """Put the learner and the folder back to the checkpoint, or to the start."""
+        step, writer, waiting = self.saved or 0, RunWriter(self.run.path), None
+        if self.saved is not None:
+            self.learner.restore(lambda tensors: self.checkpoints.load(step, tensors))
+            waiting = self.checkpoints.path(step) / "queue"
+        writer.update(status="running")
+        self.checkpoints.set_aside_after(self.saved)
+        writer.rewind(step)
+        self._warn_of_small_disk(step)
+        return TrainState(step, BatchQueue(self.run.path / "queue", step, waiting), self.run.metrics, self.run.evals)
+
+    def _warn_of_small_disk(self, step: int) -> None:
+        every, keep = self.config.checkpoint.every, self.config.checkpoint.keep
+        to_come = math.ceil((self.config.steps - step) / every) if every else 1
+        # An old checkpoint goes only once the new one is whole.
+        more = min(to_come, max(keep + 1 - len(self.checkpoints.steps()), 1)) * self.checkpoint_bytes
+        if (free := shutil.disk_usage(self.run.path).free) < self.model_bytes + more:
+            loss = "The model itself will not fit" if free < self.model_bytes else "Checkpoints may be left out"
+            log.warning(
+                f"The disk is too small: {self.run.path} has {free / 1e9:.3g} GB free, and needs "
+                f"{self.model_bytes / 1e9:.3g} GB for the model and {more / 1e9:.3g} GB "
+                f"for checkpoints. {loss}. Free some space, lower checkpoint.keep, or choose another output."
+            )
+
+    def save(self, state: TrainState, leave_room_for_model: bool) -> None:
+        needed = self.checkpoint_bytes + self.model_bytes + _SPARE_BYTES
+        if leave_room_for_model and shutil.disk_usage(self.run.path).free < needed:
+            raise OSError(errno.ENOSPC, "it would leave no room on the disk for the model")
+        if self.saved != state.step:
+            self.checkpoints.save(state.step, self.tensors, state.queue.files(), self.config.checkpoint.keep)
+            self.saved = state.step
+
+    @contextlib.contextmanager
+    def tolerating_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError, RunError) as error:
+            log.warning("Could not write a checkpoint (%s); the last good state is step %d.", error, self.saved or 0)
+
+    def save_model(self) -> None:
+        """Write model/, at the cost of all but the newest checkpoint if the disk has filled up."""
+        try:
+            with replacing(self.run.path / "model") as partial:
+                self.learner.save_model(partial)
+        except (OSError, SafetensorError) as error:
+            older = self.checkpoints.steps()[:-1]
+            if not older or not any(words in str(error) for words in ("No space", "quota")):
+                raise
+            log.warning("Removing %s to make room for the model.", self.checkpoints.path(older[0]))
+            remove(self.checkpoints.path(older[0]))
+            self.save_model()
+
+    def how_to_resume(self) -> str:
+        return f"`offbeat resume {self.run.path}` carries on from step {self.saved or 0}."

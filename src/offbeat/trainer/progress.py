@@ -1,0 +1,41 @@
+"""Tells people how a run is going, as plain lines on stderr. The command's live display builds on this."""
+
+import sys
+import time
+from typing import Any
+
+from offbeat.console.text import Outlet, describe_eval, printable
+from offbeat.trainer.listeners import Listener
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+
+class Progress(Listener):
+    def on_start(self, step: int, steps: int) -> None:
+        self.first_step, self.steps = step, steps
+        self.total_tokens, self.total_seconds = 0, 0.0
+        self.started = time.monotonic()
+
+    def on_tokens(self, count: int) -> None:
+        """The engine has drawn this many more."""
+
+    def on_step(self, metrics: dict[str, Any]) -> None:
+        self.say(f"step {metrics['step'] + 1}/{self.steps}  {self.summary(metrics)}")
+
+    def summary(self, metrics: dict[str, Any]) -> str:
+        done, elapsed = metrics["step"] + 1, time.monotonic() - self.started
+        self.total_tokens += metrics["tokens"]
+        self.total_seconds += metrics["seconds"]
+        left = elapsed / (done - self.first_step) * (self.steps - done)
+        reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
+        return f"reward {reward}  {self.total_tokens / self.total_seconds:,.0f} tokens/s  {clock(left)} left"
+
+    def on_eval(self, metrics: dict[str, Any]) -> None:
+        for line in describe_eval(metrics):
+            self.say(f"eval after {metrics['version']} steps: {line}")
+
+    def say(self, line: str) -> None:
+        print(printable(line), file=Outlet(sys.stderr), flush=True)

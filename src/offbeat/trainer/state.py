@@ -1,0 +1,19 @@
+"""Defines the state of a run. A checkpoint is this, with the learner's tensors, written down."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from offbeat.runs.queue import BatchQueue
+
+
+@dataclass
+class TrainState:
+    step: int  # the next one, which is also the version of the weights
+    queue: BatchQueue  # batches that are sampled and wait for their step
+    history: list[dict[str, Any]]  # each step's metrics
+    evals: list[dict[str, Any]]
+
+    @property
+    def evaluated(self) -> bool:
+        """This is true once the present weights have been evaluated."""
+        return bool(self.evals) and self.evals[-1]["version"] == self.step

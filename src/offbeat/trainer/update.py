@@ -1,0 +1,86 @@
+"""Turns one batch into one update and its metrics. docs/metrics.md defines every key."""
+
+import dataclasses
+import math
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from offbeat.algorithms import Method
+from offbeat.config import Config
+from offbeat.learner import Learner, ReferenceStats, Update
+from offbeat.records import Batch, TrainSample, written
+from offbeat.rollouts import mel
+from offbeat.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from offbeat.distributed.learners import RemoteLearner
+
+
+def learn(batch: Batch, learner: "Learner | RemoteLearner", method: Method, config: Config) -> dict[str, Any]:
+    started, seed = time.perf_counter(), derive_seed(config.seed, "advantages", batch.step)
+    samples = method.train_samples(batch.groups, config.rollout.max_tokens, config.rollout.temperature, seed)
+    # A rollout file may come without old log-probs, and the reference model then stands in for its sampler.
+    if method.uses_old_logprobs and (lacking := [sample for sample in samples if sample.old_logprobs is None]):
+        found = iter(learner.logprobs(lacking, reference=True))
+        samples = [s if s.old_logprobs else dataclasses.replace(s, old_logprobs=next(found)) for s in samples]
+    lessons = mel.lesson_samples(batch, config.mel.weight) if config.mel else []
+    # At weight 0 lessons are only measured, so that the weights equal the base method's to the last bit.
+    trained = lessons if config.mel and config.mel.weight else []
+    measured = learner.logprobs(lessons) if lessons and not trained else []
+    subset = kl_subset(batch, config)
+    stats = learner.reference_stats(subset) if subset else []
+
+    update = learner.step(samples + trained, batch.step)
+
+    metrics = {"step": batch.step} | batch.metrics | update_metrics(update, samples)
+    metrics |= {"staleness": batch.step - batch.version} | reference_metrics(subset, stats)
+    if batch.step == batch.version:
+        scored = update.logprobs[: len(samples)] + [one.logprobs for one in stats]
+        metrics["sampler_gap"] = sampler_gap(samples + subset, scored)
+    seconds = time.perf_counter() - started
+    if config.mel:
+        metrics |= mel.lesson_metrics(batch, update.logprobs[len(samples) :] + measured)
+        metrics["mel/time_share"] = mel.time_share(batch, samples, lessons, seconds)
+    return metrics | {"seconds/learning": seconds}
+
+
+def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
+    """Draw the seeded share of a step's completions on which `kl` and `entropy` are measured."""
+    everything = [(group.prompt.ids, c.sample) for group in batch.groups for c in group.completions]
+    draws = random.Random(derive_seed(config.seed, "watched", batch.step))
+    return [
+        TrainSample(ids, s.token_ids, s.logprobs, temperature=config.rollout.temperature, loss_mask=s.loss_mask)
+        for ids, s in draws.sample(everything, math.ceil(config.log.kl_share * len(everything)))
+    ]
+
+
+def update_metrics(update: Update, samples: Sequence[TrainSample]) -> dict[str, Any]:
+    with_advantage = sum(len(written(s.token_ids, s.loss_mask)) for s in samples if s.advantage)
+    return {
+        "loss": update.loss if math.isfinite(update.loss) else None,
+        "grad_norm": update.grad_norm if math.isfinite(update.grad_norm) else None,
+        "lr": update.lr,
+        "clip_fraction": update.clipped_tokens / max(with_advantage, 1),
+        "skipped": int(not update.finite),
+    }
+
+
+def reference_metrics(samples: Sequence[TrainSample], stats: Sequence[ReferenceStats]) -> dict[str, float]:
+    kl, entropy = _mean(samples, [one.kl for one in stats]), _mean(samples, [one.entropy for one in stats])
+    # Rounding can leave a KL just under 0.
+    return {} if kl is None or entropy is None else {"kl": max(kl, 0.0), "entropy": entropy}
+
+
+def sampler_gap(samples: Sequence[TrainSample], logprobs: Sequence[Sequence[float]]) -> float | None:
+    pairs = [(sample, new) for sample, new in zip(samples, logprobs, strict=True) if sample.old_logprobs]
+    gaps = [[abs(a - b) for a, b in zip(new, s.old_logprobs or (), strict=True)] for s, new in pairs]
+    return _mean([sample for sample, _ in pairs], gaps)
+
+
+def _mean(samples: Sequence[TrainSample], per_token: Sequence[Sequence[float]]) -> float | None:
+    """Average over the tokens that the model wrote."""
+    values = [x for s, row in zip(samples, per_token, strict=True) for x in written(row, s.loss_mask)]
+    return statistics.fmean(values) if values else None
