@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs_support import train, weights
+from runs_support import assert_same_run, train, weights
 
 import offbeat
 from offbeat.cli.parsing import run_command
 from offbeat.config import load_config, read_config
+from offbeat.errors import InputError
 from offbeat.sweeps.grid import load_sweep
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
@@ -44,6 +45,23 @@ def test_a_run_of_format_version_1_resumes_and_reports(v1):
         torch.allclose(tensor, first_weights[name], atol=0.01) for name, tensor in weights(run).items()
     )
     assert next(run.rollouts(0))["prompt"] in (run.path / "report.html").read_text()
+
+
+def test_a_checkpoint_of_format_version_2_resumes_as_its_unsharded_twin_does(v1):
+    shutil.copytree("run", "sharded", ignore=shutil.ignore_patterns("checkpoints"))
+    shutil.copytree(Path(__file__).parent / "stored" / "v2", "sharded", dirs_exist_ok=True)
+    run = offbeat.resume("sharded")
+    assert (run.status, len(run.metrics)) == ("finished", 4)
+    assert run.metrics[:2] == offbeat.Run("run").metrics  # it did not start again
+    assert_same_run(run, offbeat.resume("run"))
+
+
+def test_a_checkpoint_of_a_later_version_is_refused_and_left_in_place(v1):
+    manifest = Path("run/checkpoints/step-000002/checkpoint.json")
+    manifest.write_text('{"format_version": 3}')
+    with pytest.raises(InputError, match="step-000002 has format_version 3, which needs a newer offbeat"):
+        offbeat.resume("run")
+    assert manifest.is_file() and len(offbeat.Run("run").metrics) == 2
 
 
 def test_rollouts_of_format_version_1_are_trained_on(v1):
