@@ -1,4 +1,4 @@
-"""What each worker needs, and whether the cluster has it. Ray itself would wait for ever."""
+"""These functions reserve room for workers, and fail where Ray itself would wait for ever."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,14 +13,14 @@ PATIENCE = 30  # seconds to wait for room that the cluster has, but that is in u
 
 
 def local_cpus(config: Config) -> int:
-    """Per worker. With more workers than cores they take turns, which is slow but lets a laptop try a config."""
+    """Returns the CPUs for each local worker. It is at least one, so that a laptop can slowly try any config."""
     assert config.cluster is not None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return config.cluster.cpus or max(cores // config.cluster.workers, 1)
 
 
 def worker_needs(config: Config, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """One worker's resources, given each node's."""
+    """Returns the resources that one worker needs, after checking that the nodes have room for all workers."""
     cluster = config.cluster
     assert cluster is not None
     on_gpus = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes))
@@ -36,7 +36,7 @@ def worker_needs(config: Config, nodes: Sequence[Mapping[str, float]]) -> dict[s
 
 
 def reserve(needs: dict[str, float], count: int) -> PlacementGroup:
-    """Room for `count` workers, on as few machines as will hold them."""
+    """Reserves room for `count` workers, on as few machines as will hold them."""
     group = placement_group([needs] * count, strategy="PACK")
     if not group.wait(PATIENCE):
         remove_placement_group(group)

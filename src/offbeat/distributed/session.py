@@ -1,4 +1,4 @@
-"""Join the user's Ray cluster, or start a private one that stays on loopback and contacts nothing."""
+"""A run joins the user's Ray cluster, or starts a private one that contacts nothing beyond this machine."""
 
 import contextlib
 import logging
@@ -8,7 +8,6 @@ import socket
 import threading
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
@@ -19,53 +18,60 @@ from offbeat.config import Config
 from offbeat.distributed.placement import local_cpus
 from offbeat.errors import InputError
 
-_PRIVATE = {
+_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray swaps 127.0.0.1 for the outward address
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",  # at Ray's usual 15, any other program on the machine starves the run
 }
+# No setting does these two jobs. tests/distributed/test_session.py fails if Ray changes either.
+_RAY_INTERNALS = (
+    # Ray read the first variable above when it was imported.
+    (ray_constants, "ENABLE_RAY_CLUSTER", False),
+    # Even with the dashboard and usage statistics off, this server probes cloud metadata addresses.
+    (node.Node, "start_api_server", lambda *_, **__: None),
+)
 
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
-    """For this process, and for the Ray processes that it starts."""
-    with (
-        patch.dict(os.environ, _PRIVATE),
-        # Ray read that first variable when it was imported.
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage statistics off, this server probes cloud metadata addresses.
-        patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-    ):
+    """Keeps Ray on this machine, both in this process and in the processes that it starts meanwhile."""
+    with contextlib.ExitStack() as undo:
+        for owner, name, value in _RAY_INTERNALS:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        undo.callback(_restore_environment, dict(os.environ))
+        os.environ.update(_ENVIRONMENT)
         yield
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
 
 
 @contextlib.contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[str]:
-    """Gives its address."""
+    """Starts a Ray that stays on this machine, and yields its address."""
+    session = _session(address="local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False)
     with contextlib.ExitStack() as running:
         with loopback_only():
-            context = running.enter_context(
-                _session(address="local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False)
-            )
+            context = running.enter_context(session)
         yield context.address_info["gcs_address"]
 
 
-@contextlib.contextmanager
-def connected(config: Config) -> Iterator[None]:
+def connected(config: Config) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which this process is connected to the Ray that `cluster.address` names."""
     assert config.cluster is not None
     address = config.cluster.address
-    session: contextlib.AbstractContextManager[Any]
     if ray.is_initialized():
         if address == "local":
             raise InputError("cluster.address is local, but this process already uses Ray. Set it to auto.")
-        session = contextlib.nullcontext()
-    elif address == "local":
-        session = private_ray(local_cpus(config) * config.cluster.workers, torch.cuda.device_count())
-    else:
-        _check_reachable(address)
-        session = _session(address=address)
-    with session:
-        yield
+        return contextlib.nullcontext()
+    if address == "local":
+        return private_ray(local_cpus(config) * config.cluster.workers, torch.cuda.device_count())
+    check_reachable(address)
+    return _session(address=address)
 
 
 @contextlib.contextmanager
@@ -83,8 +89,8 @@ def _session(**options: Any) -> Iterator[Any]:
             signal.signal(signal.SIGTERM, on_sigterm)
 
 
-def _check_reachable(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+def check_reachable(address: str) -> None:
+    """Raises InputError if nothing answers at the address, where Ray would keep trying for many minutes."""
     if address == "auto":
         return
     try:
