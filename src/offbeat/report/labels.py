@@ -1,30 +1,17 @@
 """Configs as flat dotted keys, and short names for the ways in which they differ."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
 from offbeat.config import Algorithm, Mel, Schedule, flatten, to_plain
 from offbeat.errors import InputError
-from offbeat.runs.files import replacing
-
-Flat = dict[str, Any]  # dotted key to value
+from offbeat.runs.files import write_file
+from offbeat.runs.stored_config import Flat, under
 
 MANIFEST = "sweep.json"  # in a sweep's folder: each run's labels, in the order of the grid
 FORMAT_VERSION = 1
-
-
-def under(key: str, sections: Iterable[str]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
-
-
-def differing(configs: Sequence[Flat]) -> list[str]:
-    """The keys whose values are not the same in all the configs."""
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [
-        key for key in keys if any(config.get(key, ...) != configs[0].get(key, ...) for config in configs)
-    ]
 
 
 def describe(config: Flat, keys: Collection[str], given: Mapping[str, str]) -> str:
@@ -110,5 +97,4 @@ def write_manifest(folder: Path, labels: Mapping[str, Mapping[str, str]]) -> Non
     """Runs that have left the grid keep their labels, after the others."""
     earlier = {name: given for name, given in read_manifest(folder).items() if name not in labels}
     manifest = {"format_version": FORMAT_VERSION, "runs": {**labels, **earlier}}
-    with replacing(folder / MANIFEST, durable=False) as partial:
-        partial.write_text(json.dumps(manifest, indent=1))
+    write_file(folder / MANIFEST, json.dumps(manifest, indent=1), durable=False)

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offbeat.config import Config, flatten, to_plain
+from offbeat.config import Config
 from offbeat.config.fields import suggest, walk
 from offbeat.errors import InputError
-from offbeat.report.labels import Flat, describe, differing, read_manifest, spell_out, under
+from offbeat.report.labels import describe, read_manifest, spell_out
 from offbeat.report.options import Options
 from offbeat.runs import Run
 from offbeat.runs.files import sha256
-from offbeat.runs.run import is_run, read_record
+from offbeat.runs.run import is_run, read_record, reward_hashes
+from offbeat.runs.stored_config import Flat, copied_method_hashes, differing, flat_settings, under
 
 log = logging.getLogger("offbeat")
 
@@ -50,17 +51,6 @@ class Pool:
     @property
     def label(self) -> str:
         return ", ".join(filter(None, (self.colour, self.dashes)))
-
-
-def method_files(folder: Path) -> dict[str, str]:
-    """The hash of each method file and MEL prompts file that a run keeps a copy of, by name."""
-    return {file.name: sha256(file) for file in sorted(folder.glob("method/*")) if file.is_file()}
-
-
-def reward_hashes(folder: Path) -> list[tuple[str, str]]:
-    """Each reward function that a run has trained with, and the hash of its code. Older runs record none."""
-    history = read_record(folder).get("rewards", [])
-    return [(part["fn"], part["sha256"]) for entry in history for part in entry["reward"] if part["sha256"]]
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
@@ -121,7 +111,7 @@ def _identities(trials: Sequence[Trial]) -> list[Flat]:
 def _contents(trial: Trial) -> Flat:
     """Short hashes of a run's files. That of data with a holdout follows the seed, and so says nothing."""
     hashes = {"data.content": None if trial.config.data.holdout else trial.data_hash}
-    hashes |= {f"file.{name}": digest for name, digest in method_files(trial.path).items()}
+    hashes |= {f"file.{name}": digest for name, digest in copied_method_hashes(trial.path).items()}
     if rewards := reward_hashes(trial.path):
         hashes["file.reward"] = hashlib.sha256(repr([digest for _, digest in rewards]).encode()).hexdigest()
     return {key: str(digest)[:8] for key, digest in hashes.items()}
@@ -129,8 +119,8 @@ def _contents(trial: Trial) -> Flat:
 
 def _identity(trial: Trial) -> Flat:
     """The config without seed and output. A file that was copied into the run stands for its content."""
-    config = flatten(to_plain(trial.config))
-    del config["seed"], config["output"]
+    config = flat_settings(trial.config)
+    del config["seed"]
     home = trial.config.output
     for key, value in config.items():
         if home and under(key, ["data"]) and isinstance(value, str) and Path(value).is_relative_to(home):

@@ -19,7 +19,7 @@ from offbeat.report.excerpts import excerpts, readable
 from offbeat.report.options import Goal, Options
 from offbeat.report.pooling import Pool, Trial, find_runs, pool_runs
 from offbeat.runs import Run
-from offbeat.runs.files import replacing
+from offbeat.runs.files import write_file
 from offbeat.runs.health import review
 
 _ROWS_TO_COMPARE = ("accuracy", "reward", "kl", "clip_fraction")
@@ -47,7 +47,7 @@ def write_run_report(run: Run) -> Path:
     output = run.path / "report.html"
     with Stop().on_signals():
         study = analyse([run], Options())
-        _write(output, _page([run], study, _images(study, ["svg"]).get("svg")))
+        write_file(output, _page([run], study, _images(study, ["svg"]).get("svg")), durable=False)
     return output
 
 
@@ -67,7 +67,7 @@ def write_report(
     files[page.with_name(f"{page.stem}-scores.csv")] = spreadsheet.scores_csv(study.tables, study.goal)
     try:
         for file, content in files.items():
-            _write(file, content)
+            write_file(file, content, durable=False)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Choose another place with -o.") from None
     return list(files)
@@ -126,9 +126,3 @@ def _number(value: float | None) -> str:
         return "none"
     digits = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
     return digits.replace("-", "−", 1) if value < 0 else digits
-
-
-def _write(file: Path, content: str | bytes) -> None:
-    """Whole or not at all. A completion can hold half of a surrogate pair, which UTF-8 refuses."""
-    with replacing(file, durable=False) as partial:
-        partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)

@@ -62,8 +62,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             if written.is_file() and written.stat().st_mode != mode:  # safetensors writes 0600
                 with contextlib.suppress(OSError):  # some file systems have no modes
                     written.chmod(mode)
-        for written in [*partial.rglob("*"), partial] if durable else []:
-            flush(written)
+            if durable:
+                flush(written)
         if path.is_dir() and partial.is_dir():  # a file never takes a folder's place
             remove(path)
         partial.replace(path)
@@ -71,6 +71,12 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             flush(path.parent)
     finally:
         remove(partial)
+
+
+def write_file(path: Path, content: str | bytes, durable: bool = True) -> None:
+    with replacing(path, durable) as partial:
+        # A completion can hold half of a surrogate pair, which UTF-8 refuses.
+        partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
 def write_lines(path: Path, rows: Iterable[Any], durable: bool = False) -> None:

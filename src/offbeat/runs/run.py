@@ -46,7 +46,7 @@ class Run:
     @property
     def config(self) -> Config:
         stored = read_config(self.path / "config.yaml")
-        return load_config(_moved(stored, str(stored.get("output")), str(self.path.resolve())))
+        return load_config(_rebase_paths(stored, str(stored.get("output")), str(self.path.resolve())))
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -92,10 +92,16 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / 'run.json'} is damaged. Restore it from a copy.") from None
 
 
-def _moved(value: Any, old: str, new: str) -> Any:
+def reward_hashes(folder: Path) -> list[tuple[str, str]]:
+    """Returns each reward function that a run has trained with, and its code's hash. Older runs record none."""
+    history = read_record(folder).get("rewards", [])
+    return [(part["fn"], part["sha256"]) for entry in history for part in entry["reward"] if part["sha256"]]
+
+
+def _rebase_paths(value: Any, old: str, new: str) -> Any:
     """Paths into the run folder follow it when it is moved."""
     if isinstance(value, dict):
-        return {key: _moved(item, old, new) for key, item in value.items()}
+        return {key: _rebase_paths(item, old, new) for key, item in value.items()}
     if isinstance(value, str) and (value == old or value.startswith(old + os.sep)):
         return new + value.removeprefix(old)
     return value

@@ -1,14 +1,15 @@
 """A config as a run folder keeps it: complete, and meaning the same from any working folder."""
 
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from offbeat.config import Config, to_plain
+from offbeat.config import Config, flatten, to_plain
 from offbeat.config.loading import dump_config
 from offbeat.config.plugins import split_plugin
-from offbeat.runs.files import replacing
+from offbeat.runs.files import sha256, write_file
+
+Flat = dict[str, Any]  # dotted key to value
 
 OWN_FUNCTIONS = ("advantage", "mask", "weight")
 
@@ -46,9 +47,7 @@ def stored_form(config: Config) -> dict[str, Any]:
 
 
 def write_config(config: Config, folder: Path) -> None:
-    text = dump_config(config, stored_form(config))
-    with replacing(folder / "config.yaml") as partial:
-        partial.write_text(text, encoding="utf-8")
+    write_file(folder / "config.yaml", dump_config(config, stored_form(config)))
 
 
 def method_files(config: Config) -> dict[str, Path]:
@@ -60,9 +59,35 @@ def method_files(config: Config) -> dict[str, Path]:
     return files
 
 
-def copy_method_files(config: Config, folder: Path) -> None:
-    """For the record. Reward files are not copied, since they often hold a key to some service."""
+def method_copies(config: Config) -> dict[str, Path]:
+    """Returns each method file by the name of its copy in a run folder. A repeated name gets a number."""
+    copies: dict[str, Path] = {}
     for index, file in enumerate(sorted(set(method_files(config).values()))):
-        target = folder / "method" / file.name
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, target.with_stem(f"{file.stem}-{index}") if target.exists() else target)
+        copies[f"{file.stem}-{index}{file.suffix}" if file.name in copies else file.name] = file
+    return copies
+
+
+def copy_method_files(config: Config, folder: Path) -> None:
+    """Copies the method files into a run folder. Reward files are left out, since they often hold an API key."""
+    for name, file in method_copies(config).items():
+        write_file(folder / "method" / name, file.read_bytes())
+
+
+def copied_method_hashes(folder: Path) -> dict[str, str]:
+    """Returns the hash of each method file that a run folder keeps a copy of, by the copy's name."""
+    return {file.name: sha256(file) for file in sorted(folder.glob("method/*")) if file.is_file()}
+
+
+def flat_settings(config: Config) -> Flat:
+    """Returns a config as dotted keys, without `output`, which says nothing about the experiment."""
+    return {key: value for key, value in flatten(to_plain(config)).items() if key != "output"}
+
+
+def under(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def differing(configs: Sequence[Flat]) -> list[str]:
+    """Returns the keys whose values are not the same in all the mappings."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if any(one.get(key, ...) != configs[0].get(key, ...) for one in configs)]

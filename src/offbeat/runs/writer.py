@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import filelock
 
 from offbeat.errors import InputError
 from offbeat.records import Batch
-from offbeat.runs.files import flush, read_lines, remove, replacing, to_json, write_lines
+from offbeat.runs.files import flush, read_lines, remove, replacing, to_json, write_file, write_lines
 from offbeat.runs.rows import lesson_rows, rollout_rows
 from offbeat.runs.run import FORMAT_VERSION, is_run, read_record, step_file
 
@@ -66,22 +66,15 @@ def _version(package: str) -> str | None:
 
 
 def _write_record(folder: Path, record: dict[str, Any]) -> None:
-    with replacing(folder / "run.json") as partial:
-        partial.write_text(json.dumps(record, indent=2) + "\n")
+    write_file(folder / "run.json", json.dumps(record, indent=2) + "\n")
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
     """The system drops the lock when its process dies, however it dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
     try:
-        lock.acquire()
+        return filelock.FileLock(folder / ".lock", blocking=False).acquire()
     except filelock.Timeout:
         raise InputError(f"Another process is training {folder}. Stop it first, or let it finish.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class RunWriter:
@@ -93,9 +86,9 @@ class RunWriter:
         _write_record(self.folder, read_record(self.folder) | fields)
 
     def record_step(self, batch: Batch, metrics: dict[str, Any]) -> None:
-        self._write(step_file(self.folder / "rollouts", batch.step), list(rollout_rows(batch)))
+        self._write(step_file(self.folder / "rollouts", batch.step), rollout_rows(batch))
         if batch.lessons:
-            self._write(step_file(self.folder / "lessons", batch.step), list(lesson_rows(batch)))
+            self._write(step_file(self.folder / "lessons", batch.step), lesson_rows(batch))
         self._append("metrics.jsonl", metrics)
 
     def record_eval(
@@ -105,7 +98,7 @@ class RunWriter:
             self._write(step_file(self.folder / "answers" / name, version), rows)
         self._append("evals.jsonl", {"version": version} | metrics)
 
-    def _write(self, path: Path, rows: list[dict[str, Any]]) -> None:
+    def _write(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         write_lines(path, rows)
         self._unflushed |= {path, path.parent}
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from offbeat.config import Config, flatten, load_config, merge, read_config, read_yaml, to_plain
+from offbeat.config import Config, flatten, load_config, merge, read_config, read_yaml
 from offbeat.config.fields import convert, shown, suggest
 from offbeat.errors import InputError
-from offbeat.report.labels import differing, text_of, under
+from offbeat.report.labels import text_of
+from offbeat.runs.stored_config import differing, flat_settings, under
 
 log = logging.getLogger("offbeat")
 
@@ -176,7 +177,7 @@ def _slug(choice: Choice) -> str:
 
 
 def _check_distinct(jobs: list[Job]) -> None:
-    configs = [flatten(to_plain(job.config)) | {"output": None} for job in jobs]
+    configs = [flat_settings(job.config) for job in jobs]
     for (first, a), (second, b) in itertools.combinations(zip(jobs, configs, strict=True), 2):
         if a == b:
             raise InputError(f"{first.folder.name} and {second.folder.name} are the same run. Remove one.")

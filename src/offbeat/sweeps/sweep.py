@@ -4,23 +4,27 @@ import contextlib
 import gc
 import logging
 import shutil
-import tempfile
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from offbeat.config import flatten, load_config, to_plain
+from offbeat.config import load_config
 from offbeat.config.plugins import fresh_plugins, split_plugin
 from offbeat.console.progress import Progress
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError, RunError
-from offbeat.report.labels import differing, text_of, write_manifest
-from offbeat.report.pooling import method_files, reward_hashes
+from offbeat.report.labels import text_of, write_manifest
 from offbeat.report.report import write_report, write_run_report
 from offbeat.runs import Run
 from offbeat.runs.files import sha256
-from offbeat.runs.run import is_run, read_record
-from offbeat.runs.stored_config import copy_method_files, stored_form
+from offbeat.runs.run import is_run, read_record, reward_hashes
+from offbeat.runs.stored_config import (
+    copied_method_hashes,
+    differing,
+    flat_settings,
+    method_copies,
+    stored_form,
+)
 from offbeat.sweeps.grid import Job, Sweep
 from offbeat.trainer import launch
 from offbeat.trainer.inputs import data_hash
@@ -88,10 +92,7 @@ def _started(job: Job) -> bool:
 
 def _check_same_config(job: Job) -> None:
     """Skipping a run that was made with other settings would pass it off as the one asked for."""
-    stored, asked = (
-        flatten(to_plain(config)) | {"output": None}
-        for config in (Run(job.folder).config, load_config(stored_form(job.config)))
-    )
+    stored, asked = flat_settings(Run(job.folder).config), flat_settings(load_config(stored_form(job.config)))
     changes = [
         f"{key} is {text_of(stored.get(key))} there and {text_of(asked.get(key))} now"
         for key in differing([stored, asked])
@@ -105,14 +106,11 @@ def _check_same_config(job: Job) -> None:
 
 def _check_same_files(job: Job) -> None:
     """The same name may now stand for another method or reward."""
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            copy_method_files(job.config, Path(scratch))
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {error.filename}, which {job.folder} ran with. Restore it."
-            ) from None
-        edited = differing([method_files(job.folder), method_files(Path(scratch))])
+    try:
+        now = {name: sha256(file) for name, file in method_copies(job.config).items()}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}, which {job.folder} ran with. Restore it.") from None
+    edited = differing([copied_method_hashes(job.folder), now])
     # A run that failed before its first step loses nothing by taking the mended reward.
     for function, digest in reward_hashes(job.folder) if Run(job.folder).metrics else []:
         if (plugin := split_plugin(function)) and plugin[0].is_file() and sha256(plugin[0]) != digest:

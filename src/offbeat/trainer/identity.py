@@ -15,7 +15,14 @@ from offbeat.errors import InputError
 from offbeat.runs import Run
 from offbeat.runs.files import sha256, to_json
 from offbeat.runs.run import read_record
-from offbeat.runs.stored_config import OWN_FUNCTIONS, method_files, stored_form
+from offbeat.runs.stored_config import (
+    OWN_FUNCTIONS,
+    copied_method_hashes,
+    differing,
+    method_files,
+    stored_form,
+    under,
+)
 
 log = logging.getLogger("offbeat")
 
@@ -26,13 +33,8 @@ _MAY_CHANGE = (
     *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
 )
 _MODEL_FILES = (
-    *(
-        "model*.safetensors",
-        "adapter_model.safetensors",
-        "config.json",
-        "generation_config.json",
-        "modeling*.py",
-    ),
+    *("model*.safetensors", "adapter_model.safetensors", "config.json", "generation_config.json"),
+    "modeling*.py",
     *("tokenizer*", "chat_template*", "*_tokens*.json", "vocab*", "merges.txt"),
 )
 
@@ -100,7 +102,7 @@ def _settings(config: Config) -> dict[str, Any]:
     flat = flatten(_as_json(config))
     for key in [*method_files(config), *_models(config)]:
         flat[key] = f"FILE.py:{plugin[1]}" if (plugin := split_plugin(flat[key])) else "PATH"
-    return {k: v for k, v in flat.items() if not any(f"{k}.".startswith(f"{free}.") for free in _MAY_CHANGE)}
+    return {key: value for key, value in flat.items() if not under(key, _MAY_CHANGE)}
 
 
 def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
@@ -127,7 +129,7 @@ def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
             if key in models and flatten(record["config"])[key] != flatten(_as_json(before))[key]:
                 log.warning("Cannot tell whether %s is the %s that the run began with.", models[key], key)
         elif key in models and then != now:
-            file = min(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
+            file = min(differing([then, now]))
             raise InputError(
                 f"{key}={models[key]} is not the model that {run.path} began with: its {file} differs. "
                 f"Point {key}= at that model or a copy of it, or start a new run."
@@ -147,10 +149,11 @@ def _unrecorded_hashes(run: Run, before: Config, config: Config, now: dict[str, 
         key: now[key] if name == _models(config)[key] else _model_hashes(name)
         for key, name in _models(before).items()
     }
+    copied = copied_method_hashes(run.path)
     for key, file in method_files(before).items():
         # Copies of files that share a name have a number added.
         names = (file.name, *(f"{file.stem}-{index}{file.suffix}" for index in range(4)))
-        if copies := [sha256(copy) for name in names if (copy := run.path / "method" / name).is_file()]:
+        if copies := [copied[name] for name in names if name in copied]:
             hashes[key] = now[key] if now[key] in copies else copies[0]
     return hashes
 
