@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import offbeat
-from offbeat.cli import comparing as commands
+from offbeat.cli import commands
 from offbeat.errors import InputError, Interrupted, RunError
 from offbeat.report import report
 from offbeat.report.options import Options

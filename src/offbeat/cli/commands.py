@@ -7,16 +7,16 @@ from typing import Any
 
 from offbeat.config import Config, load_config, merge, parse_overrides
 from offbeat.console.progress import Progress, describe_eval, printable
-from offbeat.errors import InputError
+from offbeat.errors import InputError, RunError
 
 
-def _config(words: list[str]) -> Config:
+def _load_config_from(words: list[str]) -> Config:
     words = list(words)
     file = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
     return load_config(file, *parse_overrides(words))
 
 
-def _finish(run: Any) -> None:
+def _report_finished_run(run: Any) -> None:
     from offbeat.report.report import write_run_report
 
     report = write_run_report(run)
@@ -27,11 +27,11 @@ def _finish(run: Any) -> None:
 
 def train(words: list[str]) -> None:
     """Train a model. Keys are dotted and values are YAML, as in optim.lr=1e-5."""
-    config = _config(words)
+    config = _load_config_from(words)
     from offbeat.cli.progress import Display
     from offbeat.trainer import launch
 
-    _finish(launch.start(config, Display()))
+    _report_finished_run(launch.start(config, Display()))
 
 
 def resume(run: Path, words: list[str]) -> None:
@@ -40,12 +40,12 @@ def resume(run: Path, words: list[str]) -> None:
     from offbeat.cli.progress import Display
     from offbeat.trainer import launch
 
-    _finish(launch.resume(run, overrides, Display()))
+    _report_finished_run(launch.resume(run, overrides, Display()))
 
 
 def check(words: list[str], as_json: bool) -> None:
     """Check a config and its data, without loading weights."""
-    config = _config(words)
+    config = _load_config_from(words)
     from offbeat.trainer import check as checking
 
     report = checking.check(config)
@@ -59,11 +59,8 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:
     from offbeat.trainer import standalone
 
     metrics, folder = standalone.evaluate(model_or_run, overrides, Progress())
-    print(
-        json.dumps(metrics)
-        if as_json
-        else printable("\n".join(describe_eval(metrics) or ["No gold answers."]))
-    )
+    lines = describe_eval(metrics) or ["No gold answers."]
+    print(json.dumps(metrics) if as_json else printable("\n".join(lines)))
     print(printable(f"The answers are in {folder}"), file=sys.stderr)
 
 
@@ -94,13 +91,41 @@ def grade(file: str, reward: str) -> None:
 
 def sample(words: list[str], output: Path) -> None:
     """Sample and score `steps` batches, for training with data.rollouts=FILE."""
-    config = _config(words)
+    config = _load_config_from(words)
     from offbeat.trainer import standalone
 
     rollout = config.rollout
     print(f"Sampling {config.steps} × {rollout.prompts} × {rollout.group_size} completions.", file=sys.stderr)
     standalone.sample(config, output, Progress())
     print(printable(str(output)))
+
+
+def sweep(file: Path, words: list[str]) -> None:
+    """Train every setting of a grid with every seed, and report on them. Run it again to carry on."""
+    from offbeat.sweeps.grid import load_sweep
+
+    plan = load_sweep(file, parse_overrides(words))
+    from offbeat.cli.progress import Display
+    from offbeat.sweeps.sweep import run_sweep
+
+    outcome = run_sweep(plan, progress=Display())
+    if outcome.report:
+        print(outcome.report)
+    if outcome.failures:
+        causes = "".join(f"\n  {name}: {cause}" for name, cause in outcome.failures.items())
+        raise RunError(
+            f"{len(outcome.failures)} of {len(plan.jobs)} runs failed. "
+            f"The same command tries them again.{causes}"
+        )
+
+
+def report(paths: list[Path], output: Path, target: str | None, **choices: Any) -> None:
+    """Draw and compare runs: one HTML file that needs no network, with PNG, PDF and CSV beside it."""
+    from offbeat.report.options import Goal, Options
+    from offbeat.report.report import write_report
+
+    options = Options(target=None if target is None else Goal.parse(target), **choices)
+    print(*write_report(paths, output, options), sep="\n")
 
 
 def export(run: Path, folder: Path) -> None:

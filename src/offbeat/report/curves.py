@@ -31,7 +31,7 @@ def is_eval(metric: str) -> bool:
 
 def is_eval_reward(metric: str) -> bool:
     """Whether it is `eval/<set>/reward/<name>`, where the name is the user's and may look like one of ours."""
-    return is_eval(metric) and _short_name(metric).startswith("reward/")
+    return is_eval(metric) and short_name(metric).startswith("reward/")
 
 
 def series(trial: Trial, metric: str) -> Series:
@@ -56,20 +56,20 @@ def matching(names: Iterable[str], logged: Sequence[str]) -> list[str]:
     """The logged metrics that these names mean. `accuracy` means that of every eval set."""
     found = []
     for name in names:
-        found += [name] if name in logged else [key for key in logged if _short_name(key) == name]
+        found += [name] if name in logged else [key for key in logged if short_name(key) == name]
     return list(dict.fromkeys(found))
 
 
 def require(names: Sequence[str], logged: Sequence[str], flag: str) -> list[str]:
     for name in names:
         if not matching([name], logged):
-            choices = dict.fromkeys([*map(_short_name, logged), *logged])
+            choices = dict.fromkeys([*map(short_name, logged), *logged])
             hint = suggest(name, choices) if logged else "No step has finished yet."
             raise InputError(f"{flag}: no run has logged {name}. {hint}")
     return matching(names, logged)
 
 
-def _short_name(metric: str) -> str:
+def short_name(metric: str) -> str:
     return metric.split("/", 2)[-1] if is_eval(metric) else metric
 
 

@@ -97,7 +97,9 @@ def draw(curves: Curves, pools: Sequence[Pool], log: Collection[str]) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
         axes.set_xlim(-0.02 * max(last_step, 1), 1.02 * max(last_step, 1))
         lines = {pool: line for pool, line in curves[metric].items() if pool.column == column and line.steps}
-        for (pool, line), nudge in zip(lines.items(), _nudges(len(lines), last_step), strict=True):
+        for position, (pool, line) in enumerate(lines.items()):
+            # Error bars at one step stand side by side, or the last would hide the others.
+            nudge = 0.04 * last_step * ((position + 0.5) / len(lines) - 0.5)
             _plot(axes, line, styles[pool.label], is_eval(metric), len(pool.trials), nudge)
     return figure
 
@@ -145,11 +147,6 @@ def _scale(axes: Axes, lines: Collection[Curve], log: bool) -> None:
         axes.yaxis.set_minor_locator(NullLocator())
 
 
-def _nudges(count: int, last_step: int) -> list[float]:
-    """Error bars at one step stand side by side, or the last would hide the others."""
-    return [0.04 * last_step * ((index + 0.5) / count - 0.5) for index in range(count)]
-
-
 def _plot(axes: Axes, line: Curve, style: dict[str, Any], evaluation: bool, seeds: int, nudge: float) -> None:
     marked = len(line.steps) <= (30 if evaluation else 3)
     axes.plot(line.steps, line.mean, linewidth=1.3, marker="o" if marked else "", markersize=2.5, **style)
@@ -162,6 +159,6 @@ def _plot(axes: Axes, line: Curve, style: dict[str, Any], evaluation: bool, seed
 
 def _literal(text: str, width: int) -> str:
     """Users' text, wrapped. Matplotlib reads `$…$` as maths, and skips a label that starts with `_`."""
-    printable = "".join(character if character.isprintable() else " " for character in text)
-    wrapped = "\n".join(textwrap.wrap(printable, width, break_on_hyphens=False, max_lines=3, placeholder="…"))
+    visible = "".join(character if character.isprintable() else " " for character in text)
+    wrapped = "\n".join(textwrap.wrap(visible, width, break_on_hyphens=False, max_lines=3, placeholder="…"))
     return (" " if wrapped.startswith("_") else "") + wrapped.replace("$", r"\$")

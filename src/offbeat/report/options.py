@@ -1,6 +1,7 @@
 """What the reader of a report may choose."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from offbeat.errors import InputError
@@ -30,10 +31,10 @@ class Goal:
 class Options:
     """Whatever is empty or None is chosen from the runs."""
 
-    rows: tuple[str, ...] = ()  # metrics
-    columns: tuple[str, ...] = ()  # config keys, or ("none",)
-    colours: tuple[str, ...] = ()  # config keys
-    log: tuple[str, ...] = ()  # metrics
+    rows: Sequence[str] = ()  # metrics
+    columns: Sequence[str] = ()  # config keys, or ("none",)
+    colours: Sequence[str] = ()  # config keys
+    log: Sequence[str] = ()  # metrics
     smooth: int | None = None  # steps
     target: Goal | None = None
 

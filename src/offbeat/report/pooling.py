@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from offbeat.config import Config
 from offbeat.config.fields import suggest, walk
@@ -22,21 +21,13 @@ from offbeat.runs.stored_config import Flat, copied_method_hashes, differing, fl
 log = logging.getLogger("offbeat")
 
 
-@dataclass(frozen=True, eq=False)
 class Trial:
     """One run, read once, so that a report on a live run agrees with itself."""
 
-    path: Path
-    config: Config
-    status: str
-    data_hash: str | None
-    metrics: list[dict[str, Any]]
-    evals: list[dict[str, Any]]
-
-    @classmethod
-    def read(cls, run: Run) -> "Trial":
-        data_hash = read_record(run.path).get("data_hash")
-        return cls(run.path, run.config, run.status, data_hash, run.metrics, run.evals)
+    def __init__(self, run: Run) -> None:
+        self.path, self.config, self.status = run.path, run.config, run.status
+        self.metrics, self.evals = run.metrics, run.evals
+        self.data_hash: str | None = read_record(run.path).get("data_hash")
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,15 +77,12 @@ def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
             seeds.append(trial)
     configs = [config for config, _ in by_identity.values()]
     members = [seeds for _, seeds in by_identity.values()]
-    given = [_given_labels(seeds[0].path.resolve()) for seeds in members]
+    folders = [seeds[0].path.resolve() for seeds in members]
+    given = [read_manifest(folder.parent).get(folder.name, {}) for folder in folders]
     columns, colours, dashes = (_names(configs, keys, given) for keys in _roles(differing(configs), options))
     if not any(colours):
         colours = [config["algorithm.name"] for config in configs]
     return [Pool(*place) for place in zip(members, columns, colours, dashes, strict=True)]
-
-
-def _given_labels(folder: Path) -> dict[str, str]:
-    return read_manifest(folder.parent).get(folder.name, {})
 
 
 def _identities(trials: Sequence[Trial]) -> list[Flat]:

@@ -4,7 +4,6 @@ import base64
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import jinja2
@@ -74,7 +73,7 @@ def write_report(
 
 
 def analyse(runs: Sequence[Run], options: Options) -> Study:
-    trials = [Trial.read(run) for run in runs]
+    trials = [Trial(run) for run in runs]
     pools = pool_runs(trials, options)
     logged = logged_metrics(trials)
     usual_rows = matching(_ROWS_OF_ONE_RUN if len(runs) == 1 else _ROWS_TO_COMPARE, logged)
@@ -104,11 +103,11 @@ def _page(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     trials = [trial for pool in study.pools for trial in pool.trials]
     single = trials[0] if len(runs) == 1 else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, lstrip_blocks=True)
+    environment.loader = jinja2.PackageLoader("offbeat.report", "")
     environment.filters.update(
         readable=readable, metric_title=figures.title, number=_number, counted=scores.counted
     )
-    template = resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    return environment.get_template("report.html.jinja").render(
         name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
         study=study,
         figure=svg and base64.b64encode(svg).decode(),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from offbeat.report.curves import is_eval, series
+from offbeat.report.curves import is_eval, series, short_name
 from offbeat.report.options import Goal
 from offbeat.report.pooling import Pool, Trial
 from offbeat.report.statistics import ALPHA, holm, mean_interval, welch_p
@@ -73,7 +73,7 @@ def score_metrics(logged: Sequence[str]) -> list[str]:
 
 
 def _is_share(metric: str) -> bool:
-    return is_eval(metric) and metric.split("/", 2)[-1].startswith(("accuracy", "avg@", "pass@"))
+    return is_eval(metric) and short_name(metric).startswith(("accuracy", "avg@", "pass@"))
 
 
 def tabulate(pools: Sequence[Pool], metrics: Sequence[str], goal: Goal | None) -> list[Table]:
@@ -136,9 +136,8 @@ def _differences(finals: dict[Pool, dict[str, Final]], metric: str) -> list[Diff
     differences = []
     for a, b in pairs:
         p = adjusted.get((a, b))
-        verdict = _obstacle(scores[a], scores[b]) or (
-            "beyond noise" if adjusted[a, b] < ALPHA else "within noise"
-        )
+        verdict = "beyond noise" if p is not None and p < ALPHA else "within noise"
+        verdict = _obstacle(scores[a], scores[b]) or verdict
         differences.append(Difference(metric, a, b, scores[a].mean - scores[b].mean, p, verdict))
     return differences
 
@@ -165,10 +164,13 @@ def default_goal(pools: Sequence[Pool]) -> Goal | None:
 def arrival(pool: Pool, goal: Goal) -> Arrival:
     trials = counted(pool)
     steps = [_steps_to(trial, goal) for trial in trials]
-    seconds = [_seconds_before(trial, step) for trial, step in zip(trials, steps, strict=True)]
     arrived = sum(map(math.isfinite, steps))
     if math.isinf(median(steps)):
         return Arrival(None, None, arrived, len(trials))
+    seconds = [
+        sum(took for step, took in series(trial, "seconds").items() if step < end) if end < math.inf else end
+        for trial, end in zip(trials, steps, strict=True)
+    ]
     return Arrival(median(steps), median(seconds), arrived, len(trials))
 
 
@@ -182,9 +184,3 @@ def _steps_to(trial: Trial, goal: Goal) -> float:
         if fmean(numbers[end - width : end]) >= goal.level:
             return steps[end - 1] + 1
     return math.inf
-
-
-def _seconds_before(trial: Trial, steps: float) -> float:
-    if math.isinf(steps):
-        return math.inf
-    return sum(seconds for step, seconds in series(trial, "seconds").items() if step < steps)

@@ -66,7 +66,7 @@ class Checkpoints:
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
-        self._queue_digests: dict[str, str] = {}  # a waiting batch goes into many checkpoints
+        self._last_digests: dict[str, str] = {}  # a waiting batch goes into many checkpoints
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
@@ -85,15 +85,11 @@ class Checkpoints:
             digests = {name: write_tensors(partial / name, named) for name, named in files.items()}
             for file in queue:
                 link_or_copy(file, partial / "queue" / file.name)
-            known = self._queue_digests
-            self._queue_digests = {
-                f"queue/{f.name}": known.get(f"queue/{f.name}") or sha256(f) for f in queue
-            }
-            manifest = {
-                "format_version": SHARDED_VERSION if len(files) > len(tensors) else 1,
-                "step": step,
-                "sha256": digests | self._queue_digests,
-            }
+                name = f"queue/{file.name}"
+                digests[name] = self._last_digests.get(name) or sha256(file)
+            self._last_digests = digests
+            version = SHARDED_VERSION if len(files) > len(tensors) else 1
+            manifest = {"format_version": version, "step": step, "sha256": digests}
             (partial / "checkpoint.json").write_text(json.dumps(manifest, indent=2) + "\n")
         for old in self.steps()[:-keep]:
             remove(self.path(old))
@@ -102,11 +98,8 @@ class Checkpoints:
         for step in reversed(self.steps()):
             if (damage := self._damage(step)) is None:
                 return step
-            log.warning(
-                "The checkpoint %s is damaged (%s); falling back to an earlier state.",
-                self.path(step),
-                damage,
-            )
+            message = "The checkpoint %s is damaged (%s); falling back to an earlier state."
+            log.warning(message, self.path(step), damage)
         return None
 
     def _manifest(self, step: int) -> dict[str, Any]:

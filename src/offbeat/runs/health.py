@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from offbeat.config import Config
@@ -58,17 +59,17 @@ def review(metrics: Rows, evals: Rows, config: Config) -> list[Finding]:
 
 def _collapse(metrics: Rows, config: Config) -> str | None:
     """The reward has lost half of its best level, and by far more than noise."""
-    rewards = _numbers(metrics, "reward")
+    rewards = _finite_values(metrics, "reward")
     width = max(10, math.ceil(64 / config.rollout.prompts))
     earlier = [rewards[start : start + width] for start in range(0, len(rewards) - 2 * width + 1, width // 2)]
     if not earlier:
         return None
     best, latest = max(earlier, key=sum), rewards[-width:]
-    peak, now = _mean(best), _mean(latest)
+    peak, now = fmean(best), fmean(latest)
     if peak - now <= abs(peak) / 2:
         return None
     # The best of many windows is also a lucky one, hence the larger of two estimates and the wide margin.
-    variance = max(_noise(best) + _noise(latest), 2 * _noise(rewards))
+    variance = max(_step_variance(best) + _step_variance(latest), 2 * _step_variance(rewards))
     if peak - now <= 5 * math.sqrt(variance / width):
         return None
     return f"Training has collapsed: the mean reward fell from {peak:.3g} to {now:.3g}. {_COLLAPSE_ADVICE}"
@@ -91,14 +92,14 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
     prompts = config.rollout.prompts
     width = max(10, math.ceil(160 / prompts))
     shares = _latest(metrics, "signal_fraction", width)
-    if not shares or _mean(shares) > 0.01:
+    if not shares or fmean(shares) > 0.01:
         return None
     waited = len(shares) * prompts >= 32 or len(metrics) >= config.steps or config.rollout.group_size == 1
     if len(shares) < width and (any(shares) or not waited):
         return None
     if config.rollout.group_size == 1:
         advice = "A group of one has nothing to compare with: raise rollout.group_size."
-    elif (rewards := _latest(metrics, "reward", width)) and _mean(rewards) >= 0.95 * config.correct_at:
+    elif (rewards := _latest(metrics, "reward", width)) and fmean(rewards) >= 0.95 * config.correct_at:
         advice = "The model already solves these problems: give data.train harder ones, or lower steps."
     else:
         advice = (
@@ -106,17 +107,17 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
             "rollout.group_size or rollout.temperature, or give data.train easier problems."
         )
     return (
-        f"No learning signal: in {1 - _mean(shares):.0%} of recent groups every completion "
+        f"No learning signal: in {1 - fmean(shares):.0%} of recent groups every completion "
         f"got the same reward, and such groups teach nothing. {advice}"
     )
 
 
 def _truncation(metrics: Rows, config: Config) -> str | None:
     shares = _latest(metrics, "truncated_fraction", 10)
-    if not shares or _mean(shares) < (0.5 if len(shares) >= 5 else 0.9):
+    if not shares or fmean(shares) < (0.5 if len(shares) >= 5 else 0.9):
         return None
     return (
-        f"Heavy truncation: {_mean(shares):.0%} of recent completions were cut off at "
+        f"Heavy truncation: {fmean(shares):.0%} of recent completions were cut off at "
         f"{config.rollout.max_tokens} tokens, perhaps before their answer. "
         "Raise rollout.max_tokens, or set rollout.stop if the model runs on after answering."
     )
@@ -124,28 +125,24 @@ def _truncation(metrics: Rows, config: Config) -> str | None:
 
 def _sampler_gap(metrics: Rows) -> str | None:
     gaps = _latest(metrics, "sampler_gap", 5)
-    if not gaps or _mean(gaps) < 0.1:  # bfloat16 rounding alone gives 0.01 to 0.03
+    if not gaps or fmean(gaps) < 0.1:  # bfloat16 rounding alone gives 0.01 to 0.03
         return None
     return (
         f"Large sampler gap: with the same weights, the sampler's and the learner's log-probs differ by "
-        f"{_mean(gaps):.2g} per token, which distorts ratios and masks. "
+        f"{fmean(gaps):.2g} per token, which distorts ratios and masks. "
         "Set dtype=float32, and if the gap stays, speed.path=plain."
     )
 
 
-def _numbers(rows: Iterable[dict[str, Any]], key: str) -> list[float]:
+def _finite_values(rows: Iterable[dict[str, Any]], key: str) -> list[float]:
     return [value for row in rows if (value := row.get(key)) is not None and math.isfinite(value)]
 
 
 def _latest(metrics: Rows, key: str, count: int) -> list[float]:
     measured = (row for row in reversed(metrics) if row.get(key) is not None)
-    return _numbers(itertools.islice(measured, count), key)
+    return _finite_values(itertools.islice(measured, count), key)
 
 
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
-
-
-def _noise(values: list[float]) -> float:
+def _step_variance(values: list[float]) -> float:
     """The variance of one step, from differences between neighbours so that a trend doesn't count."""
-    return _mean([(after - before) ** 2 for before, after in itertools.pairwise(values)]) / 2
+    return fmean([(after - before) ** 2 for before, after in itertools.pairwise(values)]) / 2

@@ -38,9 +38,8 @@ def stored_form(config: Config) -> dict[str, Any]:
     data["eval"] = {name: copies.get(id(source)) or absolute(source) for name, source in data["eval"].items()}
     paths = [(plain, "model"), (data, "rollouts")]
     paths += [(plain["mel"], key) for key in ("prompts", "analyst") if config.mel]
-    functions = [(reward, "fn") for reward in plain["reward"]] + [
-        (plain["algorithm"], k) for k in OWN_FUNCTIONS
-    ]
+    functions = [(reward, "fn") for reward in plain["reward"]]
+    functions += [(plain["algorithm"], key) for key in OWN_FUNCTIONS]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
         section[key] = absolute(section[key])
     return plain | {"output": str(output)}

@@ -48,17 +48,7 @@ class Sweep:
 def load_sweep(path: str | os.PathLike[str], overrides: Sequence[Mapping[str, Any]] = ()) -> Sweep:
     """An override of one of the file's own keys changes the file, and any other changes every run."""
     path = Path(path)
-    content, for_every_run = _apply(read_yaml(path), overrides)
-    try:
-        return _expand(content, for_every_run, path)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def _apply(
-    content: dict[str, Any], overrides: Sequence[Mapping[str, Any]]
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    content, for_every_run = dict(content), []
+    content, for_every_run = dict(read_yaml(path)), []
     for key, value in (item for override in overrides for item in override.items()):
         if key in _KEYS:
             content[key] = value
@@ -66,7 +56,10 @@ def _apply(
             content["grid"] = _mapping(content.get("grid"), "grid") | {key.removeprefix("grid."): value}
         else:
             for_every_run.append({key.removeprefix("base."): value})
-    return content, for_every_run
+    try:
+        return _expand(content, for_every_run, path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path) -> Sweep:

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import logging
-import shutil
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from offbeat.errors import InputError, RunError
 from offbeat.report.labels import text_of, write_manifest
 from offbeat.report.report import write_report, write_run_report
 from offbeat.runs import Run
-from offbeat.runs.files import sha256
+from offbeat.runs.files import remove, sha256
 from offbeat.runs.run import is_run, read_record, reward_hashes
 from offbeat.runs.stored_config import (
     copied_method_hashes,
@@ -31,6 +30,8 @@ from offbeat.trainer.inputs import data_hash
 
 log = logging.getLogger("offbeat")
 
+_OR_START_AFRESH = "give the sweep a new output, or delete that folder to run it again."
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -42,7 +43,7 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
     """Ctrl-C and SIGTERM pass through, once the run in hand has saved itself."""
     if is_run(sweep.output):
         raise InputError(f"{sweep.output} is a run's folder. Give the sweep another output.")
-    started = list(filter(_started, sweep.jobs))
+    started = [job for job in sweep.jobs if is_run(job.folder)]
     for job in started:
         _check_same_config(job)
         _check_same_files(job)
@@ -59,35 +60,31 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
     with stop.on_signals(at_once=True):
         for number, job in enumerate(sweep.jobs, 1):
             heading = f"Run {number} of {len(sweep.jobs)}, {job.folder.name}"
+            # It lies beside the run's folder, which a run that fails early does not have.
+            traceback_file = job.folder.with_name(f"{job.folder.name}.traceback.txt")
             try:
                 with fresh_plugins():
-                    _finish(job, heading, sweep.keep_weights, progress)
+                    _complete_job(job, heading, progress)
+                traceback_file.unlink(missing_ok=True)
+                for name in () if sweep.keep_weights else ("model", "checkpoints"):
+                    remove(job.folder / name)
             except Exception as error:
-                failures[job.folder.name] = _keep_failure(job, error)
+                failures[job.folder.name] = _save_traceback(traceback_file, error)
                 log.error("%s: failed. %s", heading, failures[job.folder.name])
             stop.check()
-        folders = [job.folder for job in sweep.jobs if _started(job)]
+        folders = [job.folder for job in sweep.jobs if is_run(job.folder)]
         with Stop().on_signals():
             report = write_report(folders, sweep.output / "report.html")[0] if folders else None
     return Outcome(report, failures)
 
 
-def _traceback_file(job: Job) -> Path:
-    """It lies beside the run's folder, which a run that fails early does not have."""
-    return job.folder.with_name(f"{job.folder.name}.traceback.txt")
-
-
-def _keep_failure(job: Job, error: Exception) -> str:
+def _save_traceback(file: Path, error: Exception) -> str:
     """Save the traceback, and give the cause with the file's name."""
     cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
     with contextlib.suppress(OSError):  # a full disk may be the cause
-        _traceback_file(job).write_text("".join(traceback.format_exception(error)), "utf-8", "replace")
-        cause += f" (traceback: {_traceback_file(job)})"
+        file.write_text("".join(traceback.format_exception(error)), "utf-8", "replace")
+        cause += f" (traceback: {file})"
     return cause
-
-
-def _started(job: Job) -> bool:
-    return is_run(job.folder)
 
 
 def _check_same_config(job: Job) -> None:
@@ -116,10 +113,7 @@ def _check_same_files(job: Job) -> None:
         if (plugin := split_plugin(function)) and plugin[0].is_file() and sha256(plugin[0]) != digest:
             edited.append(str(plugin[0]))
     if edited:
-        raise InputError(
-            f"{edited[0]} has changed since {job.folder} ran. Restore it, "
-            "give the sweep a new output, or delete that folder to run it again."
-        )
+        raise InputError(f"{edited[0]} has changed since {job.folder} ran. Restore it, {_OR_START_AFRESH}")
 
 
 def _check_same_data(jobs: list[Job]) -> None:
@@ -132,25 +126,21 @@ def _check_same_data(jobs: list[Job]) -> None:
         if read_record(job.folder)["data_hash"] != hashes[key]:
             raise InputError(
                 f"The data has changed since {job.folder} ran. Restore the files that its config.yaml names, "
-                "give the sweep a new output, or delete that folder to run it again."
+                + _OR_START_AFRESH
             )
 
 
-def _finish(job: Job, heading: str, keep_weights: bool, progress: Progress | None) -> None:
-    finished_before = _started(job) and Run(job.folder).status == "finished"
-    if finished_before:
-        log.info("%s: already finished.", heading)
-    else:
+def _complete_job(job: Job, heading: str, progress: Progress | None) -> None:
+    status = Run(job.folder).status if is_run(job.folder) else None
+    if status != "finished":
         gc.collect()  # the last run's model must leave memory before the next one loads
-        log.info("%s: %s.", heading, "resuming" if _started(job) else "starting")
-        if _started(job):
-            launch.resume(job.folder, progress=progress)
-        else:
-            launch.start(job.config, progress=progress)
-    if not (finished_before and (job.folder / "report.html").exists()):
+    if status == "finished":
+        log.info("%s: already finished.", heading)
+    elif status:
+        log.info("%s: resuming.", heading)
+        launch.resume(job.folder, progress=progress)
+    else:
+        log.info("%s: starting.", heading)
+        launch.start(job.config, progress=progress)
+    if status != "finished" or not (job.folder / "report.html").exists():
         write_run_report(Run(job.folder))
-    _traceback_file(job).unlink(missing_ok=True)
-    if not keep_weights:
-        for name in ("model", "checkpoints"):
-            if (job.folder / name).exists():
-                shutil.rmtree(job.folder / name)

@@ -109,9 +109,8 @@ def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
     old, new, in_file = _settings(before), _settings(config), _settings(run.config)
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key):
-            edited = (
-                f"{run.path / 'config.yaml'} has been edited. " if old.get(key) != in_file.get(key) else ""
-            )
+            file = run.path / "config.yaml"
+            edited = f"{file} has been edited. " if old.get(key) != in_file.get(key) else ""
             raise InputError(
                 f"{edited}A resume cannot change {key} from {shown(old.get(key))} to {shown(new.get(key))}. "
                 f"Put it back, or start a new run. It may change: {', '.join(_MAY_CHANGE)}."
