@@ -1,7 +1,7 @@
 """A bounded choice of a run's completions and lessons, so that a long run's report stays small."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -56,13 +56,9 @@ def evenly(items: Sequence[T], count: int) -> list[T]:
 
 
 def _groups(rollouts: list[Row]) -> list[GroupExcerpt]:
-    by_group = defaultdict(list)
-    for row in sorted(rollouts, key=lambda row: (row["group"], row["reward"] is None, -(row["reward"] or 0))):
-        by_group[row["group"]].append(row)
-    return [
-        GroupExcerpt([row["reward"] for row in rows], evenly(rows, COMPLETIONS_PER_GROUP))
-        for rows in by_group.values()
-    ]
+    rollouts = sorted(rollouts, key=lambda row: (row["group"], row["reward"] is None, -(row["reward"] or 0)))
+    groups = (list(rows) for _, rows in itertools.groupby(rollouts, key=lambda row: row["group"]))
+    return [GroupExcerpt([r["reward"] for r in rows], evenly(rows, COMPLETIONS_PER_GROUP)) for rows in groups]
 
 
 def _of_each_verdict(lessons: list[Row]) -> list[Row]:

@@ -59,6 +59,8 @@ def render(
     curves: Curves, pools: Sequence[Pool], log: Collection[str], formats: Sequence[str]
 ) -> dict[str, bytes]:
     """The figure as a file of each format, such as "svg"."""
+    if not curves:
+        return {}
     files = {}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # users' labels may be in any script

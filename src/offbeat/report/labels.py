@@ -25,7 +25,8 @@ def describe(config: Flat, keys: Collection[str], given: Mapping[str, str]) -> s
             parts.setdefault(key.partition(".")[0], []).append(phrase)
     schedule = [key for key in keys if under(key, ["schedule"])]
     if schedule and not any(under(section, ["schedule"]) for section in parts):
-        parts["schedule"] = ["on-policy" if _on_policy(config) else spell_out(config, schedule)]
+        on_policy = flatten(to_plain(Schedule()), "schedule.").items() <= config.items()
+        parts["schedule"] = ["on-policy" if on_policy else spell_out(config, schedule)]
     ordered = sorted(parts, key=lambda section: not under(section, ["algorithm"]))
     return ", ".join(phrase for section in ordered for phrase in parts[section])
 
@@ -73,10 +74,6 @@ def _implied(config: Flat) -> Flat:
     """What the preset's name already says, and the defaults of the schedule and of MEL."""
     sections = {"algorithm": Algorithm.parse(config["algorithm.name"]), "schedule": Schedule(), "mel": Mel()}
     return flatten({name: to_plain(section) for name, section in sections.items()})
-
-
-def _on_policy(config: Flat) -> bool:
-    return all(config[key] == value for key, value in flatten(to_plain(Schedule()), "schedule.").items())
 
 
 def read_manifest(folder: Path) -> dict[str, dict[str, str]]:

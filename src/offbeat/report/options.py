@@ -1,5 +1,6 @@
 """What the reader of a report may choose."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +19,10 @@ class Goal:
     def parse(cls, text: str) -> "Goal":
         """`0.8` is a reward, and `accuracy=0.8` names its metric."""
         metric, _, number = text.rpartition("=")
-        try:
-            level = float(number)
-        except ValueError:
-            level = math.nan
-        if not math.isfinite(level):
-            raise InputError(f"--target is {text!r}, but must be a reward such as 0.8, or accuracy=0.8.")
-        return cls(metric or "reward", level)
+        with contextlib.suppress(ValueError):
+            if math.isfinite(level := float(number)):
+                return cls(metric or "reward", level)
+        raise InputError(f"--target is {text!r}, but must be a reward such as 0.8, or accuracy=0.8.")
 
 
 @dataclass(frozen=True)

@@ -50,18 +50,16 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     for path in map(Path, paths):
         if not path.is_dir():
             raise InputError(f"{path} is not a folder. Give the output folder of a run or of a sweep.")
-        found = [path] if is_run(path) else _runs_in(path)
+        found = [path]
+        if not is_run(path):
+            children = [path / name for name in read_manifest(path)] + sorted(path.iterdir())
+            found = [child for child in children if is_run(child) and not child.name.startswith(".")]
         if not found:
             raise InputError(f"{path} holds no run. Give the output folder of a run or of a sweep.")
         folders |= {folder.resolve(): folder for folder in found}
     if not folders:
         raise InputError("There is nothing to report on. Give the output folder of a run or of a sweep.")
     return [Run(folder) for folder in folders.values()]
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    children = [folder / name for name in read_manifest(folder)] + sorted(folder.iterdir())
-    return [child for child in dict.fromkeys(children) if is_run(child) and not child.name.startswith(".")]
 
 
 def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:

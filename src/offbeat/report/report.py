@@ -46,7 +46,8 @@ def write_run_report(run: Run) -> Path:
     output = run.path / "report.html"
     with Stop().on_signals():
         study = analyse([run], Options())
-        write_file(output, _page([run], study, _images(study, ["svg"]).get("svg")), durable=False)
+        images = figures.render(study.curves, study.pools, study.log, ["svg"])
+        write_file(output, _page([run], study, images.get("svg")), durable=False)
     return output
 
 
@@ -59,7 +60,7 @@ def write_report(
         raise InputError(f"The report's name must end in .html, such as {page / 'report.html'}.")
     runs = find_runs(paths)
     study = analyse(runs, options or Options())
-    images = _images(study, ["svg", "png", "pdf"])
+    images = figures.render(study.curves, study.pools, study.log, ["svg", "png", "pdf"])
     files: dict[Path, str | bytes] = {page: _page(runs, study, images.pop("svg", None))}
     files |= {page.with_suffix(f".{name}"): image for name, image in images.items()}
     files[page.with_suffix(".csv")] = spreadsheet.curves_csv(study.curves)
@@ -93,10 +94,6 @@ def _named_goal(goal: Goal, logged: Sequence[str]) -> Goal:
     if others:
         raise InputError(f"--target: several sets have {goal.metric}. Name one: {first}={goal.level:g}.")
     return Goal(first, goal.level)
-
-
-def _images(study: Study, formats: list[str]) -> dict[str, bytes]:
-    return figures.render(study.curves, study.pools, study.log, formats) if study.curves else {}
 
 
 def _page(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:

@@ -68,7 +68,10 @@ def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path
             raise InputError(f"Unknown key {key}; a run's settings go under base. {suggest(key, _KEYS)}")
     if content.get("format_version", 1) != 1:
         raise InputError(f"format_version {content['format_version']} needs a newer offbeat.")
-    base = _base(content.get("base"), path.parent)
+    if isinstance(base := content.get("base"), str):
+        base = read_config(path.parent / base if (path.parent / base).is_file() else base)
+    else:
+        base = _mapping(base, "base")
     axes = [_axis(str(key), values) for key, values in _mapping(content.get("grid"), "grid").items()]
     _check_clashes(base, axes, overrides)
     output = Path(convert(content.get("output") or f"runs/{path.stem}", str, "output")).expanduser()
@@ -82,12 +85,6 @@ def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
     return convert({} if value is None else value, dict[str, Any], key)
-
-
-def _base(value: Any, sweep_folder: Path) -> dict[str, Any]:
-    if isinstance(value, str):
-        return read_config(sweep_folder / value if (sweep_folder / value).is_file() else value)
-    return _mapping(value, "base")
 
 
 def _seeds(value: Any) -> tuple[int, ...]:
