@@ -1,4 +1,4 @@
-"""The `offbeat` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+"""This package is the `offbeat` command. Each command imports what it needs late, so that `--help` is instant."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""One thin function per command. Results go to stdout, and everything else to stderr."""
+"""Each function here runs a command, and its docstring is its help. Results go to stdout, and the rest to stderr."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The quickstart: train on arithmetic, and show what changed."""
+"""The demo trains the quickstart recipe on arithmetic, and shows what changed."""
 
 import dataclasses
 from pathlib import Path

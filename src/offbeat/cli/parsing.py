@@ -1,4 +1,4 @@
-"""Each command's arguments. argparse keeps a config error instant: typer loads pydantic to read its first word."""
+"""This module parses the command line with argparse, since typer's import of pydantic would delay config errors."""
 
 import argparse
 import functools

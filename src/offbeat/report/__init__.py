@@ -1,1 +1,1 @@
-"""Comparing runs: sweeps, statistics, figures and the report. Reporting needs no torch."""
+"""This package compares runs in statistics, figures and an HTML report, without importing torch."""

@@ -1,4 +1,4 @@
-"""From runs' logs to lines: choosing metrics, smoothing, and the spread over seeds."""
+"""This module turns runs' logs into the lines of a figure, smoothed and with their spread over seeds."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ Series = dict[int, float]  # step to value
 
 @dataclass(frozen=True)
 class Curve:
-    """One pool's line. `low` and `high` span the seeds, or are a lone seed's evaluation interval."""
+    """A curve is one pool's line. `low` and `high` span the seeds, or are a lone seed's evaluation interval."""
 
     steps: list[int]
     mean: list[float]
@@ -30,12 +30,12 @@ def is_eval(metric: str) -> bool:
 
 
 def is_eval_reward(metric: str) -> bool:
-    """Whether it is `eval/<set>/reward/<name>`, where the name is the user's and may look like one of ours."""
+    """Returns whether a metric is `eval/<set>/reward/<name>`, whose name is the user's and may look like ours."""
     return is_eval(metric) and short_name(metric).startswith("reward/")
 
 
 def series(trial: Trial, metric: str) -> Series:
-    """An evaluation of version v is placed at step v, the number of updates before it."""
+    """Returns one metric of a run by step. An evaluation of the weights after v updates is placed at step v."""
     rows, position = (trial.evals, "version") if is_eval(metric) else (trial.metrics, "step")
     return {row[position]: row[metric] for row in rows if _is_number(row.get(metric))}
 
@@ -53,7 +53,7 @@ def logged_metrics(trials: Iterable[Trial]) -> list[str]:
 
 
 def matching(names: Iterable[str], logged: Sequence[str]) -> list[str]:
-    """The logged metrics that these names mean. `accuracy` means that of every eval set."""
+    """Returns the logged metrics that these names mean. `accuracy` means that of every eval set."""
     found = []
     for name in names:
         found += [name] if name in logged else [key for key in logged if short_name(key) == name]
@@ -74,7 +74,7 @@ def short_name(metric: str) -> str:
 
 
 def smoothed(values: Series, width: int) -> Series:
-    """The mean over a centred window of `width` steps: 0, 3, 0, 3 at width 3 gives 1.5, 1, 2, 1.5."""
+    """Returns the mean over a centred window of `width` steps: 0, 3, 0, 3 at width 3 gives 1.5, 1, 2, 1.5."""
     if width == 1:
         return values
     steps, numbers = np.array(list(values)), np.array(list(values.values()), dtype=float)
@@ -85,7 +85,7 @@ def smoothed(values: Series, width: int) -> Series:
 
 
 def curve(pool: Pool, metric: str, smooth: int) -> Curve:
-    """Evaluations are too far apart to smooth."""
+    """Returns a pool's line for one metric. Evaluations are not smoothed, since they are too far apart."""
     at_step = defaultdict(list)
     for trial in pool.trials:
         for step, value in smoothed(series(trial, metric), 1 if is_eval(metric) else smooth).items():

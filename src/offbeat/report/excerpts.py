@@ -1,4 +1,4 @@
-"""A bounded choice of a run's completions and lessons, so that a long run's report stays small."""
+"""This module picks a bounded sample of a run's completions and lessons, so that its report stays small."""
 
 import itertools
 from collections import Counter
@@ -40,29 +40,29 @@ class StepExcerpt:
 def excerpts(run: Run, steps: Sequence[int]) -> list[StepExcerpt]:
     found = []
     for step in evenly(steps, STEPS):
-        groups, lessons = _groups(list(run.rollouts(step))), list(run.lessons(step))
+        groups, lessons = _group_excerpts(list(run.rollouts(step))), list(run.lessons(step))
         chosen = sorted(groups, key=lambda group: not group.has_signal)[:GROUPS_PER_STEP]
         verdicts = Counter(lesson["verdict"] for lesson in lessons)
         if groups or lessons:
-            found.append(StepExcerpt(step, chosen, len(groups), _of_each_verdict(lessons), verdicts))
+            found.append(StepExcerpt(step, chosen, len(groups), _sample_lessons(lessons), verdicts))
     return found
 
 
 def evenly(items: Sequence[T], count: int) -> list[T]:
-    """At most `count` items, the first and the last among them."""
+    """Returns at most `count` evenly spaced items, including the first and the last."""
     if len(items) <= count:
         return list(items)
     return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
 
 
-def _groups(rollouts: list[Row]) -> list[GroupExcerpt]:
+def _group_excerpts(rollouts: list[Row]) -> list[GroupExcerpt]:
     rollouts = sorted(rollouts, key=lambda row: (row["group"], row["reward"] is None, -(row["reward"] or 0)))
     groups = (list(rows) for _, rows in itertools.groupby(rollouts, key=lambda row: row["group"]))
     return [GroupExcerpt([r["reward"] for r in rows], evenly(rows, COMPLETIONS_PER_GROUP)) for rows in groups]
 
 
-def _of_each_verdict(lessons: list[Row]) -> list[Row]:
-    """Verdicts take turns, so that a rare kept lesson is not crowded out by rejected ones."""
+def _sample_lessons(lessons: list[Row]) -> list[Row]:
+    """Picks lessons from each verdict in turn, so that rejected ones do not crowd out a rare kept one."""
     by_verdict: dict[str, list[Row]] = {"kept": []}
     for lesson in lessons:
         by_verdict.setdefault(lesson["verdict"], []).append(lesson)
@@ -71,7 +71,7 @@ def _of_each_verdict(lessons: list[Row]) -> list[Row]:
 
 
 def readable(value: Any) -> str:
-    """Text or chat messages as text. A long one loses its middle, since the answer comes last."""
+    """Returns text or chat messages as text. A long one loses its middle, since the answer comes last."""
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         value = "\n\n".join(f"[{message.get('role')}] {message.get('content')}" for message in value)
     text = "" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""The figure: rows are metrics, columns and colours are settings, and bands are the spread over seeds."""
+"""This module draws the figure: rows are metrics, columns and colours are settings, and bands span the seeds."""
 
 import io
 import math
@@ -48,7 +48,7 @@ _STYLE: Any = {
 
 
 def title(metric: str) -> str:
-    """`eval/math500/accuracy` reads "math500 accuracy", and `clip_fraction` reads "Clip fraction"."""
+    """Returns a metric's title: `eval/math500/accuracy` gives "math500 accuracy"."""
     if is_eval(metric):
         return metric.removeprefix("eval/").replace("/", " ")
     words = metric.replace("mel/", "MEL ").replace("_", " ").replace("/", ": ")
@@ -58,7 +58,7 @@ def title(metric: str) -> str:
 def render(
     curves: Curves, pools: Sequence[Pool], log: Collection[str], formats: Sequence[str]
 ) -> dict[str, bytes]:
-    """The figure as a file of each format, such as "svg"."""
+    """Returns the figure's bytes in each format, such as "svg", or nothing if there are no curves."""
     if not curves:
         return {}
     files = {}
@@ -80,7 +80,7 @@ def draw(curves: Curves, pools: Sequence[Pool], log: Collection[str]) -> Figure:
     across = len(columns) if len(columns) > 1 else math.ceil(len(panels) / math.ceil(len(panels) / 4))
     down = math.ceil(len(panels) / across)
     styles = _line_styles(pools)
-    figure = _page(across, down, styles if len(pools) > 1 else {})
+    figure = _empty_figure(across, down, styles if len(pools) > 1 else {})
     first_in_row: dict[str, Axes] = {}
     last_step = max(
         (line.steps[-1] for lines in curves.values() for line in lines.values() if line.steps), default=1
@@ -88,12 +88,12 @@ def draw(curves: Curves, pools: Sequence[Pool], log: Collection[str]) -> Figure:
     for index, (metric, column) in enumerate(panels):
         axes = figure.add_subplot(down, across, index + 1, sharey=first_in_row.get(metric))
         if first_in_row.setdefault(metric, axes) is axes:
-            axes.set_ylabel(_literal(title(metric), 24))
-            _scale(axes, curves[metric].values(), metric in log)
+            axes.set_ylabel(_escape_label(title(metric), 24))
+            _set_y_axis(axes, curves[metric].values(), metric in log)
         else:
             axes.tick_params(labelleft=False)
         if index < across:
-            axes.set_title(_literal(column, 30))
+            axes.set_title(_escape_label(column, 30))
         if index >= len(panels) - across:
             axes.set_xlabel("Step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
@@ -106,10 +106,10 @@ def draw(curves: Curves, pools: Sequence[Pool], log: Collection[str]) -> Figure:
     return figure
 
 
-def _page(across: int, down: int, legend: Mapping[str, dict[str, Any]]) -> Figure:
-    """An empty figure that is large enough for its panels and, above them, its legend."""
+def _empty_figure(across: int, down: int, legend: Mapping[str, dict[str, Any]]) -> Figure:
+    """Returns an empty figure that is large enough for its panels and, above them, its legend."""
     width = max(4.2, 0.5 + across * _PANEL_INCHES[0])
-    labels = [_literal(label, 60) for label in legend]
+    labels = [_escape_label(label, 60) for label in legend]
     entry_inches = 0.6 + 0.07 * max((len(line) for label in labels for line in label.splitlines()), default=0)
     legend_rows = math.ceil(len(labels) / max(1, int(width / entry_inches)))
     lines_each = max((label.count("\n") + 1 for label in labels), default=0)
@@ -123,7 +123,7 @@ def _page(across: int, down: int, legend: Mapping[str, dict[str, Any]]) -> Figur
 
 
 def _line_styles(pools: Sequence[Pool]) -> dict[str, dict[str, Any]]:
-    """By label. When the colours run out, they come round again with other dashes."""
+    """Returns each label's colour and dashes. When the colours run out, they repeat with other dashes."""
     colours = list(dict.fromkeys(pool.colour for pool in pools))
     dashes = list(dict.fromkeys(pool.dashes for pool in pools))
     styles = {}
@@ -134,7 +134,7 @@ def _line_styles(pools: Sequence[Pool]) -> dict[str, dict[str, Any]]:
     return styles
 
 
-def _scale(axes: Axes, lines: Collection[Curve], log: bool) -> None:
+def _set_y_axis(axes: Axes, lines: Collection[Curve], log: bool) -> None:
     positive = [value for line in lines for value in (*line.low, *line.high) if value > 0]
     if not (log and positive):
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -159,8 +159,8 @@ def _plot(axes: Axes, line: Curve, style: dict[str, Any], evaluation: bool, seed
         axes.vlines(places, line.low, line.high, color=style["color"], alpha=0.6, linewidth=0.8)
 
 
-def _literal(text: str, width: int) -> str:
-    """Users' text, wrapped. Matplotlib reads `$…$` as maths, and skips a label that starts with `_`."""
+def _escape_label(text: str, width: int) -> str:
+    """Wraps a user's text and escapes it, since Matplotlib reads `$…$` as maths and skips labels starting `_`."""
     visible = "".join(character if character.isprintable() else " " for character in text)
     wrapped = "\n".join(textwrap.wrap(visible, width, break_on_hyphens=False, max_lines=3, placeholder="…"))
     return (" " if wrapped.startswith("_") else "") + wrapped.replace("$", r"\$")

@@ -1,4 +1,4 @@
-"""Configs as flat dotted keys, and short names for the ways in which they differ."""
+"""This module gives configs short names that say how they differ, and stores the labels that a sweep gave."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -15,13 +15,13 @@ FORMAT_VERSION = 1
 
 
 def describe(config: Flat, keys: Collection[str], given: Mapping[str, str]) -> str:
-    """Name a config by its values at `keys`, such as "grpo, lr=1e-05". `given` are a sweep's labels."""
+    """Names a config by its values at `keys`, such as "grpo, lr=1e-05". `given` holds a sweep's labels."""
     parts: dict[str, list[str]] = {}
     for key in keys:
         labelled = next((grid_key for grid_key in given if under(key, [grid_key])), None)
         if labelled:
             parts[labelled] = [given[labelled]]
-        elif phrase := _phrase(config, key):
+        elif phrase := _describe_setting(config, key):
             parts.setdefault(key.partition(".")[0], []).append(phrase)
     schedule = [key for key in keys if under(key, ["schedule"])]
     if schedule and not any(under(section, ["schedule"]) for section in parts):
@@ -32,7 +32,7 @@ def describe(config: Flat, keys: Collection[str], given: Mapping[str, str]) -> s
 
 
 def spell_out(config: Flat, keys: Collection[str]) -> str:
-    """A long name that leaves nothing out, for configs whose short names are the same."""
+    """Returns a long name that lists every key, for configs whose short names are the same."""
     values = {key.removeprefix("algorithm."): config[key] for key in keys if key in config}
     return ", ".join(
         f"no {key}" if value is None else f"{key}={text_of(value)}" for key, value in values.items()
@@ -49,8 +49,8 @@ def text_of(value: Any) -> str:
     return json.dumps(value, default=str).removesuffix(".0")
 
 
-def _phrase(config: Flat, key: str) -> str | None:
-    """How one value reads in a name, or None when it goes without saying."""
+def _describe_setting(config: Flat, key: str) -> str | None:
+    """Returns the words for one setting in a config's name, or None if the setting goes without saying."""
     value = config.get(key)
     section, _, name = key.partition(".")
     if key == "algorithm.name":
@@ -59,7 +59,7 @@ def _phrase(config: Flat, key: str) -> str | None:
         return PurePath(str(value)).name
     if key in ("mel", "lora"):  # the key itself is there only when the section is off
         return None if key in config or key == config["algorithm.name"] else key
-    if key not in config or value == _implied(config).get(key, ...):
+    if key not in config or value == _implied_settings(config).get(key, ...):
         return None
     if key == "schedule.offline":
         return "offline"
@@ -70,14 +70,14 @@ def _phrase(config: Flat, key: str) -> str | None:
     return f"{short}={shown if len(shown) <= 40 else shown[:39] + '…'}"
 
 
-def _implied(config: Flat) -> Flat:
-    """What the preset's name already says, and the defaults of the schedule and of MEL."""
+def _implied_settings(config: Flat) -> Flat:
+    """Returns the settings that a name can omit: the preset's own, and the defaults of the schedule and MEL."""
     sections = {"algorithm": Algorithm.parse(config["algorithm.name"]), "schedule": Schedule(), "mel": Mel()}
     return flatten({name: to_plain(section) for name, section in sections.items()})
 
 
 def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
-    """For each run folder's name, the labels that the sweep file gave it, by grid key."""
+    """Returns the labels that a sweep file gave each run, by the run's folder name and then by grid key."""
     file = folder / MANIFEST
     if not file.is_file():
         return {}
@@ -91,7 +91,7 @@ def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
 
 
 def write_manifest(folder: Path, labels: Mapping[str, Mapping[str, str]]) -> None:
-    """Runs that have left the grid keep their labels, after the others."""
+    """Writes each run's labels to sweep.json. Runs that have left the grid keep theirs, after the others."""
     earlier = {name: given for name, given in read_manifest(folder).items() if name not in labels}
     manifest = {"format_version": FORMAT_VERSION, "runs": {**labels, **earlier}}
     write_file(folder / MANIFEST, json.dumps(manifest, indent=1), durable=False)

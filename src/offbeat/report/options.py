@@ -1,4 +1,4 @@
-"""What the reader of a report may choose."""
+"""These classes hold the options of `offbeat report`."""
 
 import contextlib
 import math
@@ -10,14 +10,14 @@ from offbeat.errors import InputError
 
 @dataclass(frozen=True)
 class Goal:
-    """A level of a metric, for the steps and seconds that it takes to get there."""
+    """A goal is a level of a metric. The report gives the steps and seconds that runs took to reach it."""
 
     metric: str
     level: float
 
     @classmethod
     def parse(cls, text: str) -> "Goal":
-        """`0.8` is a reward, and `accuracy=0.8` names its metric."""
+        """Parses `--target`, where `0.8` is a reward and `accuracy=0.8` names its metric."""
         metric, _, number = text.rpartition("=")
         with contextlib.suppress(ValueError):
             if math.isfinite(level := float(number)):
@@ -27,7 +27,7 @@ class Goal:
 
 @dataclass(frozen=True)
 class Options:
-    """Whatever is empty or None is chosen from the runs."""
+    """These options shape a report. Any that is empty or None is chosen from the runs."""
 
     rows: Sequence[str] = ()  # metrics
     columns: Sequence[str] = ()  # config keys, or ("none",)

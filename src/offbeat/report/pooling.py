@@ -1,4 +1,4 @@
-"""Finding runs, pooling those that differ only by seed, and giving each pool its column and colour."""
+"""This module finds runs, pools those that differ only by seed, and gives each pool a column and a colour."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ log = logging.getLogger("offbeat")
 
 
 class Trial:
-    """One run, read once, so that a report on a live run agrees with itself."""
+    """A trial is a snapshot of one run, read once so that a report on a live run agrees with itself."""
 
     def __init__(self, run: Run) -> None:
         self.path, self.config, self.status = run.path, run.config, run.status
@@ -32,7 +32,7 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """Runs that differ by nothing but the seed, and the names of their place in the figure."""
+    """A pool holds runs that differ only by seed, and the names of their column, colour and dashes."""
 
     trials: list[Trial]
     column: str
@@ -45,7 +45,7 @@ class Pool:
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
-    """Each path is a run or a folder of runs. A run that is named twice counts once."""
+    """Returns the runs at these paths, each a run or a folder of runs. A run named twice counts once."""
     folders: dict[Path, Path] = {}
     for path in map(Path, paths):
         if not path.is_dir():
@@ -63,9 +63,9 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
 
 
 def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
-    by_identity: dict[str, tuple[Flat, list[Trial]]] = {}
-    for trial, config in zip(trials, _identities(trials), strict=True):
-        _, seeds = by_identity.setdefault(json.dumps(config, sort_keys=True, default=str), (config, []))
+    by_key: dict[str, tuple[Flat, list[Trial]]] = {}
+    for trial, config in zip(trials, _pooling_keys(trials), strict=True):
+        _, seeds = by_key.setdefault(json.dumps(config, sort_keys=True, default=str), (config, []))
         if twin := next((other for other in seeds if other.config.seed == trial.config.seed), None):
             # Counting a repeat as another seed would shrink every interval.
             kept, left = sorted((twin, trial), key=lambda one: -len(one.metrics))
@@ -73,19 +73,21 @@ def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
             log.warning("Left out %s: it has the same config and seed as %s.", left.path, kept.path)
         else:
             seeds.append(trial)
-    configs = [config for config, _ in by_identity.values()]
-    members = [seeds for _, seeds in by_identity.values()]
+    configs = [config for config, _ in by_key.values()]
+    members = [seeds for _, seeds in by_key.values()]
     folders = [seeds[0].path.resolve() for seeds in members]
     given = [read_manifest(folder.parent).get(folder.name, {}) for folder in folders]
-    columns, colours, dashes = (_names(configs, keys, given) for keys in _roles(differing(configs), options))
+    columns, colours, dashes = (
+        _unique_names(configs, keys, given) for keys in _split_keys(differing(configs), options)
+    )
     if not any(colours):
         colours = [config["algorithm.name"] for config in configs]
     return [Pool(*place) for place in zip(members, columns, colours, dashes, strict=True)]
 
 
-def _identities(trials: Sequence[Trial]) -> list[Flat]:
-    """Equal configs still differ if a file that they name changed between runs."""
-    known = [(_identity(trial), _contents(trial)) for trial in trials]
+def _pooling_keys(trials: Sequence[Trial]) -> list[Flat]:
+    """Returns each run's settings, plus the hash of any file that changed between runs with equal settings."""
+    known = [(_settings_without_seed(trial), _file_hashes(trial)) for trial in trials]
     identities = []
     for config, own in known:
         alike = [its for other, its in known if other == config]
@@ -94,8 +96,8 @@ def _identities(trials: Sequence[Trial]) -> list[Flat]:
     return identities
 
 
-def _contents(trial: Trial) -> Flat:
-    """Short hashes of a run's files. That of data with a holdout follows the seed, and so says nothing."""
+def _file_hashes(trial: Trial) -> Flat:
+    """Returns short hashes of a run's files. Data with a holdout is skipped, since its hash follows the seed."""
     hashes = {"data.content": None if trial.config.data.holdout else trial.data_hash}
     hashes |= {f"file.{name}": digest for name, digest in copied_method_hashes(trial.path).items()}
     if rewards := reward_hashes(trial.path):
@@ -103,8 +105,8 @@ def _contents(trial: Trial) -> Flat:
     return {key: str(digest)[:8] for key, digest in hashes.items()}
 
 
-def _identity(trial: Trial) -> Flat:
-    """The config without seed and output. A file that was copied into the run stands for its content."""
+def _settings_without_seed(trial: Trial) -> Flat:
+    """Returns a run's config without seed and output, with a hash in place of each path to data copied into it."""
     config = flat_settings(trial.config)
     del config["seed"]
     home = trial.config.output
@@ -115,8 +117,8 @@ def _identity(trial: Trial) -> Flat:
     return config
 
 
-def _roles(varying: list[str], options: Options) -> tuple[list[str], list[str], list[str]]:
-    """Share the keys that vary among columns, colours and dashes."""
+def _split_keys(varying: list[str], options: Options) -> tuple[list[str], list[str], list[str]]:
+    """Divides the config keys that vary among the figure's columns, colours and dashes."""
     _check_keys("--columns", [key for key in options.columns if key != "none"], varying)
     _check_keys("--colours", options.colours, varying)
     colours = [key for key in varying if under(key, options.colours)]
@@ -137,8 +139,8 @@ def _check_keys(flag: str, keys: Iterable[str], varying: list[str]) -> None:
             raise InputError(f"{flag}: runs cannot be split by {key}. {hint}")
 
 
-def _names(configs: list[Flat], keys: list[str], given: list[dict[str, str]]) -> list[str]:
-    """A name for each config, the same for two of them exactly when they agree on `keys`."""
+def _unique_names(configs: list[Flat], keys: list[str], given: list[dict[str, str]]) -> list[str]:
+    """Returns a name for each config. Two names are the same exactly when their configs agree on `keys`."""
     values = [json.dumps([config.get(key) for key in keys], default=str) for config in configs]
     first = {value: index for index, value in reversed(list(enumerate(values)))}
     short = {value: describe(configs[index], keys, given[index]) for value, index in first.items()}

@@ -1,4 +1,4 @@
-"""The report: one HTML file with no scripts and no network needs, and its figure and numbers as files."""
+"""This module writes the report: an HTML file that needs no scripts or network, and its figure and CSV files."""
 
 import base64
 import os
@@ -30,7 +30,7 @@ _ROWS_OF_ONE_RUN = (
 
 @dataclass(frozen=True)
 class Study:
-    """Everything that a report shows of its runs' numbers."""
+    """A study holds all the numbers that a report shows."""
 
     pools: list[Pool]
     curves: figures.Curves
@@ -42,26 +42,26 @@ class Study:
 
 
 def write_run_report(run: Run) -> Path:
-    """Write only `report.html`, in the run's own folder."""
+    """Writes `report.html`, and no other file, in the run's own folder."""
     output = run.path / "report.html"
     with Stop().on_signals():
         study = analyse([run], Options())
         images = figures.render(study.curves, study.pools, study.log, ["svg"])
-        write_file(output, _page([run], study, images.get("svg")), durable=False)
+        write_file(output, _render_html([run], study, images.get("svg")), durable=False)
     return output
 
 
 def write_report(
     paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str], options: Options | None = None
 ) -> list[Path]:
-    """Report on runs and sweeps. Gives the files written: the HTML, then the PNG, PDF and CSVs beside it."""
+    """Writes a report on runs and sweeps, and returns its files: the HTML, then the PNG, PDF and CSVs."""
     page = Path(output)
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report's name must end in .html, such as {page / 'report.html'}.")
     runs = find_runs(paths)
     study = analyse(runs, options or Options())
     images = figures.render(study.curves, study.pools, study.log, ["svg", "png", "pdf"])
-    files: dict[Path, str | bytes] = {page: _page(runs, study, images.pop("svg", None))}
+    files: dict[Path, str | bytes] = {page: _render_html(runs, study, images.pop("svg", None))}
     files |= {page.with_suffix(f".{name}"): image for name, image in images.items()}
     files[page.with_suffix(".csv")] = spreadsheet.curves_csv(study.curves)
     files[page.with_name(f"{page.stem}-scores.csv")] = spreadsheet.scores_csv(study.tables, study.goal)
@@ -96,13 +96,13 @@ def _named_goal(goal: Goal, logged: Sequence[str]) -> Goal:
     return Goal(first, goal.level)
 
 
-def _page(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
+def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     trials = [trial for pool in study.pools for trial in pool.trials]
     single = trials[0] if len(runs) == 1 else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, lstrip_blocks=True)
     environment.loader = jinja2.PackageLoader("offbeat.report", "")
     environment.filters.update(
-        readable=readable, metric_title=figures.title, number=_number, counted=scores.counted
+        readable=readable, metric_title=figures.title, number=_format_number, counted=scores.counted
     )
     return environment.get_template("report.html.jinja").render(
         name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
@@ -117,7 +117,7 @@ def _page(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     )
 
 
-def _number(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     if value is None:
         return "none"
     digits = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"

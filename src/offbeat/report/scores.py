@@ -1,4 +1,4 @@
-"""The table beneath the figure: final scores, time to a target, and which differences are noise."""
+"""This module computes the report's table: final scores, time to a target, and which differences are noise."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ TARGET_WINDOW = 5  # steps whose mean must reach a target, so that one lucky bat
 
 @dataclass(frozen=True)
 class Final:
-    """A pool's final score on one metric."""
+    """This is a pool's final score on one metric."""
 
     values: list[float]  # one for each seed
     interval: tuple[float, float] | None
@@ -41,7 +41,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Arrival:
-    """Medians over seeds, where one that never arrives counts as slowest. None: half or more never did."""
+    """This is the median time to a goal. A seed that never arrives is slowest, and half or more such give None."""
 
     steps: float | None
     seconds: float | None
@@ -51,7 +51,7 @@ class Arrival:
 
 @dataclass(frozen=True)
 class Table:
-    """The pools of one column, which are compared with each other."""
+    """A table compares the pools of one of the figure's columns with each other."""
 
     column: str
     finals: dict[Pool, dict[str, Final]]
@@ -59,7 +59,7 @@ class Table:
     differences: list[Difference]
 
     def standing(self, pool: Pool, metric: str) -> str:
-        """ "highest", or the verdict on the gap to the highest. Empty with nothing to compare."""
+        """Returns "highest", the verdict on the pool's gap to the highest, or "" if there is nothing to compare."""
         gaps = [gap for gap in self.differences if gap.metric == metric]
         if not gaps:
             return ""
@@ -91,7 +91,7 @@ def tabulate(pools: Sequence[Pool], metrics: Sequence[str], goal: Goal | None) -
 
 
 def counted(pool: Pool) -> list[Trial]:
-    """A run that stopped early has no final score, so it counts only where no seed finished."""
+    """Returns the runs that count towards a final score: the finished ones, or all if none has finished."""
     return [trial for trial in pool.trials if trial.status == "finished"] or pool.trials
 
 
@@ -99,57 +99,59 @@ def final(pool: Pool, metric: str) -> Final | None:
     trials = [trial for trial in counted(pool) if series(trial, metric)]
     if not trials:
         return None
-    values = [fmean(_ending(trial, metric)) for trial in trials]
+    values = [fmean(_last_values(trial, metric)) for trial in trials]
     interval, over = None, ""
     if len(values) > 1:
         low, high = mean_interval(values)
         interval, over = (max(low, 0.0), min(high, 1.0)) if _is_share(metric) else (low, high), "seeds"
-    elif (lows := _ending(trials[0], f"{metric}_low")) and (highs := _ending(trials[0], f"{metric}_high")):
+    elif (lows := _last_values(trials[0], f"{metric}_low")) and (
+        highs := _last_values(trials[0], f"{metric}_high")
+    ):
         interval, over = (lows[0], highs[0]), "problems"
     return Final(values, interval, over, _resolution(trials[0], metric), trials[0].status == "finished")
 
 
-def _ending(trial: Trial, metric: str) -> list[float]:
-    """The last evaluation, or the last tenth of the steps."""
+def _last_values(trial: Trial, metric: str) -> list[float]:
+    """Returns a metric's last evaluation, or its values over the last tenth of the steps."""
     values = list(series(trial, metric).values())
     return values[-1 if is_eval(metric) else -math.ceil(len(values) / 10) :]
 
 
 def _resolution(trial: Trial, metric: str) -> float:
     if is_eval(metric):
-        problems = _ending(trial, f"{metric.rpartition('/')[0]}/problems")
+        problems = _last_values(trial, f"{metric.rpartition('/')[0]}/problems")
         return 1 / problems[0] if problems else 1e-9
     rollout = trial.config.rollout
-    return 1 / (len(_ending(trial, metric)) * rollout.prompts * rollout.group_size)
+    return 1 / (len(_last_values(trial, metric)) * rollout.prompts * rollout.group_size)
 
 
 def _differences(finals: dict[Pool, dict[str, Final]], metric: str) -> list[Difference]:
-    """Every pair is tested and adjusted for, since the highest is only picked after seeing the results."""
+    """Tests every pair of pools and adjusts for them all, since the highest is picked after seeing the results."""
     scores = {pool: by_metric[metric] for pool, by_metric in finals.items() if metric in by_metric}
     pairs = list(itertools.combinations(sorted(scores, key=lambda pool: -scores[pool].mean), 2))
     raw = {
         (a, b): welch_p(scores[a].values, scores[b].values, max(scores[a].resolution, scores[b].resolution))
         for a, b in pairs
-        if not _obstacle(scores[a], scores[b])
+        if not _why_untestable(scores[a], scores[b])
     }
     adjusted = dict(zip(raw, holm(list(raw.values())), strict=True))
     differences = []
     for a, b in pairs:
         p = adjusted.get((a, b))
         verdict = "beyond noise" if p is not None and p < ALPHA else "within noise"
-        verdict = _obstacle(scores[a], scores[b]) or verdict
+        verdict = _why_untestable(scores[a], scores[b]) or verdict
         differences.append(Difference(metric, a, b, scores[a].mean - scores[b].mean, p, verdict))
     return differences
 
 
-def _obstacle(first: Final, second: Final) -> str | None:
+def _why_untestable(first: Final, second: Final) -> str | None:
     if not (first.finished and second.finished):
         return "unfinished"
     return "one seed cannot tell" if min(len(first.values), len(second.values)) < 2 else None
 
 
 def default_goal(pools: Sequence[Pool]) -> Goal | None:
-    """The reward halfway from the start to the best final one, if any pool improved."""
+    """Returns the reward halfway from the start to the best final one, or None if no pool improved."""
     starts = [
         list(series(trial, "reward").values())[:TARGET_WINDOW] for pool in pools for trial in pool.trials
     ]

@@ -1,4 +1,4 @@
-"""The report's numbers as CSV."""
+"""This module writes the report's numbers as CSV."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from offbeat.report.scores import Table
 
 
 def curves_csv(curves: Curves) -> str:
-    """Exactly the points that the figure draws."""
+    """Returns exactly the points that the figure draws, as CSV."""
     rows = [
         (metric, pool.column, pool.label, *point)
         for metric, lines in curves.items()
@@ -39,12 +39,12 @@ def scores_csv(tables: Sequence[Table], goal: Goal | None) -> str:
 
 def _csv(header: str, rows: Iterable[Sequence[object]]) -> str:
     buffer = io.StringIO()
-    csv.writer(buffer).writerows([header.split(), *([_inert(cell) for cell in row] for row in rows)])
+    csv.writer(buffer).writerows([header.split(), *([_escape_formula(cell) for cell in row] for row in rows)])
     return buffer.getvalue()
 
 
-def _inert(cell: object) -> object:
-    """Spreadsheets run text that starts like a formula, unless an apostrophe comes first."""
+def _escape_formula(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{cell}"
     return cell

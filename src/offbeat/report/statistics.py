@@ -1,4 +1,4 @@
-"""Intervals and tests over seeds. One run is one observation: its steps are far from independent."""
+"""These intervals and tests take each run as one observation, since its steps are far from independent."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ ALPHA = 0.05
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    """Student's 95% interval for the mean: 1, 2, 3 give (−0.48, 4.48)."""
+    """Returns Student's 95% interval for the mean: 1, 2, 3 give (−0.48, 4.48)."""
     half = scipy.stats.t.ppf(1 - ALPHA / 2, len(values) - 1) * stdev(values) / math.sqrt(len(values))
     return fmean(values) - float(half), fmean(values) + float(half)
 
 
 def welch_p(first: Sequence[float], second: Sequence[float], resolution: float) -> float:
-    """The two-sided p-value for equal means, where the variances may differ.
+    """Returns Welch's two-sided p-value for equal means, where the variances may differ.
 
     Scores that move in steps of `resolution`, such as one problem in a hundred, often tie by luck.
     A spread of zero would then prove any difference, so a spread counts as at least one such step.
@@ -26,7 +26,7 @@ def welch_p(first: Sequence[float], second: Sequence[float], resolution: float) 
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjust for making many comparisons: 0.01, 0.04, 0.03 give 0.03, 0.06, 0.06."""
+    """Adjusts p-values for many comparisons by Holm's method: 0.01, 0.04, 0.03 give 0.03, 0.06, 0.06."""
     adjusted, floor = [0.0] * len(p_values), 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         floor = adjusted[index] = max(floor, min(1.0, (len(p_values) - rank) * p_values[index]))

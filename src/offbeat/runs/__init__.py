@@ -1,4 +1,4 @@
-"""The run folder: reading it, writing it, and its checkpoints. docs/runs.md describes the format."""
+"""This package reads and writes run folders and their checkpoints. docs/runs.md describes the format."""
 
 from offbeat.runs.run import Run
 

@@ -62,7 +62,7 @@ def _files_of(stem: str, manifest: dict[str, Any]) -> list[str]:
 
 
 class Checkpoints:
-    """Saves, checks and loads the checkpoints of one run folder."""
+    """This class saves, checks and loads the checkpoints of one run folder."""
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
@@ -96,7 +96,7 @@ class Checkpoints:
 
     def newest_good(self) -> int | None:
         for step in reversed(self.steps()):
-            if (damage := self._damage(step)) is None:
+            if (damage := self._find_damage(step)) is None:
                 return step
             message = "The checkpoint %s is damaged (%s); falling back to an earlier state."
             log.warning(message, self.path(step), damage)
@@ -108,7 +108,7 @@ class Checkpoints:
             raise InputError(f"{self.path(step)} has format_version {version}, which needs a newer offbeat.")
         return manifest
 
-    def _damage(self, step: int) -> str | None:
+    def _find_damage(self, step: int) -> str | None:
         name = "checkpoint.json"
         try:
             manifest = self._manifest(step)

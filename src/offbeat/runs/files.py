@@ -1,4 +1,4 @@
-"""Files that are whole or absent, even after a power cut."""
+"""These helpers read and write files so that each is whole or absent, even after a power cut."""
 
 import contextlib
 import hashlib
@@ -15,23 +15,23 @@ from offbeat.errors import InputError
 
 
 def to_json(value: Any) -> str:
-    """One line of strict JSON: a number that is not finite becomes null."""
+    """Returns one line of strict JSON, in which a number that is not finite becomes null."""
     try:
         return json.dumps(value, allow_nan=False, default=str)
     except (ValueError, TypeError):
-        return json.dumps(_strict(value), default=str)
+        return json.dumps(_json_safe(value), default=str)
 
 
-def _strict(value: Any) -> Any:
+def _json_safe(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _strict(item) for key, item in value.items()}
+        return {str(key): _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_json_safe(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def flush(path: Path) -> None:
-    """Make a file, or a folder's list of names, reach the disk."""
+    """Forces a file, or a folder's list of names, onto the disk."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -49,7 +49,7 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Gives a hidden path at which to write a file or folder, which becomes `path` only once it is complete."""
+    """Yields a hidden path at which to write a file or folder, which becomes `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     remove(partial)
@@ -85,7 +85,7 @@ def write_lines(path: Path, rows: Iterable[Any], durable: bool = False) -> None:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """A last line with no newline was cut short, or is being written, and is left out."""
+    """Yields the rows of a JSONL file, except a last line that was cut short or is still being written."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:

@@ -1,4 +1,4 @@
-"""Plain-words warnings about a run, read from its metrics.
+"""These checks read a run's metrics and warn in plain words when training goes wrong.
 
 A step of four prompts is very noisy, so each check waits for enough evidence before it speaks.
 """
@@ -22,7 +22,7 @@ _COLLAPSE_ADVICE = (
 
 @dataclass(frozen=True)
 class Finding:
-    """A warning that held at some time in a run, in the words of the last time that it did."""
+    """A finding is a warning that held at some time in a run, worded as it was the last time that it held."""
 
     kind: str
     message: str
@@ -32,7 +32,7 @@ class Finding:
 
 
 def diagnose(metrics: Rows, config: Config) -> dict[str, str]:
-    """The warnings that hold after the last of these steps, by kind."""
+    """Returns the warnings that hold after the last of these steps, by kind."""
     warnings = {
         "collapse": _collapse(metrics, config),
         "no_signal": _no_signal(metrics, config),
@@ -43,7 +43,7 @@ def diagnose(metrics: Rows, config: Config) -> dict[str, str]:
 
 
 def review(metrics: Rows, evals: Rows, config: Config) -> list[Finding]:
-    """Every warning that held during a run, whether or not it still does."""
+    """Returns every warning that held during a run, whether or not it still does."""
     stride = 1 + len(metrics) // 400  # `diagnose` reads the whole past, so asking at every step is quadratic
     ends = [end for end in range(1, len(metrics) + 1) if end <= 40 or (len(metrics) - end) % stride == 0]
     findings: dict[str, Finding] = {}
@@ -58,7 +58,7 @@ def review(metrics: Rows, evals: Rows, config: Config) -> list[Finding]:
 
 
 def _collapse(metrics: Rows, config: Config) -> str | None:
-    """The reward has lost half of its best level, and by far more than noise."""
+    """Warns if the reward has lost half of its best level, and by far more than noise."""
     rewards = _finite_values(metrics, "reward")
     width = max(10, math.ceil(64 / config.rollout.prompts))
     earlier = [rewards[start : start + width] for start in range(0, len(rewards) - 2 * width + 1, width // 2)]
@@ -76,7 +76,7 @@ def _collapse(metrics: Rows, config: Config) -> str | None:
 
 
 def accuracy_collapse(evals: Rows) -> Finding | None:
-    """An offline run's reward comes from the starting model, so only evaluation shows its collapse."""
+    """Finds a collapse in eval accuracy, which an offline run's reward hides: the reference model earns it."""
     for key, now in evals[-1].items() if evals else ():
         if key.endswith("/accuracy") and now is not None:
             best = max(evals, key=lambda row: row.get(key) or 0)
@@ -88,7 +88,7 @@ def accuracy_collapse(evals: Rows) -> Finding | None:
 
 
 def _no_signal(metrics: Rows, config: Config) -> str | None:
-    """Hardly a group has rewards that differ. A run that never had one is told sooner."""
+    """Warns if hardly any group has rewards that differ, and sooner if no group ever had."""
     prompts = config.rollout.prompts
     width = max(10, math.ceil(160 / prompts))
     shares = _latest(metrics, "signal_fraction", width)
@@ -144,5 +144,5 @@ def _latest(metrics: Rows, key: str, count: int) -> list[float]:
 
 
 def _step_variance(values: list[float]) -> float:
-    """The variance of one step, from differences between neighbours so that a trend doesn't count."""
+    """Estimates the variance of one step from differences between neighbours, so that a trend does not count."""
     return fmean([(after - before) ** 2 for before, after in itertools.pairwise(values)]) / 2

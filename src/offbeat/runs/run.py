@@ -1,4 +1,4 @@
-"""Read a run folder, finished or not."""
+"""This module reads a run folder, whether or not the run has finished."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ def is_run(path: str | os.PathLike[str]) -> bool:
 
 
 class Run:
-    """A run folder. Every property reads the disk afresh."""
+    """A Run reads one run folder. Every property reads the disk afresh."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -40,7 +40,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """running, finished, interrupted or failed. A killed run still says running."""
+        """The status is running, finished, interrupted or failed. A killed run still says running."""
         return read_record(self.path)["status"]
 
     @property
@@ -50,20 +50,20 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """One dict per step."""
+        """The metrics are a list with one dict per step."""
         return read_metrics(self.path)
 
     @property
     def evals(self) -> list[dict[str, Any]]:
-        """One dict per evaluation."""
+        """The evaluations are a list with one dict per evaluation."""
         return list(read_lines(self.path / "evals.jsonl"))
 
     def rollouts(self, step: int | None = None) -> Iterator[dict[str, Any]]:
-        """One dict per completion, of one step or of all."""
+        """Yields one dict per completion, for one step or for all."""
         return self._by_step("rollouts", step)
 
     def lessons(self, step: int | None = None) -> Iterator[dict[str, Any]]:
-        """One dict per MEL candidate, of one step or of all."""
+        """Yields one dict per MEL candidate, for one step or for all."""
         return self._by_step("lessons", step)
 
     def _by_step(self, name: str, step: int | None) -> Iterator[dict[str, Any]]:
@@ -73,7 +73,7 @@ class Run:
 
 
 def read_metrics(folder: Path, steps_done: int = 0) -> list[dict[str, Any]]:
-    """Every step's line, with a warning if any is missing before the last or before `steps_done`."""
+    """Returns every step's metrics, and warns if a step is missing before the last or before `steps_done`."""
     rows = list(read_lines(folder / "metrics.jsonl"))
     steps = {row["step"] for row in rows if type(row.get("step")) is int}
     if missing := [step for step in range(max(steps_done, len(rows))) if step not in steps]:
@@ -99,7 +99,7 @@ def reward_hashes(folder: Path) -> list[tuple[str, str]]:
 
 
 def _rebase_paths(value: Any, old: str, new: str) -> Any:
-    """Paths into the run folder follow it when it is moved."""
+    """Rewrites paths under the folder `old` to lie under `new`, so that they follow a run that was moved."""
     if isinstance(value, dict):
         return {key: _rebase_paths(item, old, new) for key, item in value.items()}
     if isinstance(value, str) and (value == old or value.startswith(old + os.sep)):

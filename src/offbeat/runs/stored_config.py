@@ -1,4 +1,4 @@
-"""A config as a run folder keeps it: complete, and meaning the same from any working folder."""
+"""This module stores a config in a run folder, complete and with absolute paths, and compares stored configs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ def absolute(value: Any) -> Any:
 
 
 def rows_in_memory(config: Config) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    """Each list of rows in the config, with the file in the run folder that takes its place."""
+    """Yields each list of rows in the config, with the file in the run folder that takes its place."""
     sources = {"train": config.data.train} | {f"eval-{name}": rows for name, rows in config.data.eval.items()}
     return ((f"data/{name}.jsonl", rows) for name, rows in sources.items() if isinstance(rows, list))
 
@@ -50,7 +50,7 @@ def write_config(config: Config, folder: Path) -> None:
 
 
 def method_files(config: Config) -> dict[str, Path]:
-    """The user's own files that define the method, by the key that names each."""
+    """Returns the user's own files that define the method, by the config key that names each."""
     plugins = {f"algorithm.{key}": split_plugin(getattr(config.algorithm, key)) for key in OWN_FUNCTIONS}
     files = {key: plugin[0] for key, plugin in plugins.items() if plugin}
     if config.mel and config.mel.prompts:

@@ -1,4 +1,4 @@
-"""Write a run folder. One process at a time holds it."""
+"""This module creates and writes run folders, which one process at a time may hold."""
 
 import contextlib
 import importlib.metadata
@@ -39,7 +39,7 @@ def refuse_existing(folder: Path) -> None:
 
 @contextlib.contextmanager
 def creating(folder: Path, hardware: dict[str, Any], **fields: Any) -> Iterator[Path]:
-    """Gives the place for a new run's first files. A kill leaves either no run, or one that can be resumed."""
+    """Yields the folder for a new run's first files. A kill leaves either no run, or one that can be resumed."""
     refuse_existing(folder)
     with contextlib.nullcontext(folder) if folder.exists() else replacing(folder) as draft:
         draft.mkdir(exist_ok=True)
@@ -70,7 +70,7 @@ def _write_record(folder: Path, record: dict[str, Any]) -> None:
 
 
 def locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
-    """The system drops the lock when its process dies, however it dies."""
+    """Locks a run folder until the returned context ends, or until this process dies in any way."""
     try:
         return filelock.FileLock(folder / ".lock", blocking=False).acquire()
     except filelock.Timeout:
@@ -108,12 +108,12 @@ class RunWriter:
         self._unflushed.add(self.folder / name)
 
     def flush(self) -> None:
-        """Before a checkpoint, so that the logs on disk are never behind it."""
+        """Forces the logs onto the disk. It is called before a checkpoint, so that they are never behind it."""
         while self._unflushed:
             flush(self._unflushed.pop())
 
     def rewind(self, version: int) -> None:
-        """Forget what was logged after these weights; the run is about to log it again."""
+        """Deletes what was logged after this version of the weights, since the run is about to log it again."""
         for name, key, end in (("metrics.jsonl", "step", version), ("evals.jsonl", "version", version + 1)):
             rows = [row for row in read_lines(self.folder / name) if row[key] < end]
             write_lines(self.folder / name, rows, durable=True)

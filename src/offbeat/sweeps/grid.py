@@ -1,4 +1,4 @@
-"""From a sweep file to the list of its runs, each with a valid config and a folder."""
+"""This module expands a sweep file into a list of runs, each with a valid config and a folder."""
 
 import hashlib
 import itertools
@@ -24,7 +24,7 @@ _PER_RUN = {"seed": "seeds: [0, 1, 2]", "output": "the sweep's own output"}
 
 @dataclass(frozen=True)
 class Choice:
-    """One value of one grid key."""
+    """A choice is one value of one grid key."""
 
     key: str
     value: Any
@@ -46,7 +46,7 @@ class Sweep:
 
 
 def load_sweep(path: str | os.PathLike[str], overrides: Sequence[Mapping[str, Any]] = ()) -> Sweep:
-    """An override of one of the file's own keys changes the file, and any other changes every run."""
+    """Reads a sweep file. An override of one of its own keys replaces that key, and any other applies to every run."""
     path = Path(path)
     content, for_every_run = dict(read_yaml(path)), []
     for key, value in (item for override in overrides for item in override.items()):
@@ -108,7 +108,7 @@ def _axis(key: str, values: Any) -> list[Choice]:
 
 
 def _choice(key: str, value: Any) -> Choice:
-    """`{label: wide, eps_high: 2}` labels a mapping, and `{label: small, value: x}` labels anything."""
+    """Parses a grid value. `{label: wide, eps_high: 2}` labels a mapping, and `{label: a, value: x}` any value."""
     if not (isinstance(value, Mapping) and "label" in value):
         return Choice(key, value, None)
     rest = dict(value)
@@ -117,7 +117,7 @@ def _choice(key: str, value: Any) -> Choice:
 
 
 def _check_clashes(base: dict[str, Any], axes: list[list[Choice]], overrides: list[dict[str, Any]]) -> None:
-    """Nothing that the user wrote may be undone without a word."""
+    """Refuses overrides that clash with the grid or the seeds, and warns if a preset resets a base setting."""
     overridden = flatten(merge({}, *overrides))
     if "seed" in overridden:
         raise InputError("A sweep has seeds, not a seed. Write seeds=[0,1,2].")
@@ -148,7 +148,7 @@ def _job(
 
 
 def _slug(choice: Choice) -> str:
-    """A value's part of a folder name. It depends on no other value, so that a grid can grow."""
+    """Returns a value's part of a folder name. It depends on no other value, so that a grid can grow."""
     value, name = choice.value, choice.key.rpartition(".")[2]
     if choice.label:
         text = choice.label

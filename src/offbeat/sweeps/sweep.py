@@ -1,4 +1,4 @@
-"""Running a sweep: skip what is finished, resume what is broken, and carry on past what fails."""
+"""This module runs a sweep: it skips finished runs, resumes broken ones, and carries on past failures."""
 
 import contextlib
 import gc
@@ -40,7 +40,7 @@ class Outcome:
 
 
 def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
-    """Ctrl-C and SIGTERM pass through, once the run in hand has saved itself."""
+    """Trains every unfinished run and writes the report. Ctrl-C or SIGTERM stops it once the current run has saved."""
     if is_run(sweep.output):
         raise InputError(f"{sweep.output} is a run's folder. Give the sweep another output.")
     started = [job for job in sweep.jobs if is_run(job.folder)]
@@ -79,7 +79,7 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
 
 
 def _save_traceback(file: Path, error: Exception) -> str:
-    """Save the traceback, and give the cause with the file's name."""
+    """Saves an error's traceback to `file`, and returns the error's message with the file's name."""
     cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
     with contextlib.suppress(OSError):  # a full disk may be the cause
         file.write_text("".join(traceback.format_exception(error)), "utf-8", "replace")
@@ -88,7 +88,7 @@ def _save_traceback(file: Path, error: Exception) -> str:
 
 
 def _check_same_config(job: Job) -> None:
-    """Skipping a run that was made with other settings would pass it off as the one asked for."""
+    """Refuses a run that was made with other settings, which would pass for the one asked for."""
     stored, asked = flat_settings(Run(job.folder).config), flat_settings(load_config(stored_form(job.config)))
     changes = [
         f"{key} is {text_of(stored.get(key))} there and {text_of(asked.get(key))} now"
@@ -102,7 +102,7 @@ def _check_same_config(job: Job) -> None:
 
 
 def _check_same_files(job: Job) -> None:
-    """The same name may now stand for another method or reward."""
+    """Refuses a run whose method or reward files have been edited since it ran."""
     try:
         now = {name: sha256(file) for name, file in method_copies(job.config).items()}
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What makes a run one experiment: its settings, models and method. run.json records them for a resume."""
+"""This module records a run's settings, models and method in run.json, and holds a resume to them."""
 
 import contextlib
 import hashlib
@@ -40,7 +40,7 @@ _MODEL_FILES = (
 
 
 def describe(config: Config) -> dict[str, Any]:
-    """The entries of run.json that a resume is held to. A hash is None where it cannot be known."""
+    """Returns the entries of run.json that a resume must match. A hash is None where it cannot be known."""
     hashes: dict[str, Any] = {key: _model_hashes(name) for key, name in _models(config).items()}
     hashes |= {key: sha256(file) for key, file in method_files(config).items()}
     functions = {f"algorithm.{key}": getattr(config.algorithm, key) for key in OWN_FUNCTIONS}
@@ -58,7 +58,7 @@ def _models(config: Config) -> dict[str, str]:
 
 
 def _model_hashes(name: str) -> dict[str, str] | None:
-    """The hash of each file that decides what a model computes, or None if its weights are not here."""
+    """Returns the hash of each file that decides what a model computes, or None if its weights are not here."""
     from huggingface_hub import try_to_load_from_cache
 
     folder = Path(name).expanduser()
@@ -92,13 +92,13 @@ def _code_hash(function: Any) -> str | None:
 
 
 def last_config(run: Run) -> Config:
-    """The config that a run last trained with, whatever has been done to its config.yaml since."""
+    """Returns the config that a run last trained with, whatever has been done to its config.yaml since."""
     recorded = read_record(run.path).get("config")
     return load_config(recorded, {"output": str(run.path.resolve())}) if recorded else run.config
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """The keys that must not change. Files are judged by their content instead, so their paths are left out."""
+def _fixed_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings that a resume must keep. Files are compared by content, so their paths are left out."""
     flat = flatten(_as_json(config))
     for key in [*method_files(config), *_models(config)]:
         flat[key] = f"FILE.py:{plugin[1]}" if (plugin := split_plugin(flat[key])) else "PATH"
@@ -106,7 +106,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
-    old, new, in_file = _settings(before), _settings(config), _settings(run.config)
+    old, new, in_file = _fixed_settings(before), _fixed_settings(config), _fixed_settings(run.config)
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key):
             file = run.path / "config.yaml"
@@ -118,7 +118,7 @@ def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
 
 
 def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
-    """`describe(config)`, once its models and method have proved to be those that the run began with."""
+    """Returns `describe(config)`, after checking that its models and method are those that the run began with."""
     record = describe(config)
     hashes, models, files = record["sha256"], _models(config), method_files(config)
     began = read_record(run.path).get("sha256") or _unrecorded_hashes(run, before, config, hashes)
@@ -143,7 +143,7 @@ def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
 
 
 def _unrecorded_hashes(run: Run, before: Config, config: Config, now: dict[str, Any]) -> dict[str, Any]:
-    """The first release recorded no hashes, but it copied the method, and its model may still be in place."""
+    """Recovers hashes for a run that recorded none, from its method copies and from its model if still in place."""
     hashes = {
         key: now[key] if name == _models(config)[key] else _model_hashes(name)
         for key, name in _models(before).items()
@@ -160,7 +160,7 @@ def _unrecorded_hashes(run: Run, before: Config, config: Config, now: dict[str, 
 def reward_history(
     history: list[dict[str, Any]], config: Config, step: int, hashed: bool = True
 ) -> list[dict[str, Any]]:
-    """`history`, with the config's reward holding from `step` on."""
+    """Returns the run's history of rewards, updated so that the config's reward holds from `step` on."""
     reward = [
         {"fn": stored["fn"], "weight": part.weight, "sha256": _code_hash(part.fn) if hashed else None}
         for part, stored in zip(config.reward, stored_form(config)["reward"], strict=True)
