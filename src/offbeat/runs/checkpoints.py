@@ -136,7 +136,7 @@ class Checkpoints:
         """Copies a checkpoint into live tensors, one at a time."""
         for stem, named in tensors.items():
             paths = [self.path(step) / name for name in _files_of(stem, self._manifest(step))]
-            shapes = {}
+            shapes: dict[str, list[int]] = {}
             for path in paths:
                 with safe_open(path, framework="pt") as file:
                     shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
