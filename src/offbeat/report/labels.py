@@ -1,50 +1,38 @@
-"""Configs as flat dotted keys, and short names for the ways in which they differ."""
+"""This module gives configs short names that say how they differ, and stores the labels that a sweep gave."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
 from offbeat.config import Algorithm, Mel, Schedule, flatten, to_plain
 from offbeat.errors import InputError
-from offbeat.runs.files import replacing
-
-Flat = dict[str, Any]  # dotted key to value
+from offbeat.runs.files import write_file
+from offbeat.runs.stored_config import Flat, under
 
 MANIFEST = "sweep.json"  # in a sweep's folder: each run's labels, in the order of the grid
 FORMAT_VERSION = 1
 
 
-def under(key: str, sections: Iterable[str]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
-
-
-def differing(configs: Sequence[Flat]) -> list[str]:
-    """The keys whose values are not the same in all the configs."""
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [
-        key for key in keys if any(config.get(key, ...) != configs[0].get(key, ...) for config in configs)
-    ]
-
-
 def describe(config: Flat, keys: Collection[str], given: Mapping[str, str]) -> str:
-    """Name a config by its values at `keys`, such as "grpo, lr=1e-05". `given` are a sweep's labels."""
+    """Names a config by its values at `keys`, such as "grpo, lr=1e-05". `given` holds a sweep's labels."""
     parts: dict[str, list[str]] = {}
     for key in keys:
         labelled = next((grid_key for grid_key in given if under(key, [grid_key])), None)
         if labelled:
             parts[labelled] = [given[labelled]]
-        elif phrase := _phrase(config, key):
+        elif phrase := _describe_setting(config, key):
             parts.setdefault(key.partition(".")[0], []).append(phrase)
     schedule = [key for key in keys if under(key, ["schedule"])]
     if schedule and not any(under(section, ["schedule"]) for section in parts):
-        parts["schedule"] = ["on-policy" if _on_policy(config) else spell_out(config, schedule)]
+        on_policy = flatten(to_plain(Schedule()), "schedule.").items() <= config.items()
+        parts["schedule"] = ["on-policy" if on_policy else spell_out(config, schedule)]
     ordered = sorted(parts, key=lambda section: not under(section, ["algorithm"]))
     return ", ".join(phrase for section in ordered for phrase in parts[section])
 
 
 def spell_out(config: Flat, keys: Collection[str]) -> str:
-    """A long name that leaves nothing out, for configs whose short names are the same."""
+    """Returns a long name that lists every key, for configs whose short names are the same."""
     values = {key.removeprefix("algorithm."): config[key] for key in keys if key in config}
     return ", ".join(
         f"no {key}" if value is None else f"{key}={text_of(value)}" for key, value in values.items()
@@ -61,8 +49,8 @@ def text_of(value: Any) -> str:
     return json.dumps(value, default=str).removesuffix(".0")
 
 
-def _phrase(config: Flat, key: str) -> str | None:
-    """How one value reads in a name, or None when it goes without saying."""
+def _describe_setting(config: Flat, key: str) -> str | None:
+    """Returns the words for one setting in a config's name, or None if the setting goes without saying."""
     value = config.get(key)
     section, _, name = key.partition(".")
     if key == "algorithm.name":
@@ -71,7 +59,7 @@ def _phrase(config: Flat, key: str) -> str | None:
         return PurePath(str(value)).name
     if key in ("mel", "lora"):  # the key itself is there only when the section is off
         return None if key in config or key == config["algorithm.name"] else key
-    if key not in config or value == _implied(config).get(key, ...):
+    if key not in config or value == _implied_settings(config).get(key, ...):
         return None
     if key == "schedule.offline":
         return "offline"
@@ -82,18 +70,14 @@ def _phrase(config: Flat, key: str) -> str | None:
     return f"{short}={shown if len(shown) <= 40 else shown[:39] + '…'}"
 
 
-def _implied(config: Flat) -> Flat:
-    """What the preset's name already says, and the defaults of the schedule and of MEL."""
+def _implied_settings(config: Flat) -> Flat:
+    """Returns the settings that a name can omit: the preset's own, and the defaults of the schedule and MEL."""
     sections = {"algorithm": Algorithm.parse(config["algorithm.name"]), "schedule": Schedule(), "mel": Mel()}
     return flatten({name: to_plain(section) for name, section in sections.items()})
 
 
-def _on_policy(config: Flat) -> bool:
-    return all(config[key] == value for key, value in flatten(to_plain(Schedule()), "schedule.").items())
-
-
 def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
-    """For each run folder's name, the labels that the sweep file gave it, by grid key."""
+    """Returns the labels that a sweep file gave each run, by the run's folder name and then by grid key."""
     file = folder / MANIFEST
     if not file.is_file():
         return {}
@@ -107,8 +91,7 @@ def read_manifest(folder: Path) -> dict[str, dict[str, str]]:
 
 
 def write_manifest(folder: Path, labels: Mapping[str, Mapping[str, str]]) -> None:
-    """Runs that have left the grid keep their labels, after the others."""
+    """Writes each run's labels to sweep.json. Runs that have left the grid keep theirs, after the others."""
     earlier = {name: given for name, given in read_manifest(folder).items() if name not in labels}
     manifest = {"format_version": FORMAT_VERSION, "runs": {**labels, **earlier}}
-    with replacing(folder / MANIFEST, durable=False) as partial:
-        partial.write_text(json.dumps(manifest, indent=1))
+    write_file(folder / MANIFEST, json.dumps(manifest, indent=1), durable=False)

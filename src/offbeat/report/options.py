@@ -1,6 +1,8 @@
-"""What the reader of a report may choose."""
+"""These classes hold the options of `offbeat report`."""
 
+import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from offbeat.errors import InputError
@@ -8,32 +10,29 @@ from offbeat.errors import InputError
 
 @dataclass(frozen=True)
 class Goal:
-    """A level of a metric, for the steps and seconds that it takes to get there."""
+    """A goal is a level of a metric. The report gives the steps and seconds that runs took to reach it."""
 
     metric: str
     level: float
 
     @classmethod
     def parse(cls, text: str) -> "Goal":
-        """`0.8` is a reward, and `accuracy=0.8` names its metric."""
+        """Parses `--target`, where `0.8` is a reward and `accuracy=0.8` names its metric."""
         metric, _, number = text.rpartition("=")
-        try:
-            level = float(number)
-        except ValueError:
-            level = math.nan
-        if not math.isfinite(level):
-            raise InputError(f"--target is {text!r}, but must be a reward such as 0.8, or accuracy=0.8.")
-        return cls(metric or "reward", level)
+        with contextlib.suppress(ValueError):
+            if math.isfinite(level := float(number)):
+                return cls(metric or "reward", level)
+        raise InputError(f"--target is {text!r}, but must be a reward such as 0.8, or accuracy=0.8.")
 
 
 @dataclass(frozen=True)
 class Options:
-    """Whatever is empty or None is chosen from the runs."""
+    """These options shape a report. Any that is empty or None is chosen from the runs."""
 
-    rows: tuple[str, ...] = ()  # metrics
-    columns: tuple[str, ...] = ()  # config keys, or ("none",)
-    colours: tuple[str, ...] = ()  # config keys
-    log: tuple[str, ...] = ()  # metrics
+    rows: Sequence[str] = ()  # metrics
+    columns: Sequence[str] = ()  # config keys, or ("none",)
+    colours: Sequence[str] = ()  # config keys
+    log: Sequence[str] = ()  # metrics
     smooth: int | None = None  # steps
     target: Goal | None = None
 

@@ -1,4 +1,4 @@
-"""Finding runs, pooling those that differ only by seed, and giving each pool its column and colour."""
+"""This module finds runs, pools those that differ only by seed, and gives each pool a column and a colour."""
 
 import hashlib
 import json
@@ -7,40 +7,32 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from offbeat.config import Config, flatten, to_plain
+from offbeat.config import Config
 from offbeat.config.fields import suggest, walk
 from offbeat.errors import InputError
-from offbeat.report.labels import Flat, describe, differing, read_manifest, spell_out, under
+from offbeat.report.labels import describe, read_manifest, spell_out
 from offbeat.report.options import Options
 from offbeat.runs import Run
 from offbeat.runs.files import sha256
-from offbeat.runs.run import is_run, read_record
+from offbeat.runs.run import is_run, read_record, reward_hashes
+from offbeat.runs.stored_config import Flat, copied_method_hashes, differing, flat_settings, under
 
 log = logging.getLogger("offbeat")
 
 
-@dataclass(frozen=True, eq=False)
 class Trial:
-    """One run, read once, so that a report on a live run agrees with itself."""
+    """A trial is a snapshot of one run, read once so that a report on a live run agrees with itself."""
 
-    path: Path
-    config: Config
-    status: str
-    data_hash: str | None
-    metrics: list[dict[str, Any]]
-    evals: list[dict[str, Any]]
-
-    @classmethod
-    def read(cls, run: Run) -> "Trial":
-        data_hash = read_record(run.path).get("data_hash")
-        return cls(run.path, run.config, run.status, data_hash, run.metrics, run.evals)
+    def __init__(self, run: Run) -> None:
+        self.path, self.config, self.status = run.path, run.config, run.status
+        self.metrics, self.evals = run.metrics, run.evals
+        self.data_hash: str | None = read_record(run.path).get("data_hash")
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """Runs that differ by nothing but the seed, and the names of their place in the figure."""
+    """A pool holds runs that differ only by seed, and the names of their column, colour and dashes."""
 
     trials: list[Trial]
     column: str
@@ -52,24 +44,16 @@ class Pool:
         return ", ".join(filter(None, (self.colour, self.dashes)))
 
 
-def method_files(folder: Path) -> dict[str, str]:
-    """The hash of each method file and MEL prompts file that a run keeps a copy of, by name."""
-    return {file.name: sha256(file) for file in sorted(folder.glob("method/*")) if file.is_file()}
-
-
-def reward_hashes(folder: Path) -> list[tuple[str, str]]:
-    """Each reward function that a run has trained with, and the hash of its code. Older runs record none."""
-    history = read_record(folder).get("rewards", [])
-    return [(part["fn"], part["sha256"]) for entry in history for part in entry["reward"] if part["sha256"]]
-
-
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
-    """Each path is a run or a folder of runs. A run that is named twice counts once."""
+    """Returns the runs at these paths, each a run or a folder of runs. A run named twice counts once."""
     folders: dict[Path, Path] = {}
     for path in map(Path, paths):
         if not path.is_dir():
             raise InputError(f"{path} is not a folder. Give the output folder of a run or of a sweep.")
-        found = [path] if is_run(path) else _runs_in(path)
+        found = [path]
+        if not is_run(path):
+            children = [path / name for name in read_manifest(path)] + sorted(path.iterdir())
+            found = [child for child in children if is_run(child) and not child.name.startswith(".")]
         if not found:
             raise InputError(f"{path} holds no run. Give the output folder of a run or of a sweep.")
         folders |= {folder.resolve(): folder for folder in found}
@@ -78,15 +62,10 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     return [Run(folder) for folder in folders.values()]
 
 
-def _runs_in(folder: Path) -> list[Path]:
-    children = [folder / name for name in read_manifest(folder)] + sorted(folder.iterdir())
-    return [child for child in dict.fromkeys(children) if is_run(child) and not child.name.startswith(".")]
-
-
 def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
-    by_identity: dict[str, tuple[Flat, list[Trial]]] = {}
-    for trial, config in zip(trials, _identities(trials), strict=True):
-        _, seeds = by_identity.setdefault(json.dumps(config, sort_keys=True, default=str), (config, []))
+    by_key: dict[str, tuple[Flat, list[Trial]]] = {}
+    for trial, config in zip(trials, _pooling_keys(trials), strict=True):
+        _, seeds = by_key.setdefault(json.dumps(config, sort_keys=True, default=str), (config, []))
         if twin := next((other for other in seeds if other.config.seed == trial.config.seed), None):
             # Counting a repeat as another seed would shrink every interval.
             kept, left = sorted((twin, trial), key=lambda one: -len(one.metrics))
@@ -94,22 +73,21 @@ def pool_runs(trials: Sequence[Trial], options: Options) -> list[Pool]:
             log.warning("Left out %s: it has the same config and seed as %s.", left.path, kept.path)
         else:
             seeds.append(trial)
-    configs = [config for config, _ in by_identity.values()]
-    members = [seeds for _, seeds in by_identity.values()]
-    given = [_given_labels(seeds[0].path.resolve()) for seeds in members]
-    columns, colours, dashes = (_names(configs, keys, given) for keys in _roles(differing(configs), options))
+    configs = [config for config, _ in by_key.values()]
+    members = [seeds for _, seeds in by_key.values()]
+    folders = [seeds[0].path.resolve() for seeds in members]
+    given = [read_manifest(folder.parent).get(folder.name, {}) for folder in folders]
+    columns, colours, dashes = (
+        _unique_names(configs, keys, given) for keys in _split_keys(differing(configs), options)
+    )
     if not any(colours):
         colours = [config["algorithm.name"] for config in configs]
     return [Pool(*place) for place in zip(members, columns, colours, dashes, strict=True)]
 
 
-def _given_labels(folder: Path) -> dict[str, str]:
-    return read_manifest(folder.parent).get(folder.name, {})
-
-
-def _identities(trials: Sequence[Trial]) -> list[Flat]:
-    """Equal configs still differ if a file that they name changed between runs."""
-    known = [(_identity(trial), _contents(trial)) for trial in trials]
+def _pooling_keys(trials: Sequence[Trial]) -> list[Flat]:
+    """Returns each run's settings, plus the hash of any file that changed between runs with equal settings."""
+    known = [(_settings_without_seed(trial), _file_hashes(trial)) for trial in trials]
     identities = []
     for config, own in known:
         alike = [its for other, its in known if other == config]
@@ -118,19 +96,19 @@ def _identities(trials: Sequence[Trial]) -> list[Flat]:
     return identities
 
 
-def _contents(trial: Trial) -> Flat:
-    """Short hashes of a run's files. That of data with a holdout follows the seed, and so says nothing."""
+def _file_hashes(trial: Trial) -> Flat:
+    """Returns short hashes of a run's files. Data with a holdout is skipped, since its hash follows the seed."""
     hashes = {"data.content": None if trial.config.data.holdout else trial.data_hash}
-    hashes |= {f"file.{name}": digest for name, digest in method_files(trial.path).items()}
+    hashes |= {f"file.{name}": digest for name, digest in copied_method_hashes(trial.path).items()}
     if rewards := reward_hashes(trial.path):
         hashes["file.reward"] = hashlib.sha256(repr([digest for _, digest in rewards]).encode()).hexdigest()
     return {key: str(digest)[:8] for key, digest in hashes.items()}
 
 
-def _identity(trial: Trial) -> Flat:
-    """The config without seed and output. A file that was copied into the run stands for its content."""
-    config = flatten(to_plain(trial.config))
-    del config["seed"], config["output"]
+def _settings_without_seed(trial: Trial) -> Flat:
+    """Returns a run's config without seed and output, with a hash in place of each path to data copied into it."""
+    config = flat_settings(trial.config)
+    del config["seed"]
     home = trial.config.output
     for key, value in config.items():
         if home and under(key, ["data"]) and isinstance(value, str) and Path(value).is_relative_to(home):
@@ -139,8 +117,8 @@ def _identity(trial: Trial) -> Flat:
     return config
 
 
-def _roles(varying: list[str], options: Options) -> tuple[list[str], list[str], list[str]]:
-    """Share the keys that vary among columns, colours and dashes."""
+def _split_keys(varying: list[str], options: Options) -> tuple[list[str], list[str], list[str]]:
+    """Divides the config keys that vary among the figure's columns, colours and dashes."""
     _check_keys("--columns", [key for key in options.columns if key != "none"], varying)
     _check_keys("--colours", options.colours, varying)
     colours = [key for key in varying if under(key, options.colours)]
@@ -161,8 +139,8 @@ def _check_keys(flag: str, keys: Iterable[str], varying: list[str]) -> None:
             raise InputError(f"{flag}: runs cannot be split by {key}. {hint}")
 
 
-def _names(configs: list[Flat], keys: list[str], given: list[dict[str, str]]) -> list[str]:
-    """A name for each config, the same for two of them exactly when they agree on `keys`."""
+def _unique_names(configs: list[Flat], keys: list[str], given: list[dict[str, str]]) -> list[str]:
+    """Returns a name for each config. Two names are the same exactly when their configs agree on `keys`."""
     values = [json.dumps([config.get(key) for key in keys], default=str) for config in configs]
     first = {value: index for index, value in reversed(list(enumerate(values)))}
     short = {value: describe(configs[index], keys, given[index]) for value, index in first.items()}

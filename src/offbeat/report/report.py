@@ -1,10 +1,9 @@
-"""The report: one HTML file with no scripts and no network needs, and its figure and numbers as files."""
+"""This module writes the report: an HTML file that needs no scripts or network, and its figure and CSV files."""
 
 import base64
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import jinja2
@@ -19,7 +18,7 @@ from offbeat.report.excerpts import excerpts, readable
 from offbeat.report.options import Goal, Options
 from offbeat.report.pooling import Pool, Trial, find_runs, pool_runs
 from offbeat.runs import Run
-from offbeat.runs.files import replacing
+from offbeat.runs.files import write_file
 from offbeat.runs.health import review
 
 _ROWS_TO_COMPARE = ("accuracy", "reward", "kl", "clip_fraction")
@@ -31,7 +30,7 @@ _ROWS_OF_ONE_RUN = (
 
 @dataclass(frozen=True)
 class Study:
-    """Everything that a report shows of its runs' numbers."""
+    """A study holds all the numbers that a report shows."""
 
     pools: list[Pool]
     curves: figures.Curves
@@ -43,38 +42,39 @@ class Study:
 
 
 def write_run_report(run: Run) -> Path:
-    """Write only `report.html`, in the run's own folder."""
+    """Writes `report.html`, and no other file, in the run's own folder."""
     output = run.path / "report.html"
     with Stop().on_signals():
         study = analyse([run], Options())
-        _write(output, _page([run], study, _images(study, ["svg"]).get("svg")))
+        images = figures.render(study.curves, study.pools, study.log, ["svg"])
+        write_file(output, _render_html([run], study, images.get("svg")), durable=False)
     return output
 
 
 def write_report(
     paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str], options: Options | None = None
 ) -> list[Path]:
-    """Report on runs and sweeps. Gives the files written: the HTML, then the PNG, PDF and CSVs beside it."""
+    """Writes a report on runs and sweeps, and returns its files: the HTML, then the PNG, PDF and CSVs."""
     page = Path(output)
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report's name must end in .html, such as {page / 'report.html'}.")
     runs = find_runs(paths)
     study = analyse(runs, options or Options())
-    images = _images(study, ["svg", "png", "pdf"])
-    files: dict[Path, str | bytes] = {page: _page(runs, study, images.pop("svg", None))}
+    images = figures.render(study.curves, study.pools, study.log, ["svg", "png", "pdf"])
+    files: dict[Path, str | bytes] = {page: _render_html(runs, study, images.pop("svg", None))}
     files |= {page.with_suffix(f".{name}"): image for name, image in images.items()}
     files[page.with_suffix(".csv")] = spreadsheet.curves_csv(study.curves)
     files[page.with_name(f"{page.stem}-scores.csv")] = spreadsheet.scores_csv(study.tables, study.goal)
     try:
         for file, content in files.items():
-            _write(file, content)
+            write_file(file, content, durable=False)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Choose another place with -o.") from None
     return list(files)
 
 
 def analyse(runs: Sequence[Run], options: Options) -> Study:
-    trials = [Trial.read(run) for run in runs]
+    trials = [Trial(run) for run in runs]
     pools = pool_runs(trials, options)
     logged = logged_metrics(trials)
     usual_rows = matching(_ROWS_OF_ONE_RUN if len(runs) == 1 else _ROWS_TO_COMPARE, logged)
@@ -96,19 +96,15 @@ def _named_goal(goal: Goal, logged: Sequence[str]) -> Goal:
     return Goal(first, goal.level)
 
 
-def _images(study: Study, formats: list[str]) -> dict[str, bytes]:
-    return figures.render(study.curves, study.pools, study.log, formats) if study.curves else {}
-
-
-def _page(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
+def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     trials = [trial for pool in study.pools for trial in pool.trials]
     single = trials[0] if len(runs) == 1 else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, lstrip_blocks=True)
+    environment.loader = jinja2.PackageLoader("offbeat.report", "")
     environment.filters.update(
-        readable=readable, metric_title=figures.title, number=_number, counted=scores.counted
+        readable=readable, metric_title=figures.title, number=_format_number, counted=scores.counted
     )
-    template = resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    return environment.get_template("report.html.jinja").render(
         name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
         study=study,
         figure=svg and base64.b64encode(svg).decode(),
@@ -121,14 +117,8 @@ def _page(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     )
 
 
-def _number(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     if value is None:
         return "none"
     digits = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
     return digits.replace("-", "−", 1) if value < 0 else digits
-
-
-def _write(file: Path, content: str | bytes) -> None:
-    """Whole or not at all. A completion can hold half of a surrogate pair, which UTF-8 refuses."""
-    with replacing(file, durable=False) as partial:
-        partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)

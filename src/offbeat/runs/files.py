@@ -1,4 +1,4 @@
-"""Files that are whole or absent, even after a power cut."""
+"""These helpers read and write files so that each is whole or absent, even after a power cut."""
 
 import contextlib
 import hashlib
@@ -15,23 +15,23 @@ from offbeat.errors import InputError
 
 
 def to_json(value: Any) -> str:
-    """One line of strict JSON: a number that is not finite becomes null."""
+    """Returns one line of strict JSON, in which a number that is not finite becomes null."""
     try:
         return json.dumps(value, allow_nan=False, default=str)
     except (ValueError, TypeError):
-        return json.dumps(_strict(value), default=str)
+        return json.dumps(_json_safe(value), default=str)
 
 
-def _strict(value: Any) -> Any:
+def _json_safe(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _strict(item) for key, item in value.items()}
+        return {str(key): _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_json_safe(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def flush(path: Path) -> None:
-    """Make a file, or a folder's list of names, reach the disk."""
+    """Forces a file, or a folder's list of names, onto the disk."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -49,7 +49,7 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Gives a hidden path at which to write a file or folder, which becomes `path` only once it is complete."""
+    """Yields a hidden path at which to write a file or folder, which becomes `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     remove(partial)
@@ -62,8 +62,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             if written.is_file() and written.stat().st_mode != mode:  # safetensors writes 0600
                 with contextlib.suppress(OSError):  # some file systems have no modes
                     written.chmod(mode)
-        for written in [*partial.rglob("*"), partial] if durable else []:
-            flush(written)
+            if durable:
+                flush(written)
         if path.is_dir() and partial.is_dir():  # a file never takes a folder's place
             remove(path)
         partial.replace(path)
@@ -73,13 +73,19 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         remove(partial)
 
 
+def write_file(path: Path, content: str | bytes, durable: bool = True) -> None:
+    with replacing(path, durable) as partial:
+        # A completion can hold half of a surrogate pair, which UTF-8 refuses.
+        partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
 def write_lines(path: Path, rows: Iterable[Any], durable: bool = False) -> None:
     with replacing(path, durable) as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(to_json(row) + "\n" for row in rows)
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """A last line with no newline was cut short, or is being written, and is left out."""
+    """Yields the rows of a JSONL file, except a last line that was cut short or is still being written."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:

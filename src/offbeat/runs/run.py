@@ -1,4 +1,4 @@
-"""Read a run folder, finished or not."""
+"""This module reads a run folder, whether or not the run has finished."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ def is_run(path: str | os.PathLike[str]) -> bool:
 
 
 class Run:
-    """A run folder. Every property reads the disk afresh."""
+    """A Run reads one run folder. Every property reads the disk afresh."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -40,30 +40,30 @@ class Run:
 
     @property
     def status(self) -> str:
-        """running, finished, interrupted or failed. A killed run still says running."""
+        """The status is running, finished, interrupted or failed. A killed run still says running."""
         return read_record(self.path)["status"]
 
     @property
     def config(self) -> Config:
         stored = read_config(self.path / "config.yaml")
-        return load_config(_moved(stored, str(stored.get("output")), str(self.path.resolve())))
+        return load_config(_rebase_paths(stored, str(stored.get("output")), str(self.path.resolve())))
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """One dict per step."""
+        """The metrics are a list with one dict per step."""
         return read_metrics(self.path)
 
     @property
     def evals(self) -> list[dict[str, Any]]:
-        """One dict per evaluation."""
+        """The evaluations are a list with one dict per evaluation."""
         return list(read_lines(self.path / "evals.jsonl"))
 
     def rollouts(self, step: int | None = None) -> Iterator[dict[str, Any]]:
-        """One dict per completion, of one step or of all."""
+        """Yields one dict per completion, for one step or for all."""
         return self._by_step("rollouts", step)
 
     def lessons(self, step: int | None = None) -> Iterator[dict[str, Any]]:
-        """One dict per MEL candidate, of one step or of all."""
+        """Yields one dict per MEL candidate, for one step or for all."""
         return self._by_step("lessons", step)
 
     def _by_step(self, name: str, step: int | None) -> Iterator[dict[str, Any]]:
@@ -73,7 +73,7 @@ class Run:
 
 
 def read_metrics(folder: Path, steps_done: int = 0) -> list[dict[str, Any]]:
-    """Every step's line, with a warning if any is missing before the last or before `steps_done`."""
+    """Returns every step's metrics, and warns if a step is missing before the last or before `steps_done`."""
     rows = list(read_lines(folder / "metrics.jsonl"))
     steps = {row["step"] for row in rows if type(row.get("step")) is int}
     if missing := [step for step in range(max(steps_done, len(rows))) if step not in steps]:
@@ -92,10 +92,16 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / 'run.json'} is damaged. Restore it from a copy.") from None
 
 
-def _moved(value: Any, old: str, new: str) -> Any:
-    """Paths into the run folder follow it when it is moved."""
+def reward_hashes(folder: Path) -> list[tuple[str, str]]:
+    """Returns each reward function that a run has trained with, and its code's hash. Older runs record none."""
+    history = read_record(folder).get("rewards", [])
+    return [(part["fn"], part["sha256"]) for entry in history for part in entry["reward"] if part["sha256"]]
+
+
+def _rebase_paths(value: Any, old: str, new: str) -> Any:
+    """Rewrites paths under the folder `old` to lie under `new`, so that they follow a run that was moved."""
     if isinstance(value, dict):
-        return {key: _moved(item, old, new) for key, item in value.items()}
+        return {key: _rebase_paths(item, old, new) for key, item in value.items()}
     if isinstance(value, str) and (value == old or value.startswith(old + os.sep)):
         return new + value.removeprefix(old)
     return value

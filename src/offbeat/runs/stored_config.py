@@ -1,14 +1,15 @@
-"""A config as a run folder keeps it: complete, and meaning the same from any working folder."""
+"""This module stores a config in a run folder, complete and with absolute paths, and compares stored configs."""
 
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from offbeat.config import Config, to_plain
+from offbeat.config import Config, flatten, to_plain
 from offbeat.config.loading import dump_config
 from offbeat.config.plugins import split_plugin
-from offbeat.runs.files import replacing
+from offbeat.runs.files import sha256, write_file
+
+Flat = dict[str, Any]  # dotted key to value
 
 OWN_FUNCTIONS = ("advantage", "mask", "weight")
 
@@ -24,7 +25,7 @@ def absolute(value: Any) -> Any:
 
 
 def rows_in_memory(config: Config) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    """Each list of rows in the config, with the file in the run folder that takes its place."""
+    """Yields each list of rows in the config, with the file in the run folder that takes its place."""
     sources = {"train": config.data.train} | {f"eval-{name}": rows for name, rows in config.data.eval.items()}
     return ((f"data/{name}.jsonl", rows) for name, rows in sources.items() if isinstance(rows, list))
 
@@ -37,22 +38,19 @@ def stored_form(config: Config) -> dict[str, Any]:
     data["eval"] = {name: copies.get(id(source)) or absolute(source) for name, source in data["eval"].items()}
     paths = [(plain, "model"), (data, "rollouts")]
     paths += [(plain["mel"], key) for key in ("prompts", "analyst") if config.mel]
-    functions = [(reward, "fn") for reward in plain["reward"]] + [
-        (plain["algorithm"], k) for k in OWN_FUNCTIONS
-    ]
+    functions = [(reward, "fn") for reward in plain["reward"]]
+    functions += [(plain["algorithm"], key) for key in OWN_FUNCTIONS]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
         section[key] = absolute(section[key])
     return plain | {"output": str(output)}
 
 
 def write_config(config: Config, folder: Path) -> None:
-    text = dump_config(config, stored_form(config))
-    with replacing(folder / "config.yaml") as partial:
-        partial.write_text(text, encoding="utf-8")
+    write_file(folder / "config.yaml", dump_config(config, stored_form(config)))
 
 
 def method_files(config: Config) -> dict[str, Path]:
-    """The user's own files that define the method, by the key that names each."""
+    """Returns the user's own files that define the method, by the config key that names each."""
     plugins = {f"algorithm.{key}": split_plugin(getattr(config.algorithm, key)) for key in OWN_FUNCTIONS}
     files = {key: plugin[0] for key, plugin in plugins.items() if plugin}
     if config.mel and config.mel.prompts:
@@ -60,9 +58,35 @@ def method_files(config: Config) -> dict[str, Path]:
     return files
 
 
-def copy_method_files(config: Config, folder: Path) -> None:
-    """For the record. Reward files are not copied, since they often hold a key to some service."""
+def method_copies(config: Config) -> dict[str, Path]:
+    """Returns each method file by the name of its copy in a run folder. A repeated name gets a number."""
+    copies: dict[str, Path] = {}
     for index, file in enumerate(sorted(set(method_files(config).values()))):
-        target = folder / "method" / file.name
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, target.with_stem(f"{file.stem}-{index}") if target.exists() else target)
+        copies[f"{file.stem}-{index}{file.suffix}" if file.name in copies else file.name] = file
+    return copies
+
+
+def copy_method_files(config: Config, folder: Path) -> None:
+    """Copies the method files into a run folder. Reward files are left out, since they often hold an API key."""
+    for name, file in method_copies(config).items():
+        write_file(folder / "method" / name, file.read_bytes())
+
+
+def copied_method_hashes(folder: Path) -> dict[str, str]:
+    """Returns the hash of each method file that a run folder keeps a copy of, by the copy's name."""
+    return {file.name: sha256(file) for file in sorted(folder.glob("method/*")) if file.is_file()}
+
+
+def flat_settings(config: Config) -> Flat:
+    """Returns a config as dotted keys, without `output`, which says nothing about the experiment."""
+    return {key: value for key, value in flatten(to_plain(config)).items() if key != "output"}
+
+
+def under(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def differing(configs: Sequence[Flat]) -> list[str]:
+    """Returns the keys whose values are not the same in all the mappings."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if any(one.get(key, ...) != configs[0].get(key, ...) for one in configs)]

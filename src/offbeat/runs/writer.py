@@ -1,4 +1,4 @@
-"""Write a run folder. One process at a time holds it."""
+"""This module creates and writes run folders, which one process at a time may hold."""
 
 import contextlib
 import importlib.metadata
@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import filelock
 
 from offbeat.errors import InputError
 from offbeat.records import Batch
-from offbeat.runs.files import flush, read_lines, remove, replacing, to_json, write_lines
+from offbeat.runs.files import flush, read_lines, remove, replacing, to_json, write_file, write_lines
 from offbeat.runs.rows import lesson_rows, rollout_rows
 from offbeat.runs.run import FORMAT_VERSION, is_run, read_record, step_file
 
@@ -39,7 +39,7 @@ def refuse_existing(folder: Path) -> None:
 
 @contextlib.contextmanager
 def creating(folder: Path, hardware: dict[str, Any], **fields: Any) -> Iterator[Path]:
-    """Gives the place for a new run's first files. A kill leaves either no run, or one that can be resumed."""
+    """Yields the folder for a new run's first files. A kill leaves either no run, or one that can be resumed."""
     refuse_existing(folder)
     with contextlib.nullcontext(folder) if folder.exists() else replacing(folder) as draft:
         draft.mkdir(exist_ok=True)
@@ -66,22 +66,15 @@ def _version(package: str) -> str | None:
 
 
 def _write_record(folder: Path, record: dict[str, Any]) -> None:
-    with replacing(folder / "run.json") as partial:
-        partial.write_text(json.dumps(record, indent=2) + "\n")
+    write_file(folder / "run.json", json.dumps(record, indent=2) + "\n")
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, however it dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+def locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    """Locks a run folder until the returned context ends, or until this process dies in any way."""
     try:
-        lock.acquire()
+        return filelock.FileLock(folder / ".lock", blocking=False).acquire()
     except filelock.Timeout:
         raise InputError(f"Another process is training {folder}. Stop it first, or let it finish.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class RunWriter:
@@ -93,9 +86,9 @@ class RunWriter:
         _write_record(self.folder, read_record(self.folder) | fields)
 
     def record_step(self, batch: Batch, metrics: dict[str, Any]) -> None:
-        self._write(step_file(self.folder / "rollouts", batch.step), list(rollout_rows(batch)))
+        self._write(step_file(self.folder / "rollouts", batch.step), rollout_rows(batch))
         if batch.lessons:
-            self._write(step_file(self.folder / "lessons", batch.step), list(lesson_rows(batch)))
+            self._write(step_file(self.folder / "lessons", batch.step), lesson_rows(batch))
         self._append("metrics.jsonl", metrics)
 
     def record_eval(
@@ -105,7 +98,7 @@ class RunWriter:
             self._write(step_file(self.folder / "answers" / name, version), rows)
         self._append("evals.jsonl", {"version": version} | metrics)
 
-    def _write(self, path: Path, rows: list[dict[str, Any]]) -> None:
+    def _write(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         write_lines(path, rows)
         self._unflushed |= {path, path.parent}
 
@@ -115,12 +108,12 @@ class RunWriter:
         self._unflushed.add(self.folder / name)
 
     def flush(self) -> None:
-        """Before a checkpoint, so that the logs on disk are never behind it."""
+        """Forces the logs onto the disk. It is called before a checkpoint, so that they are never behind it."""
         while self._unflushed:
             flush(self._unflushed.pop())
 
     def rewind(self, version: int) -> None:
-        """Forget what was logged after these weights; the run is about to log it again."""
+        """Deletes what was logged after this version of the weights, since the run is about to log it again."""
         for name, key, end in (("metrics.jsonl", "step", version), ("evals.jsonl", "version", version + 1)):
             rows = [row for row in read_lines(self.folder / name) if row[key] < end]
             write_lines(self.folder / name, rows, durable=True)

@@ -1,4 +1,4 @@
-"""From a sweep file to the list of its runs, each with a valid config and a folder."""
+"""This module expands a sweep file into a list of runs, each with a valid config and a folder."""
 
 import hashlib
 import itertools
@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from offbeat.config import Config, flatten, load_config, merge, read_config, read_yaml, to_plain
+from offbeat.config import Config, flatten, load_config, merge, read_config, read_yaml
 from offbeat.config.fields import convert, shown, suggest
 from offbeat.errors import InputError
-from offbeat.report.labels import differing, text_of, under
+from offbeat.report.labels import text_of
+from offbeat.runs.stored_config import differing, flat_settings, under
 
 log = logging.getLogger("offbeat")
 
@@ -23,7 +24,7 @@ _PER_RUN = {"seed": "seeds: [0, 1, 2]", "output": "the sweep's own output"}
 
 @dataclass(frozen=True)
 class Choice:
-    """One value of one grid key."""
+    """A choice is one value of one grid key."""
 
     key: str
     value: Any
@@ -45,19 +46,9 @@ class Sweep:
 
 
 def load_sweep(path: str | os.PathLike[str], overrides: Sequence[Mapping[str, Any]] = ()) -> Sweep:
-    """An override of one of the file's own keys changes the file, and any other changes every run."""
+    """Reads a sweep file. An override of one of its own keys replaces that key, and any other applies to every run."""
     path = Path(path)
-    content, for_every_run = _apply(read_yaml(path), overrides)
-    try:
-        return _expand(content, for_every_run, path)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def _apply(
-    content: dict[str, Any], overrides: Sequence[Mapping[str, Any]]
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    content, for_every_run = dict(content), []
+    content, for_every_run = dict(read_yaml(path)), []
     for key, value in (item for override in overrides for item in override.items()):
         if key in _KEYS:
             content[key] = value
@@ -65,7 +56,10 @@ def _apply(
             content["grid"] = _mapping(content.get("grid"), "grid") | {key.removeprefix("grid."): value}
         else:
             for_every_run.append({key.removeprefix("base."): value})
-    return content, for_every_run
+    try:
+        return _expand(content, for_every_run, path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path) -> Sweep:
@@ -74,7 +68,10 @@ def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path
             raise InputError(f"Unknown key {key}; a run's settings go under base. {suggest(key, _KEYS)}")
     if content.get("format_version", 1) != 1:
         raise InputError(f"format_version {content['format_version']} needs a newer offbeat.")
-    base = _base(content.get("base"), path.parent)
+    if isinstance(base := content.get("base"), str):
+        base = read_config(path.parent / base if (path.parent / base).is_file() else base)
+    else:
+        base = _mapping(base, "base")
     axes = [_axis(str(key), values) for key, values in _mapping(content.get("grid"), "grid").items()]
     _check_clashes(base, axes, overrides)
     output = Path(convert(content.get("output") or f"runs/{path.stem}", str, "output")).expanduser()
@@ -88,12 +85,6 @@ def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
     return convert({} if value is None else value, dict[str, Any], key)
-
-
-def _base(value: Any, sweep_folder: Path) -> dict[str, Any]:
-    if isinstance(value, str):
-        return read_config(sweep_folder / value if (sweep_folder / value).is_file() else value)
-    return _mapping(value, "base")
 
 
 def _seeds(value: Any) -> tuple[int, ...]:
@@ -117,7 +108,7 @@ def _axis(key: str, values: Any) -> list[Choice]:
 
 
 def _choice(key: str, value: Any) -> Choice:
-    """`{label: wide, eps_high: 2}` labels a mapping, and `{label: small, value: x}` labels anything."""
+    """Parses a grid value. `{label: wide, eps_high: 2}` labels a mapping, and `{label: a, value: x}` any value."""
     if not (isinstance(value, Mapping) and "label" in value):
         return Choice(key, value, None)
     rest = dict(value)
@@ -126,7 +117,7 @@ def _choice(key: str, value: Any) -> Choice:
 
 
 def _check_clashes(base: dict[str, Any], axes: list[list[Choice]], overrides: list[dict[str, Any]]) -> None:
-    """Nothing that the user wrote may be undone without a word."""
+    """Refuses overrides that clash with the grid or the seeds, and warns if a preset resets a base setting."""
     overridden = flatten(merge({}, *overrides))
     if "seed" in overridden:
         raise InputError("A sweep has seeds, not a seed. Write seeds=[0,1,2].")
@@ -157,7 +148,7 @@ def _job(
 
 
 def _slug(choice: Choice) -> str:
-    """A value's part of a folder name. It depends on no other value, so that a grid can grow."""
+    """Returns a value's part of a folder name. It depends on no other value, so that a grid can grow."""
     value, name = choice.value, choice.key.rpartition(".")[2]
     if choice.label:
         text = choice.label
@@ -176,7 +167,7 @@ def _slug(choice: Choice) -> str:
 
 
 def _check_distinct(jobs: list[Job]) -> None:
-    configs = [flatten(to_plain(job.config)) | {"output": None} for job in jobs]
+    configs = [flat_settings(job.config) for job in jobs]
     for (first, a), (second, b) in itertools.combinations(zip(jobs, configs, strict=True), 2):
         if a == b:
             raise InputError(f"{first.folder.name} and {second.folder.name} are the same run. Remove one.")

@@ -1,4 +1,4 @@
-"""What makes a run one experiment: its settings, models and method. run.json records them for a resume."""
+"""This module records a run's settings, models and method in run.json, and holds a resume to them."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,14 @@ from offbeat.errors import InputError
 from offbeat.runs import Run
 from offbeat.runs.files import sha256, to_json
 from offbeat.runs.run import read_record
-from offbeat.runs.stored_config import OWN_FUNCTIONS, method_files, stored_form
+from offbeat.runs.stored_config import (
+    OWN_FUNCTIONS,
+    copied_method_hashes,
+    differing,
+    method_files,
+    stored_form,
+    under,
+)
 
 log = logging.getLogger("offbeat")
 
@@ -26,19 +33,14 @@ _MAY_CHANGE = (
     *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
 )
 _MODEL_FILES = (
-    *(
-        "model*.safetensors",
-        "adapter_model.safetensors",
-        "config.json",
-        "generation_config.json",
-        "modeling*.py",
-    ),
+    *("model*.safetensors", "adapter_model.safetensors", "config.json", "generation_config.json"),
+    "modeling*.py",
     *("tokenizer*", "chat_template*", "*_tokens*.json", "vocab*", "merges.txt"),
 )
 
 
 def describe(config: Config) -> dict[str, Any]:
-    """The entries of run.json that a resume is held to. A hash is None where it cannot be known."""
+    """Returns the entries of run.json that a resume must match. A hash is None where it cannot be known."""
     hashes: dict[str, Any] = {key: _model_hashes(name) for key, name in _models(config).items()}
     hashes |= {key: sha256(file) for key, file in method_files(config).items()}
     functions = {f"algorithm.{key}": getattr(config.algorithm, key) for key in OWN_FUNCTIONS}
@@ -56,7 +58,7 @@ def _models(config: Config) -> dict[str, str]:
 
 
 def _model_hashes(name: str) -> dict[str, str] | None:
-    """The hash of each file that decides what a model computes, or None if its weights are not here."""
+    """Returns the hash of each file that decides what a model computes, or None if its weights are not here."""
     from huggingface_hub import try_to_load_from_cache
 
     folder = Path(name).expanduser()
@@ -90,26 +92,25 @@ def _code_hash(function: Any) -> str | None:
 
 
 def last_config(run: Run) -> Config:
-    """The config that a run last trained with, whatever has been done to its config.yaml since."""
+    """Returns the config that a run last trained with, whatever has been done to its config.yaml since."""
     recorded = read_record(run.path).get("config")
     return load_config(recorded, {"output": str(run.path.resolve())}) if recorded else run.config
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """The keys that must not change. Files are judged by their content instead, so their paths are left out."""
+def _fixed_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings that a resume must keep. Files are compared by content, so their paths are left out."""
     flat = flatten(_as_json(config))
     for key in [*method_files(config), *_models(config)]:
         flat[key] = f"FILE.py:{plugin[1]}" if (plugin := split_plugin(flat[key])) else "PATH"
-    return {k: v for k, v in flat.items() if not any(f"{k}.".startswith(f"{free}.") for free in _MAY_CHANGE)}
+    return {key: value for key, value in flat.items() if not under(key, _MAY_CHANGE)}
 
 
 def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
-    old, new, in_file = _settings(before), _settings(config), _settings(run.config)
+    old, new, in_file = _fixed_settings(before), _fixed_settings(config), _fixed_settings(run.config)
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key):
-            edited = (
-                f"{run.path / 'config.yaml'} has been edited. " if old.get(key) != in_file.get(key) else ""
-            )
+            file = run.path / "config.yaml"
+            edited = f"{file} has been edited. " if old.get(key) != in_file.get(key) else ""
             raise InputError(
                 f"{edited}A resume cannot change {key} from {shown(old.get(key))} to {shown(new.get(key))}. "
                 f"Put it back, or start a new run. It may change: {', '.join(_MAY_CHANGE)}."
@@ -117,7 +118,7 @@ def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
 
 
 def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
-    """`describe(config)`, once its models and method have proved to be those that the run began with."""
+    """Returns `describe(config)`, after checking that its models and method are those that the run began with."""
     record = describe(config)
     hashes, models, files = record["sha256"], _models(config), method_files(config)
     began = read_record(run.path).get("sha256") or _unrecorded_hashes(run, before, config, hashes)
@@ -127,7 +128,7 @@ def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
             if key in models and flatten(record["config"])[key] != flatten(_as_json(before))[key]:
                 log.warning("Cannot tell whether %s is the %s that the run began with.", models[key], key)
         elif key in models and then != now:
-            file = min(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
+            file = min(differing([then, now]))
             raise InputError(
                 f"{key}={models[key]} is not the model that {run.path} began with: its {file} differs. "
                 f"Point {key}= at that model or a copy of it, or start a new run."
@@ -142,15 +143,16 @@ def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
 
 
 def _unrecorded_hashes(run: Run, before: Config, config: Config, now: dict[str, Any]) -> dict[str, Any]:
-    """The first release recorded no hashes, but it copied the method, and its model may still be in place."""
+    """Recovers hashes for a run that recorded none, from its method copies and from its model if still in place."""
     hashes = {
         key: now[key] if name == _models(config)[key] else _model_hashes(name)
         for key, name in _models(before).items()
     }
+    copied = copied_method_hashes(run.path)
     for key, file in method_files(before).items():
         # Copies of files that share a name have a number added.
         names = (file.name, *(f"{file.stem}-{index}{file.suffix}" for index in range(4)))
-        if copies := [sha256(copy) for name in names if (copy := run.path / "method" / name).is_file()]:
+        if copies := [copied[name] for name in names if name in copied]:
             hashes[key] = now[key] if now[key] in copies else copies[0]
     return hashes
 
@@ -158,7 +160,7 @@ def _unrecorded_hashes(run: Run, before: Config, config: Config, now: dict[str, 
 def reward_history(
     history: list[dict[str, Any]], config: Config, step: int, hashed: bool = True
 ) -> list[dict[str, Any]]:
-    """`history`, with the config's reward holding from `step` on."""
+    """Returns the run's history of rewards, updated so that the config's reward holds from `step` on."""
     reward = [
         {"fn": stored["fn"], "weight": part.weight, "sha256": _code_hash(part.fn) if hashed else None}
         for part, stored in zip(config.reward, stored_form(config)["reward"], strict=True)
