@@ -4,22 +4,24 @@ import contextlib
 import dataclasses
 import difflib
 import math
-import operator
 import os
+import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import msgspec
 
 from offbeat.errors import InputError
 
-_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+_BOUNDS = {">=": "at least", ">": "above", "<=": "at most", "<": "below"}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
 
 
-def setting(default: Any, doc: str, **rules: Any) -> Any:
-    """A field with its line in the config reference. `rules` are bounds, or a `parse` function."""
-    metadata = {"doc": doc, **rules}
+def setting(default: Any, doc: str, parse: Callable[[Any, str], Any] | None = None) -> Any:
+    """Declares a config key. `doc` is its line in the manual, and `parse(value, key)` replaces `convert`."""
+    metadata = {"doc": doc, "parse": parse}
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -42,27 +44,12 @@ class Section:
 
     KEY: ClassVar[str] = ""  # the prefix of its dotted keys
 
-    def __post_init__(self, *carried: Any) -> None:
+    def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             key, value = self.KEY + field.name, getattr(self, field.name)
-            parse = field.metadata.get("parse")
+            parse = field.metadata["parse"]
             value = parse(value, key) if parse else convert(value, field.type, key)
-            for bound, holds in _BOUNDS.items():
-                limit = field.metadata.get(bound)
-                if limit is not None and value is not None and not holds(value, limit):
-                    raise InputError(f"{key} is {value}, but must be {bound.replace('_', ' ')} {limit}.")
             object.__setattr__(self, field.name, value)
-        self.derive(*carried)
-        self.validate()
-
-    def derive(self, carried: Any = None) -> None:
-        """Fill in the defaults that follow other keys.
-
-        `carried` is the section's `InitVar`, by which `dataclasses.replace` tells what the original derived.
-        """
-
-    def validate(self) -> None:
-        """Rules that span several fields."""
 
     @classmethod
     def parse(cls, value: Any) -> Self:
@@ -102,7 +89,7 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # always `X | None`
         return None if value is None else convert(value, arguments[0], key)
-    if origin is Literal:
+    if origin is Literal:  # msgspec 0.19 refuses a Literal that holds True or False
         if not any(type(value) is type(option) and value == option for option in arguments):
             options = [str(option).lower() for option in arguments]
             raise InputError(f"{key} cannot be {shown(value)}. {suggest(value, options)}")
@@ -110,22 +97,34 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(convert(item, arguments[0], key) for item in items)
-    if origin is dict and isinstance(value, Mapping):
-        return {str(name): item for name, item in value.items()}
     if origin is None and issubclass(kind, Section):
         return kind.parse({} if value is True else value)
-    return _convert_scalar(value, origin or kind, key)
+    base = arguments[0] if origin is Annotated else origin or kind
+    builtin = _as_builtin(value, base)
+    try:
+        return msgspec.convert(builtin, kind)
+    except msgspec.ValidationError as error:
+        if bound := re.search(r" ([<>]=?) (\S+)$", str(error)):  # "Expected `int` >= 1"
+            raise InputError(
+                f"{key} is {builtin}, but must be {_BOUNDS[bound[1]]} {float(bound[2]):g}."
+            ) from None
+        quote = " Put it in quotes." if base is str and value is not None else ""
+        raise InputError(f"{key} is {shown(value)}, but must be {_KINDS[base]}.{quote}") from None
 
 
-def _convert_scalar(value: Any, kind: type, key: str) -> Any:
-    if kind is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if kind in (int, float):
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            number = float(value)
-            if not isinstance(value, bool) and math.isfinite(number) and (kind is float or number % 1 == 0):
-                return value if type(value) is kind else kind(number)
-    elif isinstance(value, kind):
-        return value
-    quote = " Put it in quotes." if kind is str and value is not None else ""
-    raise InputError(f"{key} is {shown(value)}, but must be {_KINDS[kind]}.{quote}")
+def _as_builtin(value: Any, kind: type) -> Any:
+    """Turns paths, numerals in text and numpy's numbers, all of which msgspec refuses, into built-in values."""
+    if kind is dict and isinstance(value, Mapping):
+        return {str(name): item for name, item in value.items()}
+    if kind in (int, float) and not isinstance(value, bool):
+        if (number := finite_number(value)) is not None and kind is int and number.is_integer():
+            return value if type(value) is int else int(number)
+        return number
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def finite_number(value: Any) -> float | None:
+    """Returns the value as a float, or None if it is no finite number: "0.5" gives 0.5, and "nan" gives None."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return number if math.isfinite(number := float(value)) else None
+    return None

@@ -62,8 +62,7 @@ class _Dumper(yaml.SafeDumper):
 
 _Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
 for _kind, _form in _NUMBERS.items():
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_form, re.ASCII), list("-+0123456789."))
-    _Dumper.add_implicit_resolver(_TAG + _kind, re.compile(_form, re.ASCII), list("-+0123456789."))
+    yaml.add_implicit_resolver(_TAG + _kind, re.compile(_form, re.ASCII), "-+0123456789.", _Loader, _Dumper)
 
 
 def _keep_words(node: yaml.Node, key: str, is_name: bool = False) -> None:

@@ -5,7 +5,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import InitVar, dataclass
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta
 
 from offbeat.config.fields import Section, setting, shown, suggest
 from offbeat.config.plugins import split_plugin
@@ -18,8 +20,19 @@ Source = str | dict[str, str] | list[dict[str, Any]]
 # How config.yaml records a function that was passed in from Python, and so cannot be loaded again.
 FROM_PYTHON = "python:"
 
+BUILT_IN_REWARDS = ("math", "exact", "tool_call")
+_ADVANTAGES = ("mean", "standardised", "leave-one-out", "batch-standardised", "red-weight", "red-drop")
 
-def _name_or_function(*names: str) -> Callable[[Any, str], Any]:
+NameOrFunction = str | Callable[..., Any]
+PositiveInt = Annotated[int, Meta(ge=1)]
+NonNegativeInt = Annotated[int, Meta(ge=0)]
+PositiveFloat = Annotated[float, Meta(gt=0)]
+NonNegativeFloat = Annotated[float, Meta(ge=0)]
+
+
+def _name_or_function(doc: str, *names: str) -> Any:
+    """Declares a key that takes one of `names`, the first by default, or a user's function."""
+
     def parse(value: Any, key: str) -> Any:
         if callable(value) or value in names or split_plugin(value) or str(value).startswith(FROM_PYTHON):
             return value
@@ -27,14 +40,18 @@ def _name_or_function(*names: str) -> Callable[[Any, str], Any]:
             f"{key} cannot be {shown(value)}. {suggest(value, names)} Your own goes as my_file.py:function."
         )
 
-    return parse
+    return setting(names[0], doc.format(", ".join(f"`{name}`" for name in names)), parse)
+
+
+def _is_hub_set(value: Mapping[str, Any]) -> bool:
+    return "path" in value and set(value) <= {"path", "name", "split"}
 
 
 def _parse_source(value: Any, key: str) -> Source | None:
     if value is None or isinstance(value, str | os.PathLike):
         return (value and os.fspath(value)) or None
     if isinstance(value, Mapping):
-        if "path" in value and set(value) <= {"path", "name", "split"}:
+        if _is_hub_set(value):
             return {name: str(part) for name, part in value.items() if part is not None}
     elif isinstance(value, Iterable):
         rows = list(value)
@@ -63,8 +80,7 @@ def _parse_eval_sets(value: Any, key: str) -> dict[str, Source]:
             raise InputError(f"{key}: the name of a set cannot hold a slash. Write {{name: path}}.")
         return {name: source for name, source in named.items() if source is not None}
     several = isinstance(value, list | tuple) and all(
-        not isinstance(item, Mapping) or ("path" in item and set(item) <= {"path", "name", "split"})
-        for item in value
+        _is_hub_set(item) for item in value if isinstance(item, Mapping)
     )
     sets: dict[str, Source] = {}
     for item in value if several else [value]:
@@ -86,8 +102,8 @@ class Data(Section):
     rollouts: str | None = setting(
         None, "Train offline on this rollout file instead of sampling from `train`."
     )
-    holdout: float = setting(
-        0.0, "Share of `train` set aside as the eval set `holdout`.", at_least=0, below=1
+    holdout: Annotated[float, Meta(ge=0, lt=1)] = setting(
+        0.0, "Share of `train` set aside as the eval set `holdout`."
     )
     template: str | None = setting(None, "Builds the prompt from columns: `Pick one. {subject} {body}`.")
     prompt_key: str | None = setting(None, "The prompt's column. Detected when null.")
@@ -99,13 +115,11 @@ class Data(Section):
 @dataclass(frozen=True)
 class Reward(Section):
     KEY = "reward."
-    fn: str | Callable[..., Any] = setting(
-        "math",
-        "`math`, `exact`, `tool_call`, `my_file.py:function`, or a function.",
-        parse=_name_or_function("math", "exact", "tool_call"),
+    fn: NameOrFunction = _name_or_function(
+        "It is {}, `my_file.py:function`, or a function.", *BUILT_IN_REWARDS
     )
     weight: float = setting(1.0, "Its weight in the sum.")
-    timeout: float = setting(300.0, "Seconds that one call of your own function may take.", above=0)
+    timeout: PositiveFloat = setting(300.0, "Seconds that one call of your own function may take.")
 
 
 def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...]:
@@ -119,48 +133,39 @@ def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...]:
 class Algorithm(Section):
     KEY = "algorithm."
     name: str = setting("rec-oneside-nois", "The preset that fills in the fields below.")
-    advantage: str | Callable[..., Any] = setting(
-        "mean",
-        "`mean`, `standardised`, `leave-one-out`, `batch-standardised`, `red-weight`, `red-drop` or your own.",
-        parse=_name_or_function(
-            "mean", "standardised", "leave-one-out", "batch-standardised", "red-weight", "red-drop"
-        ),
+    advantage: NameOrFunction = _name_or_function("The advantage is {} or your own.", *_ADVANTAGES)
+    weight: NameOrFunction = _name_or_function(
+        "The weight is {} or your own.", "one", "ratio", "capped-ratio"
     )
-    weight: str | Callable[..., Any] = setting(
-        "one",
-        "`one`, `ratio`, `capped-ratio` or your own.",
-        parse=_name_or_function("one", "ratio", "capped-ratio"),
-    )
-    mask: str | Callable[..., Any] = setting(
-        "none",
-        "`none`, `one-side`, `two-side`, `ring` or your own.",
-        parse=_name_or_function("none", "one-side", "two-side", "ring"),
+    mask: NameOrFunction = _name_or_function(
+        "The mask is {} or your own.", "none", "one-side", "two-side", "ring"
     )
     ratio: Literal["token", "sequence"] = setting("token", "`sequence`: a completion's geometric mean ratio.")
     normaliser: Literal["tokens", "completions", "max-tokens"] = setting(
         "tokens", "What the loss divides by."
     )
-    eps_low: float = setting(0.2, "The mask's lower bound is 1 − `eps_low`.", at_least=0)
-    eps_high: float = setting(
-        0.2, "The mask's upper bound, and the weight's cap, is 1 + `eps_high`.", at_least=0
+    eps_low: NonNegativeFloat = setting(0.2, "The mask's lower bound is 1 − `eps_low`.")
+    eps_high: NonNegativeFloat = setting(
+        0.2, "The mask's upper bound, and the weight's cap, is 1 + `eps_high`."
     )
-    outer_low: float = setting(0.6, "The ring lets A > 0 back in below 1 − `outer_low`.", at_least=0)
-    outer_high: float = setting(2.0, "The ring lets A < 0 back in above 1 + `outer_high`.", at_least=0)
-    tau: float = setting(1.0, "RED-Weight's temperature.", above=0)
+    outer_low: NonNegativeFloat = setting(0.6, "The ring lets A > 0 back in below 1 − `outer_low`.")
+    outer_high: NonNegativeFloat = setting(2.0, "The ring lets A < 0 back in above 1 + `outer_high`.")
+    tau: PositiveFloat = setting(1.0, "RED-Weight's temperature.")
     std: Literal["population", "sample"] = setting("population", "The kind of standard deviation.")
-    std_eps: float = setting(1e-6, "Added to the standard deviation.", at_least=0)
-    drift_coef: float = setting(0.0, "Weight of (logp − old)², OPMD's regulariser.", at_least=0)
+    std_eps: NonNegativeFloat = setting(1e-6, "Added to the standard deviation.")
+    drift_coef: NonNegativeFloat = setting(0.0, "Weight of (logp − old)², OPMD's regulariser.")
     likelihood_coef: float = setting(0.0, "Weight of −logp, AsymRE's regulariser.")
-    kl_coef: float = setting(0.0, "Weight of the k3 estimate of the KL from the starting model.", at_least=0)
+    kl_coef: NonNegativeFloat = setting(0.0, "Weight of the k3 estimate of the KL from the starting model.")
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus (maximum-entropy RL).")
-    refill_tries: int = setting(0, "Rounds that replace equal-reward groups with fresh prompts.", at_least=0)
+    refill_tries: NonNegativeInt = setting(0, "Rounds that replace equal-reward groups with fresh prompts.")
     skip_truncated: bool = setting(False, "Leave completions that hit `max_tokens` out of the loss and of N.")
     options: dict[str, Any] = setting(dict, "Keywords for your own advantage, mask or weight.")
-    _preset: InitVar[str | None] = None
+    _preset: InitVar[str | None] = None  # tells a copy by `dataclasses.replace` which preset the original had
 
-    def derive(self, carried: str | None = None) -> None:
-        if carried not in (None, self.name):
-            old, new = self.parse(carried), self.parse(self.name)
+    def __post_init__(self, _preset: str | None = None) -> None:
+        super().__post_init__()
+        if _preset not in (None, self.name):
+            old, new = self.parse(_preset), self.parse(self.name)
             for field in dataclasses.fields(self):
                 if getattr(self, field.name) == getattr(old, field.name):
                     object.__setattr__(self, field.name, getattr(new, field.name))
@@ -185,27 +190,28 @@ class Algorithm(Section):
 @dataclass(frozen=True)
 class Schedule(Section):
     KEY = "schedule."
-    sync_interval: int = setting(1, "The sampler takes new weights every this many steps.", at_least=1)
-    sync_offset: int = setting(0, "Batches are used this many steps later still.", at_least=0)
+    sync_interval: PositiveInt = setting(1, "The sampler takes new weights every this many steps.")
+    sync_offset: NonNegativeInt = setting(0, "Batches are used this many steps later still.")
     offline: bool = setting(False, "The starting model samples every batch.")
 
 
 @dataclass(frozen=True)
 class Rollout(Section):
     KEY = "rollout."
-    prompts: int = setting(8, "Prompts per step.", at_least=1)
-    group_size: int = setting(8, "Completions per prompt.", at_least=1)
-    max_tokens: int = setting(512, "The longest completion, end token included.", at_least=1)
-    temperature: float = setting(1.0, "For sampling, and for the log-probs that are trained.", above=0)
+    prompts: PositiveInt = setting(8, "Prompts per step.")
+    group_size: PositiveInt = setting(8, "Completions per prompt.")
+    max_tokens: PositiveInt = setting(512, "The longest completion, end token included.")
+    temperature: PositiveFloat = setting(1.0, "For sampling, and for the log-probs that are trained.")
     stop: tuple[str, ...] = setting((), "Texts that end a completion.")
     engine: Literal["offbeat", "vllm"] = setting(
         "offbeat", "What samples. `vllm` needs the extra of that name."
     )
-    cache_gib: float | None = setting(
-        None, "Memory for the sampler's cache. Chosen for you when null.", above=0
+    cache_gib: PositiveFloat | None = setting(
+        None, "Memory for the sampler's cache. Chosen for you when null."
     )
 
-    def validate(self) -> None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if "" in self.stop:
             raise InputError("rollout.stop holds an empty text, which would end every completion. Remove it.")
 
@@ -213,15 +219,15 @@ class Rollout(Section):
 @dataclass(frozen=True)
 class Optim(Section):
     KEY = "optim."
-    lr: float | None = setting(None, "The learning rate: 1e-6, or 1e-5 with `lora`.", at_least=0)
-    warmup_steps: int = setting(0, "Steps over which the rate rises linearly.", at_least=0)
+    lr: NonNegativeFloat | None = setting(None, "The learning rate: 1e-6, or 1e-5 with `lora`.")
+    warmup_steps: NonNegativeInt = setting(0, "Steps over which the rate rises linearly.")
     decay: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the rate falls towards `steps`."
     )
-    weight_decay: float = setting(0.01, "AdamW's weight decay.", at_least=0)
-    grad_clip: float = setting(1.0, "The largest gradient norm; 0 turns clipping off.", at_least=0)
-    micro_batch_tokens: int | None = setting(
-        None, "Tokens per pass; it changes memory, not the gradient. Chosen for you when null.", at_least=1
+    weight_decay: NonNegativeFloat = setting(0.01, "AdamW's weight decay.")
+    grad_clip: NonNegativeFloat = setting(1.0, "The largest gradient norm; 0 turns clipping off.")
+    micro_batch_tokens: PositiveInt | None = setting(
+        None, "Tokens per pass; it changes memory, not the gradient. Chosen for you when null."
     )
     gradient_checkpointing: Literal["auto", True, False] = setting(
         "auto", "Recompute layers to save memory. `auto`: for a pass longer than `micro_batch_tokens`."
@@ -231,17 +237,17 @@ class Optim(Section):
 @dataclass(frozen=True)
 class Lora(Section):
     KEY = "lora."
-    rank: int = setting(16, "The adapters' rank.", at_least=1)
-    alpha: float = setting(32.0, "The update is scaled by `alpha` / `rank`.", above=0)
+    rank: PositiveInt = setting(16, "The adapters' rank.")
+    alpha: PositiveFloat = setting(32.0, "The update is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = setting(("all-linear",), "Names of the layers to adapt.")
 
 
 @dataclass(frozen=True)
 class Mel(Section):
     KEY = "mel."
-    pairs: int = setting(1, "(right, wrong) pairs analysed per mixed group.", at_least=1)
-    weight: float = setting(1.0, "Weight of the lessons' negative log-likelihood.", at_least=0)
-    max_tokens: int = setting(1024, "The longest lesson.", at_least=1)
+    pairs: PositiveInt = setting(1, "(right, wrong) pairs analysed per mixed group.")
+    weight: NonNegativeFloat = setting(1.0, "Weight of the lessons' negative log-likelihood.")
+    max_tokens: PositiveInt = setting(1024, "The longest lesson.")
     prompts: str | None = setting(None, "A YAML file with your own `analysis` and `replay` prompts.")
     drop_leaks: bool = setting(False, "Reject lessons that state the gold answer.")
     analyst: str | None = setting(
@@ -253,27 +259,25 @@ class Mel(Section):
 @dataclass(frozen=True)
 class Eval(Section):
     KEY = "eval."
-    every: int = setting(20, "Steps between evaluations; 0 means only before and after.", at_least=0)
-    limit: int | None = setting(None, "Use only the first this many problems of each set.", at_least=1)
-    samples: int = setting(1, "Above 1, also draw this many samples for avg@k and pass@k.", at_least=1)
-    temperature: float | None = setting(None, "For those samples. `rollout.temperature` when null.", above=0)
-    max_tokens: int | None = setting(None, "The longest answer. `rollout.max_tokens` when null.", at_least=1)
+    every: NonNegativeInt = setting(20, "Steps between evaluations; 0 means only before and after.")
+    limit: PositiveInt | None = setting(None, "Use only the first this many problems of each set.")
+    samples: PositiveInt = setting(1, "Above 1, also draw this many samples for avg@k and pass@k.")
+    temperature: PositiveFloat | None = setting(None, "For those samples. `rollout.temperature` when null.")
+    max_tokens: PositiveInt | None = setting(None, "The longest answer. `rollout.max_tokens` when null.")
 
 
 @dataclass(frozen=True)
 class Checkpoint(Section):
     KEY = "checkpoint."
-    every: int = setting(
-        20, "Steps between checkpoints; 0 means only at the end or when stopped.", at_least=0
-    )
-    keep: int = setting(2, "How many of the newest to keep.", at_least=1)
+    every: NonNegativeInt = setting(20, "Steps between checkpoints; 0 means only at the end or when stopped.")
+    keep: PositiveInt = setting(2, "How many of the newest to keep.")
 
 
 @dataclass(frozen=True)
 class Log(Section):
     KEY = "log."
-    kl_share: float = setting(
-        1 / 16, "Share of completions that measure `kl` and `entropy`; 0 is off.", at_least=0, at_most=1
+    kl_share: Annotated[float, Meta(ge=0, le=1)] = setting(
+        1 / 16, "Share of completions that measure `kl` and `entropy`; 0 is off."
     )
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "`tensorboard`, `wandb` or both.")
 
@@ -290,12 +294,12 @@ class Speed(Section):
 class Cluster(Section):
     KEY = "cluster."
     address: str = setting("local", "`local` starts a private Ray here. `auto` or `host:port` joins yours.")
-    samplers: int = setting(
-        1, "Workers that sample, each with a whole model and, if there are any, a GPU.", at_least=1
+    samplers: PositiveInt = setting(
+        1, "Workers that sample, each with a whole model and, if there are any, a GPU."
     )
-    learners: int = setting(1, "Workers that train. Two or more shard the model with FSDP2.", at_least=1)
-    cpus: int | None = setting(
-        None, "Cores per worker. When null: an equal share under `local`, and otherwise 1.", at_least=1
+    learners: PositiveInt = setting(1, "Workers that train. Two or more shard the model with FSDP2.")
+    cpus: PositiveInt | None = setting(
+        None, "Cores per worker. When null: an equal share under `local`, and otherwise 1."
     )
 
     @property
@@ -327,16 +331,18 @@ class Config(Section):
         "auto", "Of the arithmetic; trained weights stay float32. `auto`: bf16 where the hardware has it."
     )
     cluster: Cluster | None = setting(None, "Train on Ray workers instead of in one process.")
-    steps: int = setting(100, "Optimiser steps.", at_least=1)
-    seed: int = setting(0, "Names every random draw.", at_least=0)
+    steps: PositiveInt = setting(100, "Optimiser steps.")
+    seed: NonNegativeInt = setting(0, "Names every random draw.")
     output: str | None = setting(None, "The run folder. A new one under `runs/` when null.")
     # For each key whose value follows other keys: what the user gave, and what took its place.
+    # As an InitVar, it also reaches a copy that `dataclasses.replace` makes.
     _derived: InitVar[dict[str, tuple[Any, Any]] | None] = None
 
-    def derive(self, carried: dict[str, tuple[Any, Any]] | None = None) -> None:
+    def __post_init__(self, _derived: dict[str, tuple[Any, Any]] | None = None) -> None:
+        super().__post_init__()
         values: dict[str, Any] = {"optim.lr": self.optim.lr, "mel": self.mel, "schedule": self.schedule}
         # By identity, since an equal value that the user passed is the user's.
-        values |= {key: given for key, (given, made) in (carried or {}).items() if values[key] is made}
+        values |= {key: given for key, (given, made) in (_derived or {}).items() if values[key] is made}
         derived: dict[str, Any] = {}
         if values["optim.lr"] is None:
             derived["optim.lr"] = 1e-5 if self.lora else 1e-6
@@ -349,8 +355,6 @@ class Config(Section):
         values["optim"] = dataclasses.replace(self.optim, lr=values.pop("optim.lr"))
         for name, value in values.items():
             object.__setattr__(self, name, value)
-
-    def validate(self) -> None:
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
         if self.cluster and self.device == "mps":
