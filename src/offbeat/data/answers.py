@@ -7,9 +7,9 @@ from decimal import Decimal
 from typing import Any
 
 from offbeat.data.rows import is_blank
+from offbeat.text.boxed import box_content
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 # Such as "9 (apples)".
 _WITH_UNIT = re.compile(r"(-?\d[\d,./:]*) +\( ?(?:[^\W\d]|[°$%])(?:[^\W\d]|[ ./'°²³-]|\^?\d(?=\)))*\)")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,\u00a0\u202f'])\d{3}(\1\d{3})*(\.\d+)?")  # 1,000
@@ -65,19 +65,12 @@ def _final_answer(solution: str) -> str:
     _, marker, last = solution.rpartition("####")
     if marker and "\n" not in last.strip():  # more lines would make it a Markdown heading
         solution = last
-    boxes = [box.end() for box in _BOX.finditer(solution)]
-    return _box_content(solution, boxes[-1]) if boxes else solution
-
-
-def _box_content(text: str, start: int) -> str:
-    if not text.startswith("{", start):  # \boxed 5$
-        return re.split(r"[$\s]", text[start:], maxsplit=1)[0].rstrip(".")
-    depth = 0
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start + 1 : brace.start()]
-    return text
+    starts = [box.end() for box in _BOX.finditer(solution)]
+    if not starts:
+        return solution
+    if not solution.startswith("{", starts[-1]):  # \boxed 5$
+        return re.split(r"[$\s]", solution[starts[-1] :], maxsplit=1)[0].rstrip(".")
+    return solution if (content := box_content(solution, starts[-1])) is None else content
 
 
 def _bare(answer: str) -> str:

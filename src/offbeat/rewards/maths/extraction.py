@@ -7,11 +7,11 @@ from offbeat.rewards.maths import prose
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
 from offbeat.rewards.maths.numbers import read_number
 from offbeat.rewards.text import after_thinking
+from offbeat.text.boxed import box_content
 
 MAX_PROSE_LENGTH = 20_000  # without a box, only this much of the response's end is read
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+(?:(\{)|([^\s${]+))")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _PLACEHOLDER = re.compile(
     r"\\phantom.*|(?:\\text\{)?[\s<]*+(?:(?:your |final )*answer(?: here)?|\.\.\.)?[\s>}]*", re.I
 )
@@ -56,23 +56,13 @@ def _boxes(text: str) -> tuple[list[str], str]:
     contents: list[str] = []
     position = 0
     while box := _BOX.search(text, position):
-        end = _closing_brace(text, box.end()) if box[1] else box.end()
-        if end is None:
+        content = box_content(text, box.start(1)) if box[1] else box[2].rstrip(".,")
+        if content is None:
             return contents, ""
-        content = text[box.end() : end] if box[1] else box[2].rstrip(".,")
-        position = end + bool(box[1])
+        position = box.end() + (len(content) + 1 if box[1] else 0)
         if not _PLACEHOLDER.fullmatch(content):  # an echo of the prompt's "put it in \boxed{}"
             contents.append(content.strip())
     return contents, text[position:]
-
-
-def _closing_brace(text: str, start: int) -> int | None:
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += (brace[0] == "{") - (brace[0] == "}")
-        if depth == 0:
-            return brace.start()
-    return None
 
 
 def _afterthoughts(rest: str) -> list[str]:

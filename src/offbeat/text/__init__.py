@@ -1,0 +1,1 @@
+"""This package holds the text parsing that both the data readers and the rewards need."""
