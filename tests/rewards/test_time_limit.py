@@ -21,7 +21,7 @@ from offbeat.rewards import Scorer
 scorer = Scorer([Reward()])
 [score], _ = scorer.score([Attempt(Problem("?", "2"), r"\\boxed{{\\sqrt{{4}}}}")])
 heavy = [name for name in ("sympy", "math_verify", "torch") if name in sys.modules]
-print(score.reward, len(heavy), scorer._judges[0]._grader._pool._idle[0]._process.pid, flush=True)
+print(score.reward, len(heavy), scorer._reward_fns[0]._pool._idle[0]._process.pid, flush=True)
 while True:
     scorer.score([Attempt(Problem("?", "2"), {ENDLESS!r})])
 """
@@ -77,7 +77,7 @@ def test_answers_are_never_run(math_scorer, tmp_path):
 
 def test_a_worker_that_was_killed_is_replaced(math_scorer):
     score(math_scorer, r"\boxed{\sqrt{4}}")
-    os.killpg(math_scorer._judges[0]._grader._pool._idle[-1]._process.pid, signal.SIGKILL)
+    os.killpg(math_scorer._reward_fns[0]._pool._idle[-1]._process.pid, signal.SIGKILL)
     assert score(math_scorer, r"\boxed{\sqrt{4}}").reward == 1
 
 

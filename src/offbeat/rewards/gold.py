@@ -2,7 +2,7 @@
 
 import re
 
-from offbeat.config.schema import Reward
+from offbeat.config.schema import BUILT_IN_REWARDS, Reward
 from offbeat.records import Problem
 from offbeat.rewards.maths.lists import split_items
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
@@ -11,38 +11,32 @@ from offbeat.rewards.maths.prose import LIST_NUMBERING
 from offbeat.rewards.maths.words import drop_words
 from offbeat.rewards.tools.parsing import UnreadableGold, gold_calls
 
-MOST_WORDS = {"math": 3, "exact": 20}
+MAX_MATH_WORDS, MAX_EXACT_WORDS = 3, 20
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")
 
 
 def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
     """Why this problem's gold does not suit this reward, or None. Users' functions suit any gold."""
     gold = problem.answer
-    if reward.fn not in ("math", "exact", "tool_call"):
+    if reward.fn not in BUILT_IN_REWARDS:
         return None
     if gold is None or not gold.strip():
         return "there is no gold answer"
     if reward.fn == "tool_call":
-        return _unreadable_calls(gold)
+        try:
+            gold_calls(gold)
+        except UnreadableGold as error:
+            return str(error)
+        return None
     if "<tool_call>" in gold or "<response>" in gold or re.match(r'\s*\[?\s*\{\s*"', gold):
         return "the gold looks like a tool call; try reward=tool_call"
     words = _WORD.findall(re.sub(r"\\(?:begin|end)\{\w+\}", "", gold))
     if reward.fn == "exact":
-        return (
-            "the gold is too long to be matched word for word" if len(words) > MOST_WORDS["exact"] else None
-        )
-    if len(words) > MOST_WORDS["math"] or len(gold) > MAX_ANSWER_LENGTH:
+        return "the gold is too long to be matched word for word" if len(words) > MAX_EXACT_WORDS else None
+    if len(words) > MAX_MATH_WORDS or len(gold) > MAX_ANSWER_LENGTH:
         return "the gold is prose, not a final answer; set data.answer_key, or use your own reward"
     if any(len(word) > 3 for word in words) and not re.search(r"[\d\\$^=+(]", gold):
         return "the gold is a word, not a value; try reward=exact"
-    return None
-
-
-def _unreadable_calls(gold: str) -> str | None:
-    try:
-        gold_calls(gold)
-    except UnreadableGold as error:
-        return str(error)
     return None
 
 

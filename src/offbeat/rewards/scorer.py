@@ -9,12 +9,12 @@ from statistics import fmean
 from typing import Any, Self
 
 from offbeat.config.plugins import load_plugin
-from offbeat.config.schema import FROM_PYTHON, Reward
+from offbeat.config.schema import BUILT_IN_REWARDS, FROM_PYTHON, Reward
 from offbeat.errors import InputError, RunError
 from offbeat.records import Attempt, Score
+from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.builtin import BUILT_IN
-from offbeat.rewards.functions.judge import FunctionJudge
-from offbeat.rewards.outcome import Context, Judge, Outcome
+from offbeat.rewards.user.reward import UserReward
 
 logger = logging.getLogger("offbeat")
 
@@ -35,7 +35,7 @@ class Scorer:
     def __init__(
         self, rewards: Sequence[Reward], correct_at: float = 1.0, total_steps: int = 0, tokenizer: Any = None
     ) -> None:
-        self._judges = [_load(reward) for reward in rewards]
+        self._reward_fns = [_load(reward) for reward in rewards]
         self._weights = [reward.weight for reward in rewards]
         self._correct_at = correct_at
         self._total_steps = total_steps
@@ -44,23 +44,23 @@ class Scorer:
         self._evaluating = False
         self._renamed: set[str] = set()
         self.tokenizer = tokenizer
-        self.names = _unique([judge.name for judge in self._judges])
-        self.needs_gold = any(isinstance(reward.fn, str) and reward.fn in BUILT_IN for reward in rewards)
+        self.names = _unique([reward_fn.name for reward_fn in self._reward_fns])
+        self.needs_gold = any(reward.fn in BUILT_IN_REWARDS for reward in rewards)
 
     def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
         """One score per attempt, and the mean of each metric that users' functions logged."""
         if not attempts:
             return [], {}
-        context = Context(step, self._total_steps, self.tokenizer, self._evaluating)
+        context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
         columns = []
-        for name, judge in zip(self.names, self._judges, strict=True):
-            outcomes = judge(attempts, context)
+        for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
+            results = reward_fn(attempts, context)
             if not self._evaluating:
-                self._stop_if_broken(name, attempts, outcomes)
-            self._warn_of_errors(name, attempts, outcomes)
-            columns.append(outcomes)
-        scores = [self._combine(outcomes) for outcomes in zip(*columns, strict=True)]
-        return scores, {self._free_name(name): fmean(values) for name, values in context.metrics.items()}
+                self._stop_if_broken(name, attempts, results)
+            self._warn_of_errors(name, attempts, results)
+            columns.append(results)
+        scores = [self._combine(results) for results in zip(*columns, strict=True)]
+        return scores, {self._metric_key(name): fmean(values) for name, values in context.metrics.items()}
 
     def for_evaluation(self) -> Self:
         """The same rewards, which may fail on a whole set: some raise on every wrong answer."""
@@ -69,8 +69,8 @@ class Scorer:
         return scorer
 
     def close(self) -> None:
-        for judge in self._judges:
-            judge.close()
+        for reward_fn in self._reward_fns:
+            reward_fn.close()
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +78,7 @@ class Scorer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _free_name(self, name: str) -> str:
+    def _metric_key(self, name: str) -> str:
         """The key for a metric that a user's function logged, which is never one of ours."""
         parts = [f"reward/{part}" for part in self.names]
         if name not in (*_OUR_METRICS, *parts) and not name.startswith(_OUR_SECTIONS):
@@ -90,50 +90,54 @@ class Scorer:
             )
         return f"user/{name}"
 
-    def _combine(self, outcomes: Sequence[Outcome]) -> Score:
-        named = dict(zip(self.names, outcomes, strict=True))
+    def _combine(self, results: Sequence[RewardResult]) -> Score:
+        named = dict(zip(self.names, results, strict=True))
         terms = [
-            w * one.value for w, one in zip(self._weights, outcomes, strict=True) if one.value is not None
+            w * one.value for w, one in zip(self._weights, results, strict=True) if one.value is not None
         ]
         # Summing only the parts that worked would count the failed part as 0.
-        whole = bool(terms) and not any(one.failed for one in outcomes)
-        first = next((one.value for one in outcomes if one.value is not None), -math.inf)
+        whole = bool(terms) and not any(one.failed for one in results)
+        first = next((one.value for one in results if one.value is not None), -math.inf)
         return Score(
             reward=math.fsum(terms) if whole else None,
             correct=whole and first >= self._correct_at,
             parts={name: one.value for name, one in named.items()},
-            extra={key: value for one in outcomes for key, value in one.extra.items()},
+            extra={key: value for one in results for key, value in one.extra.items()},
             error="; ".join(f"{name}: {one.error}" for name, one in named.items() if one.error) or None,
         )
 
-    def _stop_if_broken(self, name: str, attempts: Sequence[Attempt], outcomes: Sequence[Outcome]) -> None:
-        if not all(one.failed for one in outcomes):
+    def _stop_if_broken(
+        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult]
+    ) -> None:
+        if not all(one.failed for one in results):
             self._working.add(name)
         elif name in self._working and all(one.problem is attempts[0].problem for one in attempts):
             self._working.remove(name)  # a batch of one problem may only have met one bad row
         else:
             raise RunError(
-                f"The reward {name} failed on every completion. On {_row(attempts, 0)}: {outcomes[0].error}"
-            ) from outcomes[0].cause
+                f"The reward {name} failed on every completion. On {_row(attempts, 0)}: {results[0].error}"
+            ) from results[0].cause
 
-    def _warn_of_errors(self, name: str, attempts: Sequence[Attempt], outcomes: Sequence[Outcome]) -> None:
-        errors = {_row(attempts, index): one for index, one in enumerate(outcomes) if one.error}
-        for row, outcome in errors.items():
+    def _warn_of_errors(
+        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult]
+    ) -> None:
+        errors = {_row(attempts, index): one for index, one in enumerate(results) if one.error}
+        for row, result in errors.items():
             self._error_counts[name] += 1
             count = self._error_counts[name]
             if count <= WARNINGS_IN_FULL or count.bit_count() == 1:
-                effect = "gets no reward" if outcome.failed and not self._evaluating else "counts as wrong"
+                effect = "gets no reward" if result.failed and not self._evaluating else "counts as wrong"
                 tally = (
                     f" That makes {count} such rows; not all are shown." if count > WARNINGS_IN_FULL else ""
                 )
                 logger.warning(
-                    "Reward %s on %s: %s. The completion %s.%s", name, row, outcome.error, effect, tally
+                    "Reward %s on %s: %s. The completion %s.%s", name, row, result.error, effect, tally
                 )
 
 
-def _load(reward: Reward) -> Judge:
+def _load(reward: Reward) -> RewardFn:
     if callable(reward.fn):
-        return FunctionJudge(reward.fn, reward.timeout)
+        return UserReward(reward.fn, reward.timeout)
     if reward.fn in BUILT_IN:
         return BUILT_IN[reward.fn]()
     if reward.fn.startswith(FROM_PYTHON):
@@ -141,7 +145,7 @@ def _load(reward: Reward) -> Judge:
             f"reward: {reward.fn.removeprefix(FROM_PYTHON)} was passed in from Python, so it cannot be "
             "loaded again. Pass it as reward= to offbeat.resume, offbeat.evaluate or offbeat.train."
         )
-    return FunctionJudge(load_plugin(reward.fn, "reward"), reward.timeout, name=reward.fn.rpartition(":")[2])
+    return UserReward(load_plugin(reward.fn, "reward"), reward.timeout, name=reward.fn.rpartition(":")[2])
 
 
 def _unique(names: Sequence[str]) -> list[str]:

@@ -14,7 +14,3 @@ def canonical(text: str) -> str:
     """`" Billing. "` gives `"billing"`. Text that is all punctuation is kept, so that "?" is not "!"."""
     folded = unicodedata.normalize("NFC", text).casefold().strip()
     return folded.rstrip(CLOSING_PUNCTUATION) or folded
-
-
-def exact_reward(response: str, gold: str) -> float:
-    return float(canonical(gold) in (canonical(response), canonical(after_thinking(response))))

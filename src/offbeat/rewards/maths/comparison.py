@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from offbeat.rewards.maths import symbolic
+from offbeat.rewards.maths.answers import parse_answer, quick_match
 from offbeat.rewards.maths.brackets import split_outside
 from offbeat.rewards.maths.lists import read_tuple, split_items
-from offbeat.rewards.maths.notation import squeezed
+from offbeat.rewards.maths.notation import strip_spaces
 from offbeat.rewards.maths.numbers import is_unworked_arithmetic, read_number, same_number
-from offbeat.rewards.maths.reading import quick_match, read
 from offbeat.rewards.maths.regions import LOOKS_LIKE_REGION, VARIABLE, Span, read_chain, read_region
-from offbeat.rewards.maths.words import spoken
+from offbeat.rewards.maths.words import as_words
 
 T = TypeVar("T")
 
@@ -29,11 +29,11 @@ _NAME = re.compile(
 
 def is_right(answers: Sequence[str], gold: str) -> bool:
     """Every answer offered equals the gold, or together they list what the gold lists."""
-    wanted, readings = read(gold), [read(answer) for answer in answers]
-    if all(quick_match(one, wanted) or _same_list(one.items, wanted.items) for one in readings):
+    wanted, parsed = parse_answer(gold), [parse_answer(answer) for answer in answers]
+    if all(quick_match(one, wanted) or _same_list(one.items, wanted.items) for one in parsed):
         return True
-    together = [item for one in readings for item in one.items]
-    return len(readings) > 1 and _same_list(together, wanted.items)
+    together = [item for one in parsed for item in one.items]
+    return len(parsed) > 1 and _same_list(together, wanted.items)
 
 
 def _same_list(answer: list[str], gold: list[str]) -> bool:
@@ -71,7 +71,7 @@ def _value_of(item: str) -> str:
 
 
 def _same_item(answer: str, gold: str) -> bool:
-    if squeezed(answer) == squeezed(gold):
+    if strip_spaces(answer) == strip_spaces(gold):
         return True
     chain, gold_chain = read_chain(answer), read_chain(gold)
     if chain or gold_chain:
@@ -102,7 +102,7 @@ def _same_equation(sides: list[str], gold: list[str]) -> bool:
     if function and gold_function:  # f(x) = x is f(z) = z
         renamed = re.sub(rf"(?<![\\a-zA-Z]){function[2]}(?![a-zA-Z])", gold_function[2], sides[-1])
         return function[1] == gold_function[1] and _same_value(renamed, gold[-1])
-    names = {squeezed(sides[0]), squeezed(gold[0])}
+    names = {strip_spaces(sides[0]), strip_spaces(gold[0])}
     if (len(names) == 1 or ("y" in names and (function or gold_function))) and _same_value(
         sides[-1], gold[-1]
     ):
@@ -113,7 +113,7 @@ def _same_equation(sides: list[str], gold: list[str]) -> bool:
 
 
 def _same_value(answer: str, gold: str) -> bool:
-    if squeezed(answer) == squeezed(gold):
+    if strip_spaces(answer) == strip_spaces(gold):
         return True
     entries, gold_entries = read_tuple(answer), read_tuple(gold)
     if entries and gold_entries and entries[0] == gold_entries[0]:
@@ -123,8 +123,8 @@ def _same_value(answer: str, gold: str) -> bool:
     if entries or gold_entries:
         return False
     # Read as a product of letters, a word would match any of its anagrams.
-    if (word := spoken(gold)) and max(map(len, word.split())) > LONGEST_PRODUCT:
-        return spoken(answer) == word
+    if (word := as_words(gold)) and max(map(len, word.split())) > LONGEST_PRODUCT:
+        return as_words(answer) == word
     number, gold_number = read_number(answer), read_number(gold)
     if number and gold_number:
         return same_number(number, gold_number)

@@ -1,7 +1,7 @@
 """Find what a response offers as its final answer. All that it offers must then be right."""
 
 import re
-from dataclasses import dataclass
+from itertools import zip_longest
 
 from offbeat.rewards.maths import prose
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
@@ -27,12 +27,6 @@ _MARKER = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class _Statement:
-    answer: str
-    final: bool  # after "####" or "final answer", not a mere "the answer is"
-
-
 def offered_answers(response: str) -> list[str]:
     """Boxes outrank "final answer", which outranks "the answer is", which outranks the last sentence.
 
@@ -42,11 +36,11 @@ def offered_answers(response: str) -> list[str]:
     if _BOX.search(text):
         boxes, rest = _boxes(text)
         if boxes or not rest:
-            return list(dict.fromkeys(boxes + _afterthoughts(rest[:MAX_PROSE_LENGTH])))
+            return list(dict.fromkeys(boxes + _answers_after_box(rest[:MAX_PROSE_LENGTH])))
     text = text[-MAX_PROSE_LENGTH:]
     statements = _statements(text)
-    first_final = next((index for index, one in enumerate(statements) if one.final), 0)
-    answers = [one.answer for one in statements[first_final:]]
+    first_final = next((index for index, (_, final) in enumerate(statements) if final), 0)
+    answers = [answer for answer, _ in statements[first_final:]]
     values = [answer for answer in answers if prose.holds_value(answer)]  # not "the answer is correct"
     return list(dict.fromkeys(values or answers or prose.conclusions(text)))
 
@@ -65,22 +59,20 @@ def _boxes(text: str) -> tuple[list[str], str]:
     return contents, text[position:]
 
 
-def _afterthoughts(rest: str) -> list[str]:
+def _answers_after_box(rest: str) -> list[str]:
     """Values offered after the last box: `\\boxed{5} or 7`, or a later "the answer is 7"."""
-    answers = [one.answer for one in _statements(rest)]
+    answers = [answer for answer, _ in _statements(rest)]
     if alternative := _OR_ELSE.match(rest):
         answers.append(prose.stated_answer(rest[alternative.end() :]))
     # A later formula is more often a check or a second method than a second answer.
     return [answer for answer in answers if read_number(standardise(answer[:MAX_ANSWER_LENGTH]))]
 
 
-def _statements(text: str) -> list[_Statement]:
-    markers = list(_MARKER.finditer(text))
-    ends = [marker.start() for marker in markers[1:]] + [len(text)]
-    statements = (
-        _Statement(
-            prose.stated_answer(text[marker.end() : end].partition("</answer>")[0]), bool(marker["final"])
-        )
-        for marker, end in zip(markers, ends, strict=False)
-    )
-    return [statement for statement in statements if statement.answer]
+def _statements(text: str) -> list[tuple[str, bool]]:
+    """Returns each stated answer, and whether it follows "####" or "final answer" and not a mere "the answer is"."""
+    markers, statements = list(_MARKER.finditer(text)), []
+    for marker, following in zip_longest(markers, markers[1:]):
+        claim = text[marker.end() : following.start() if following else None].partition("</answer>")[0]
+        if answer := prose.stated_answer(claim):
+            statements.append((answer, bool(marker["final"])))
+    return statements

@@ -42,10 +42,9 @@ def parse(text: str) -> Any:
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     try:
-        expression = latex2sympy(text, normalization_config=None, conversion_config=_CONVERSION)
+        return latex2sympy(text, normalization_config=None, conversion_config=_CONVERSION)
     except Exception:  # the parser raises bare Exceptions
         return None
-    return expression
 
 
 def forbid_eval() -> None:

@@ -90,6 +90,6 @@ def _from_unicode(text: str) -> str:
     return narrow(text)
 
 
-def squeezed(text: str) -> str:
+def strip_spaces(text: str) -> str:
     """Without spaces, but for those between digits: `4 2` is not `42`."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)

@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
     note: str | None = None  # why the answer could not be graded, and so counts as wrong
 
 
-class Pool:
+class WorkerPool:
     def __init__(self) -> None:
         self._idle: list[_Worker] = []
         self._lock = threading.Lock()

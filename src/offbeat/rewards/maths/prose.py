@@ -59,7 +59,9 @@ def conclusions(text: str) -> list[str]:
         return []
     last, answer = found[-1]
     # "It is 41. It is 42." says the same thing of two values; so does "41. Or maybe 42."
-    rivals = [value for one, value in found[:-1] if _frame(one, value) == _frame(last, answer)]
+    rivals = [
+        value for one, value in found[:-1] if _wording_around(one, value) == _wording_around(last, answer)
+    ]
     if _ALTERNATIVE.match(last):
         rivals += [value for _, value in found[-2:-1]]
     return [*rivals, answer]
@@ -70,7 +72,7 @@ def _sentences(text: str) -> list[str]:
     return [sentence for sentence in found if sentence.strip("* ") and len(sentence) <= MAX_SENTENCE_LENGTH]
 
 
-def _frame(sentence: str, value: str) -> str:
+def _wording_around(sentence: str, value: str) -> str:
     before, _, after = sentence.rpartition(value)
     return (before + after).strip(" .!").lower()
 

@@ -79,14 +79,14 @@ def _expression(text: str) -> Any:
     parsed = parse(text)
     if not isinstance(parsed, sympy.Expr):
         return None
-    _refuse_towers(parsed)
+    _refuse_huge_powers(parsed)
     exact = {number: sympy.Rational(str(number)) for number in parsed.atoms(sympy.Float)}
     constants = {"i": sympy.I, "e": sympy.E}
     plain = {symbol: constants.get(symbol.name, sympy.Symbol(symbol.name)) for symbol in parsed.free_symbols}
     return parsed.xreplace(exact | plain)
 
 
-def _refuse_towers(expression: Any) -> None:
+def _refuse_huge_powers(expression: Any) -> None:
     for node in sympy.postorder_traversal(expression):  # innermost first, so each check is itself cheap
         is_power = node.is_Pow and abs(node.base) != 1
         size = node.exp if is_power else node.args[0] if isinstance(node, sympy.factorial) else sympy.S.Zero

@@ -25,7 +25,7 @@ _BARE_WORDS = re.compile(
 )
 
 
-def spoken(text: str) -> str | None:
+def as_words(text: str) -> str | None:
     """`\\text{(Evelyn)}` gives `evelyn`. None unless the answer is only words."""
     bare = _TEXT.sub(r"\1\2", text).strip("(){} .")
     is_words = re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '’,])*", bare)
@@ -36,7 +36,7 @@ def drop_words(text: str) -> str:
     """`7 \\text{ goats and } 4 \\text{ hens}` gives `7 , 4`. An answer that is only words is kept."""
     if CHANGES_MEANING.search(text.replace("\\over", "")):
         return text
-    if spoken(text) is not None:
+    if as_words(text) is not None:
         return _CONNECTIVE.sub(",", _TEXT.sub(r"\1", text))
     text = _LABEL.sub(r"\1", _CONNECTIVE.sub(",", _CONDITION.sub("", _TEXT.sub(_free_connectives, text))))
     without_text = _TEXT.sub(_unit_or_symbol, text)

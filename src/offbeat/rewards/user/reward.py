@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.records import Attempt
-from offbeat.rewards.functions import conventions
-from offbeat.rewards.functions.conventions import BadCall
-from offbeat.rewards.functions.deadline import Caller, Overdue
-from offbeat.rewards.outcome import Context, Outcome
+from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
+from offbeat.rewards.user import conventions
+from offbeat.rewards.user.conventions import ConventionError
+from offbeat.rewards.user.timeout import RewardTimeout, TimedCaller
 
 logger = logging.getLogger("offbeat")
 
@@ -22,57 +22,59 @@ MOST_HANGS_IN_A_ROW = 4  # each costs a whole timeout, so the search for the bad
 EVALUATION_PATIENCE = 1200  # seconds of hangs in a row; a row that is never tried would count as wrong
 
 
-class FunctionJudge:
+class UserReward(RewardFn):
     def __init__(self, function: Callable[..., Any], timeout: float, name: str | None = None) -> None:
         self.name = name or _name_of(function)
         self._function = function
         self._signature = conventions.read_signature(function, self.name)
-        self._caller = Caller(timeout)
+        self._caller = TimedCaller(timeout)
         self._warned_of_retry = False
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Outcome]:
+    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
         groups = [list(rows) for _, rows in groupby(range(len(attempts)), lambda i: attempts[i].problem)]
         if self._signature.is_verl:
             return self._call_in_parts(_single_rows(groups), attempts, context)
         try:
             return self._call(attempts, context)
-        except (Exception, Overdue, SystemExit) as error:
+        except (Exception, RewardTimeout, SystemExit) as error:
             failure = error
         if len(attempts) > 1:
             # Whole groups come first, because a reward may compare the completions of a group.
             parts = groups if len(groups) > 1 else _single_rows(groups)
-            outcomes = self._call_in_parts(parts, attempts, context)
-            if any(outcome.failed for outcome in outcomes):
-                return outcomes
-            if not isinstance(failure, BadCall):  # a wrong shape that no row explains is the function's fault
+            results = self._call_in_parts(parts, attempts, context)
+            if any(result.failed for result in results):
+                return results
+            if not isinstance(
+                failure, ConventionError
+            ):  # a wrong shape that no row explains is the function's fault
                 self._warn_of_retry(failure)
-                return outcomes
-        return [Outcome(None, self._describe(failure), cause=failure)] * len(attempts)
+                return results
+        return [RewardResult(None, self._describe(failure), cause=failure)] * len(attempts)
 
     def close(self) -> None:
         self._caller.close()
 
     def _call_in_parts(
-        self, parts: list[list[int]], attempts: Sequence[Attempt], context: Context
-    ) -> list[Outcome]:
+        self, parts: list[list[int]], attempts: Sequence[Attempt], context: RewardContext
+    ) -> list[RewardResult]:
         """Call on each part, and then row by row on the parts that failed."""
-        outcomes = [Outcome(None, self._describe(Overdue()))] * len(attempts)
+        results = [RewardResult(None, self._describe(RewardTimeout()))] * len(attempts)
         queue, hangs = deque(parts), 0
         patience = EVALUATION_PATIENCE if context.evaluating else 0
         while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._caller.seconds):
             rows = queue.popleft()
             try:
-                results, hangs = self._call([attempts[row] for row in rows], context), 0
-            except (Exception, Overdue, SystemExit) as error:
-                results = [Outcome(None, self._describe(error), cause=error)] * len(rows)
-                hangs = hangs + 1 if isinstance(error, Overdue) else 0
+                part, hangs = self._call([attempts[row] for row in rows], context), 0
+            except (Exception, RewardTimeout, SystemExit) as error:
+                part = [RewardResult(None, self._describe(error), cause=error)] * len(rows)
+                hangs = hangs + 1 if isinstance(error, RewardTimeout) else 0
                 if len(rows) > 1:
                     queue.extend([row] for row in rows)
-            for row, result in zip(rows, results, strict=True):
-                outcomes[row] = result
-        return outcomes
+            for row, result in zip(rows, part, strict=True):
+                results[row] = result
+        return results
 
-    def _call(self, attempts: Sequence[Attempt], context: Context) -> list[Outcome]:
+    def _call(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
         if self._signature.is_verl:
             return [conventions.read_verl_result(self._run(conventions.verl_keywords(attempts[0])))]
         metrics: list[tuple[str, float]] = []
@@ -80,19 +82,19 @@ class FunctionJudge:
         keywords = conventions.trl_keywords(attempts, context, self._signature)
         keywords["log_metric"] = lambda name, value: metrics.append((str(name), float(value)))
         keywords["log_extra"] = lambda column, values: extra.setdefault(column, []).extend(values)
-        outcomes = conventions.read_trl_result(self._run(keywords), len(attempts), extra)
+        results = conventions.read_trl_result(self._run(keywords), len(attempts), extra)
         for name, value in metrics:  # only now, so that a call that failed logs nothing
             if math.isfinite(value):
                 context.metrics.setdefault(name, []).append(value)
-        return outcomes
+        return results
 
     def _run(self, offered: dict[str, Any]) -> Any:
         return self._caller.call(partial(self._function, **self._signature.select(offered)))
 
     def _describe(self, error: BaseException) -> str:
-        if isinstance(error, Overdue):
+        if isinstance(error, RewardTimeout):
             return f"it did not return within {self._caller.seconds:g} s (the reward's `timeout`)"
-        if isinstance(error, BadCall):
+        if isinstance(error, ConventionError):
             return str(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}:{frame.lineno}"

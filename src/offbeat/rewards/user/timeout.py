@@ -9,11 +9,11 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 
-class Overdue(BaseException):
+class RewardTimeout(BaseException):
     """The time is up. It is not an Exception, so that the function's own `except Exception` lets it pass."""
 
 
-class Caller:
+class TimedCaller:
     """Async functions all run on one event loop, since clients that they keep are bound to it."""
 
     def __init__(self, seconds: float) -> None:
@@ -41,7 +41,7 @@ class Caller:
             threading.Thread(target=_run_loop, args=(self._loop,), daemon=True).start()
         try:
             return _result(asyncio.run_coroutine_threadsafe(as_coroutine(), self._loop), self.seconds)
-        except Overdue:
+        except RewardTimeout:
             self.close()  # the function may be blocking the loop itself
             raise
 
@@ -58,7 +58,7 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
 
     def interrupt(*_: object) -> None:
         if running:
-            raise Overdue
+            raise RewardTimeout
 
     def watch() -> None:
         pause = seconds
@@ -95,5 +95,5 @@ def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
 
 def _result(future: Future[Any], seconds: float) -> Any:
     if not wait([future], seconds).done:  # not result(timeout): the function may raise TimeoutError itself
-        raise Overdue
+        raise RewardTimeout
     return future.result()

@@ -5,24 +5,24 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from offbeat.rewards.maths.lists import split_items
-from offbeat.rewards.maths.notation import squeezed, standardise
+from offbeat.rewards.maths.notation import standardise, strip_spaces
 from offbeat.rewards.maths.numbers import is_unworked_arithmetic, read_number, same_number
 from offbeat.rewards.maths.regions import VARIABLE
-from offbeat.rewards.maths.words import drop_words, spoken
+from offbeat.rewards.maths.words import as_words, drop_words
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedAnswer:
     text: str  # in standard notation
     items: list[str]  # the values that it lists, without words
 
 
 @lru_cache(maxsize=4096)
-def read(answer: str) -> Reading:
+def parse_answer(answer: str) -> ParsedAnswer:
     if re.fullmatch(r"-?[0-9]+", answer):
-        return Reading(answer, [answer])
+        return ParsedAnswer(answer, [answer])
     text = standardise(answer)
-    return Reading(text, [_exact_part(item) for item in split_items(drop_words(text))])
+    return ParsedAnswer(text, [_exact_part(item) for item in split_items(drop_words(text))])
 
 
 def _exact_part(item: str) -> str:
@@ -33,13 +33,13 @@ def _exact_part(item: str) -> str:
     return exact.strip()
 
 
-def quick_match(answer: Reading, gold: Reading) -> bool | None:
+def quick_match(answer: ParsedAnswer, gold: ParsedAnswer) -> bool | None:
     """None when it takes the full comparison."""
     if not answer.items or not gold.items:
         return False
-    if squeezed(answer.text) == squeezed(gold.text):
+    if strip_spaces(answer.text) == strip_spaces(gold.text):
         return True
-    if (words := spoken(answer.text)) is not None and words == spoken(gold.text):
+    if (words := as_words(answer.text)) is not None and words == as_words(gold.text):
         return True
     if len(gold.items) > 1 or (wanted := read_number(gold.items[0])) is None:
         return None

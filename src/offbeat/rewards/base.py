@@ -1,14 +1,15 @@
 """What one reward says about a batch of attempts."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from offbeat.records import Attempt
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RewardResult:
     """No value and no error means that the reward does not apply. No value and an error means it failed."""
 
     value: float | None
@@ -22,7 +23,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class RewardContext:
     """What users' functions may ask about the run, and where the metrics that they log collect."""
 
     step: int
@@ -32,11 +33,13 @@ class Context:
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
 
-class Judge(Protocol):
+class RewardFn(ABC):
     """A built-in reward or a user's function."""
 
     name: str
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Outcome]: ...
+    @abstractmethod
+    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Stops any process or thread that the reward started."""

@@ -1,18 +1,18 @@
 """The keywords that TRL and verl pass to a reward function, and what they take back."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from offbeat.config.fields import finite_number, shown
 from offbeat.errors import InputError
 from offbeat.records import Attempt, Problem
-from offbeat.rewards.outcome import Context, Outcome
+from offbeat.rewards.base import RewardContext, RewardResult
 
 
-class BadCall(Exception):
+class ConventionError(Exception):
     """The function cannot be called on these rows, or what it returned cannot be matched to them."""
 
 
@@ -28,7 +28,9 @@ class Signature:
 
     def select(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         if missing := self.required - set(offered):
-            raise BadCall(f"it needs {', '.join(sorted(missing))}, but there is only {', '.join(offered)}")
+            raise ConventionError(
+                f"it needs {', '.join(sorted(missing))}, but there is only {', '.join(offered)}"
+            )
         return {key: value for key, value in offered.items() if self.takes_any or key in self.named}
 
 
@@ -76,7 +78,7 @@ def verl_keywords(attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def trl_keywords(attempts: Sequence[Attempt], context: Context, signature: Signature) -> dict[str, Any]:
+def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature: Signature) -> dict[str, Any]:
     problems = [attempt.problem for attempt in attempts]
     names = dict.fromkeys(name for problem in problems for name in problem.columns)
     keywords: dict[str, Any] = {
@@ -101,49 +103,39 @@ def _as_completion(attempt: Attempt) -> str | list[dict[str, str]]:
     return [{"role": "assistant", "content": attempt.text}] if is_chat else attempt.text
 
 
-def read_trl_result(result: Any, count: int, extra: Mapping[str, Sequence[Any]]) -> list[Outcome]:
+def read_trl_result(result: Any, count: int, extra: Mapping[str, Sequence[Any]]) -> list[RewardResult]:
     values = _plain(result)
     if not isinstance(values, list | tuple):
-        raise BadCall(f"it returned {_brief(result)}, not a list with one reward per completion")
+        raise ConventionError(f"it returned {shown(result)}, not a list with one reward per completion")
     if len(values) != count:
-        raise BadCall(f"it returned {len(values)} rewards for {count} completions")
+        raise ConventionError(f"it returned {len(values)} rewards for {count} completions")
     for column, logged in extra.items():
         if len(logged) != count:
-            raise BadCall(f"log_extra({column!r}) got {len(logged)} values for {count} completions")
+            raise ConventionError(f"log_extra({column!r}) got {len(logged)} values for {count} completions")
     return [
-        _outcome(value, {column: logged[index] for column, logged in extra.items()})
+        _as_result(value, {column: logged[index] for column, logged in extra.items()})
         for index, value in enumerate(values)
     ]
 
 
-def read_verl_result(result: Any) -> Outcome:
+def read_verl_result(result: Any) -> RewardResult:
     if isinstance(result, Mapping):
         if "score" not in result:
-            return Outcome(None, f"it returned {_brief(result)}, which has no `score`")
-        return _outcome(result["score"], {key: value for key, value in result.items() if key != "score"})
+            return RewardResult(None, f"it returned {shown(result)}, which has no `score`")
+        return _as_result(result["score"], {key: value for key, value in result.items() if key != "score"})
     if result is None:  # verl has no "does not apply", so this is a forgotten `return`
-        return Outcome(None, "it returned None, not a number")
-    return _outcome(result, {})
+        return RewardResult(None, "it returned None, not a number")
+    return _as_result(result, {})
 
 
-def _outcome(value: Any, extra: Mapping[str, Any]) -> Outcome:
+def _as_result(value: Any, extra: Mapping[str, Any]) -> RewardResult:
     extra = {str(key): _plain(item) for key, item in extra.items()}
-    if value is None:
-        return Outcome(None, extra=extra)
-    try:
-        number = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
-        return Outcome(None, f"it returned {_brief(value)}, not a finite number", extra)
-    return Outcome(number, extra=extra)
+    number = None if isinstance(value, str | bytes) else finite_number(value)
+    if number is None and value is not None:
+        return RewardResult(None, f"it returned {shown(value)}, not a finite number", extra)
+    return RewardResult(number, extra=extra)
 
 
 def _plain(value: Any) -> Any:
     """Arrays and tensors become lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _brief(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,90 @@
+"""Grade responses: the quick path here, and the rest in workers."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from offbeat.records import Attempt, Problem
+from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
+from offbeat.rewards.maths.answers import parse_answer, quick_match
+from offbeat.rewards.maths.brackets import depths
+from offbeat.rewards.maths.extraction import offered_answers
+from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, MAX_NESTING, standardise, strip_spaces
+from offbeat.rewards.maths.numbers import read_number
+from offbeat.rewards.maths.pool import Verdict, WorkerPool
+
+MAX_ANSWERS = 64  # that one response offers
+MAX_WORKERS = 4
+COMPARISONS_PER_WORKER = 64  # fewer do not repay the second that it takes to start one
+
+Comparison = tuple[tuple[str, ...], str]  # the answers offered, and the gold
+
+
+class MathReward(RewardFn):
+    name = "math"
+
+    def __init__(self) -> None:
+        self._pool = WorkerPool()
+
+    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
+        comparisons = [
+            None if one.problem.answer is None else (tuple(offered_answers(one.text)), one.problem.answer)
+            for one in attempts
+        ]
+        # A group's equal answers are compared once.
+        verdicts = {pair: quick_verdict(*pair) for pair in dict.fromkeys(comparisons) if pair}
+        hard = [pair for pair, verdict in verdicts.items() if verdict is None]
+        verdicts.update(zip(hard, self._compare(hard), strict=True))
+        results = [RewardResult(None)] * len(attempts)
+        for at, pair in enumerate(comparisons):
+            if pair and (verdict := verdicts[pair]):
+                right = verdict.right and not _copies_question(*pair, _question(attempts[at].problem))
+                results[at] = RewardResult(float(right), verdict.note)
+        return results
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _compare(self, pairs: list[Comparison]) -> list[Verdict]:
+        workers = min(MAX_WORKERS, os.cpu_count() or 1, len(pairs) // COMPARISONS_PER_WORKER)
+        if workers <= 1:
+            return [self._pool.compare(*pair) for pair in pairs]
+        with ThreadPoolExecutor(workers) as threads:
+            return list(threads.map(lambda pair: self._pool.compare(*pair), pairs))
+
+
+def quick_verdict(answers: Sequence[str], gold: str) -> Verdict | None:
+    """None when it takes a worker."""
+    if not answers or len(answers) > MAX_ANSWERS:
+        return Verdict(False)
+    for name, text in [("gold", gold), *(("answer", answer) for answer in answers)]:
+        if len(text) > MAX_ANSWER_LENGTH:
+            return Verdict(False, f"the {name} has over {MAX_ANSWER_LENGTH} characters")
+        if len(text) > MAX_NESTING and max(depths(text)) > MAX_NESTING:
+            return Verdict(False, f"the {name} nests over {MAX_NESTING} brackets")
+    matches = [quick_match(parse_answer(answer), parse_answer(gold)) for answer in answers]
+    if False in matches:
+        return Verdict(False)
+    return Verdict(True) if all(matches) else None
+
+
+def _question(problem: Problem) -> str:
+    """The last thing that the user said. Earlier turns may be worked examples."""
+    if not isinstance(problem.prompt, list):
+        return str(problem.prompt)
+    asked = [turn for turn in problem.prompt if isinstance(turn, dict) and turn.get("role") == "user"]
+    return str(asked[-1].get("content")) if asked else ""
+
+
+def _copies_question(answers: Sequence[str], gold: str, question: str) -> bool:
+    """Whether a plain number is wanted, and the response offers one of the question's own expressions."""
+    # A copy has the same value as the answer, and RL would find that out.
+    if not question or not all(map(read_number, _values(gold))):
+        return False
+    offered = (value for answer in answers for value in _values(answer))
+    expressions = [value for value in offered if not read_number(value) and any(map(str.isdigit, value))]
+    return any(strip_spaces(expression) in strip_spaces(standardise(question)) for expression in expressions)
+
+
+def _values(answer: str) -> list[str]:
+    return [item.rpartition("=")[2].strip() for item in parse_answer(answer).items]
