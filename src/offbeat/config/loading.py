@@ -110,10 +110,10 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
         return read_yaml(recipes[str(source)])
     if not Path(source).exists() and re.fullmatch(r"[\w-]+", str(source)):
         raise InputError(f"There is no file or recipe called {source}. {suggest(source, recipes)}")
-    return _as_given(read_yaml(source), Path(source))
+    return _without_derived(read_yaml(source), Path(source))
 
 
-def _as_given(content: dict[str, Any], file: Path) -> dict[str, Any]:
+def _without_derived(content: dict[str, Any], file: Path) -> dict[str, Any]:
     """A stored config without the values that were derived, unless they have been edited since."""
     if not content.keys() >= {"format_version", "optim", "mel", "schedule", "speed"} or not file.is_file():
         return content

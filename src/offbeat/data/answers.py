@@ -39,6 +39,11 @@ def answer_text(value: Any) -> str | None:
     return str(value)
 
 
+def cell_text(cell: Any) -> str:
+    """Returns a cell as a prompt shows it: text keeps its spaces, 27.0 is "27", and None is empty."""
+    return cell if isinstance(cell, str) else answer_text(cell) or ""
+
+
 def gold_answer(value: Any) -> str | None:
     """The bare final answer in a cell: "... #### 1,080" is "1080". Tool calls are left as they are."""
     if _is_flat_list(value):

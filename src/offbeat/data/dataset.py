@@ -75,5 +75,5 @@ def _fingerprint(train: Sequence[Problem], sets: Mapping[str, Sequence[Problem]]
 
 def _stable_text(value: Any) -> str:
     """Other objects, such as a hub set's images, would print their address."""
-    printable = bytes | Decimal | datetime.date | datetime.time | datetime.timedelta
-    return str(value) if isinstance(value, printable) else type(value).__name__
+    stable = bytes | Decimal | datetime.date | datetime.time | datetime.timedelta
+    return str(value) if isinstance(value, stable) else type(value).__name__

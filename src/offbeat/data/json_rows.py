@@ -60,13 +60,10 @@ def _read_lines(path: Path) -> Rows:
             continue
         origin = f"{name} line {number}"
         try:
-            row = _as_row(_DECODER.decode(line.strip()), origin)
-        except RecursionError:
-            raise too_deep(origin) from None
-        except InputError:
-            raise
-        except ValueError as error:
+            value = _DECODER.decode(line.strip())
+        except (ValueError, RecursionError) as error:
             raise _invalid(origin, error) from None
+        row = _as_row(value, origin)
         if line.count("{") + line.count("[") > MAX_NESTING:
             check_limits(row, origin)
         yield origin, row
@@ -91,9 +88,7 @@ def _decode_all(path: Path) -> Iterator[Any]:
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         try:
             value, end = _DECODER.raw_decode(text, gap.end())
-        except RecursionError:
-            raise too_deep(path.name) from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             line = f" line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
             raise _invalid(path.name + line, error) from None
         yield value
@@ -124,7 +119,9 @@ def _as_row(value: Any, origin: str) -> Row:
     return value
 
 
-def _invalid(where: str, error: ValueError) -> InputError:
+def _invalid(where: str, error: Exception) -> InputError:
+    if isinstance(error, RecursionError):
+        return too_deep(where)
     if not isinstance(error, json.JSONDecodeError):
         return InputError(f"{where} cannot be read: {str(error).partition(';')[0]}. Fix or remove it.")
     hint = " Double each backslash: \\\\sqrt." if "escape" in error.msg else " Fix or remove it."

@@ -10,7 +10,7 @@ from offbeat.data.answers import gold_answer
 from offbeat.data.columns import Column, Columns
 from offbeat.data.messages import as_prompt, is_empty
 from offbeat.data.rows import Row, column_name
-from offbeat.data.templates import parse_template
+from offbeat.data.templates import fill_template, template_fields
 from offbeat.errors import InputError
 from offbeat.records import Message
 
@@ -19,21 +19,9 @@ _TRANSCRIPTS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("problem", "question", "query")
 _TEXTS = ("text", "sentence")
 _PROMPTS = (("prompt",), _TRANSCRIPTS, _QUESTIONS, ("instruction",), ("input",), _TEXTS)
-_ANSWERS = (
-    ("reward_model.ground_truth.target",),
-    ("reward_model.ground_truth",),
-    ("final_answer",),
-    (
-        "answer",
-        "answers",
-        "ground_truth",
-        "gold",
-        "gold_answer",
-        "expected_answer",
-        "correct_answer",
-        "target",
-    ),
-)
+_GOLDS = ("answer", "answers", "ground_truth", "gold", "gold_answer", "expected_answer", "correct_answer")
+_VERL_GOLDS = (("reward_model.ground_truth.target",), ("reward_model.ground_truth",))
+_ANSWERS = (*_VERL_GOLDS, ("final_answer",), (*_GOLDS, "target"))
 _LABELS = ("label",)
 _CATEGORIES = ("label", "category", "class", "intent")  # beside a question, a category is only its topic
 _SOLUTIONS = (("solution",), ("output", "completion", "expected", "expected_output"))
@@ -49,9 +37,7 @@ class PromptLayout:
 
 
 def prompt_layout(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
-    if data.template:
-        return _templated(columns, data, lenient)
-    return _untemplated(columns, data, lenient)
+    return (_templated if data.template else _untemplated)(columns, data, lenient)
 
 
 def answer_column(columns: Columns, data: Data, prompt: PromptLayout, lenient: bool) -> Column:
@@ -159,15 +145,16 @@ def _instruction(instruction: Column, given: Column) -> PromptLayout:
 
 
 def _templated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
-    template = parse_template(data.template or "")
-    if not template.fields:
+    template = data.template or ""
+    names = template_fields(template)
+    if not names:
         raise InputError(
             f"data.template names no column, so every prompt would be the same. {columns.source} has "
             f"{columns}: put one in single braces, such as {{{columns.names[0]}}}."
         )
     # {prompt} is the prompt as it would be with no template, so one template suits sets of any layout.
-    inner = _untemplated(columns, data, lenient) if "prompt" in template.fields else None
-    fields = {name: columns.named(name) for name in template.fields if name != "prompt"}
+    inner = _untemplated(columns, data, lenient) if "prompt" in names else None
+    fields = {name: columns.named(name) for name in names if name != "prompt"}
     for name, column in fields.items():
         if not column:
             raise InputError(
@@ -176,8 +163,10 @@ def _templated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
             )
 
     def fill(row: Row, prompt: str) -> str:
-        cells = [prompt if name == "prompt" else fields[name](row) for name in template.fields]
-        return template.fill(cells) if any(cell not in (None, "") for cell in cells) else ""
+        cells = {name: prompt if name == "prompt" else fields[name](row) for name in names}
+        return (
+            fill_template(template, cells) if any(cell not in (None, "") for cell in cells.values()) else ""
+        )
 
     def read(row: Row, origin: str) -> str | list[Message]:
         prompt = inner.read(row, origin) if inner else ""

@@ -1,10 +1,11 @@
 """Prompts as cells hold them: text, or chat messages in one of their common spellings."""
 
+import contextlib
 import json
 from typing import Any
 
 from offbeat.config.fields import shown
-from offbeat.data.answers import answer_text
+from offbeat.data.answers import cell_text
 from offbeat.data.rows import is_blank
 from offbeat.errors import InputError
 from offbeat.records import Message
@@ -15,10 +16,8 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 def decoded(cell: Any) -> Any:
     """A CSV can hold messages or tools only as JSON text."""
     if isinstance(cell, str) and cell.startswith("[") and cell[1:].lstrip("[ \n").startswith("{"):
-        try:
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)
-        except (ValueError, RecursionError):
-            return cell
     return cell
 
 
@@ -26,10 +25,8 @@ def as_prompt(cell: Any, origin: str) -> str | list[Message]:
     if isinstance(cell, str) and '"content"' not in cell:
         return cell
     value = decoded(cell)
-    if isinstance(value, str):
-        return value
     if not isinstance(value, list | dict):
-        return answer_text(value) or ""
+        return cell_text(value)
     if isinstance(value, list) and value and all(isinstance(turn, list) for turn in value):  # BFCL's turns
         if len(value) > 1:
             raise InputError(f"{origin} has {len(value)} turns to answer, but a problem has one. Remove it.")
@@ -55,10 +52,8 @@ def _message(item: Any, origin: str) -> Message:
 
 
 def _text(content: Any, origin: str) -> str:
-    if isinstance(content, str):
-        return content
     if not isinstance(content, list | dict):
-        return answer_text(content) or ""
+        return cell_text(content)
     if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         return "\n".join(part["text"] for part in content)
     raise InputError(f"{origin} has a message that is not text: {shown(content)}. Keep only its text.")

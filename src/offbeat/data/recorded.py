@@ -1,11 +1,10 @@
 """`data.rollouts`: completions that were sampled earlier, by offbeat or by anything else."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offbeat.config.fields import shown
+from offbeat.config.fields import finite_number, shown
 from offbeat.data.answers import answer_text
 from offbeat.data.messages import as_prompt, is_empty
 from offbeat.data.problems import tool_schemas
@@ -44,7 +43,7 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
     in_run = Path(path).expanduser() / "rollouts"
     groups: dict[str, RecordedGroup] = {}
     for origin, raw in read_rows(str(in_run) if in_run.is_dir() else path):
-        row = _standard(raw, origin)
+        row = _with_standard_names(raw, origin)
         problem, prompt_ids = _problem(row, origin), _ids(row, "prompt_ids", origin)
         ours = not is_blank(row.get("format_version"))
         key = repr((row.get("step"), row.get("group")) if ours else (problem.prompt, problem.tools))
@@ -60,7 +59,7 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
     return list(groups.values())
 
 
-def _standard(raw: Row, origin: str) -> Row:
+def _with_standard_names(raw: Row, origin: str) -> Row:
     """The row under our own column names, with those that it needs."""
     row = {column_name(key): cell for key, cell in raw.items()}
     row = {name: row[alias] for alias, name in _ALIASES.items() if alias in row} | row
@@ -92,7 +91,7 @@ def _completion(row: Row, origin: str) -> RecordedCompletion:
     cell = row["completion"]
     reply = cell if isinstance(cell, str) else as_prompt(cell, origin)
     if cell is None or (isinstance(reply, list) and not _is_one_reply(reply)):
-        raise _wrong(row, "completion", origin, "text, or one assistant message of text")
+        raise _cell_error(row, "completion", origin, "text, or one assistant message of text")
     token_ids, logprobs = _ids(row, "token_ids", origin), _logprobs(row, origin)
     if logprobs is not None and len(logprobs) != len(token_ids or ()):
         raise InputError(
@@ -113,12 +112,9 @@ def _reward(row: Row, origin: str) -> float | None:
     cell = row["reward"]
     if cell is None or cell == "":
         return None
-    try:
-        reward = float({"true": 1, "false": 0}.get(cell.lower(), cell) if isinstance(cell, str) else cell)
-    except (TypeError, ValueError, OverflowError):
-        reward = math.nan
-    if not math.isfinite(reward):
-        raise _wrong(row, "reward", origin, "a finite number such as 0.5, or null for no reward")
+    reward = finite_number({"true": 1, "false": 0}.get(cell.lower(), cell) if isinstance(cell, str) else cell)
+    if reward is None:
+        raise _cell_error(row, "reward", origin, "a finite number such as 0.5, or null for no reward")
     return reward
 
 
@@ -126,7 +122,7 @@ def _ids(row: Row, name: str, origin: str) -> list[int] | None:
     if is_blank(ids := row.get(name)):
         return None
     if not (isinstance(ids, list) and ids and all(type(token) is int and token >= 0 for token in ids)):
-        raise _wrong(row, name, origin, "a list of one token id or more, or null")
+        raise _cell_error(row, name, origin, "a list of one token id or more, or null")
     return ids
 
 
@@ -136,16 +132,16 @@ def _logprobs(row: Row, origin: str) -> list[float] | None:
     if not (
         isinstance(values, list) and all(type(x) in (int, float) and -1e300 < x <= _ROUNDING for x in values)
     ):
-        raise _wrong(row, "logprobs", origin, "a list of finite numbers, none above 0, or null")
+        raise _cell_error(row, "logprobs", origin, "a list of finite numbers, none above 0, or null")
     return [float(value) for value in values]
 
 
 def _truncated(row: Row, origin: str) -> bool | None:
     text = answer_text(row.get("truncated"))
     if text is not None and text.lower() not in ("true", "false", "1", "0"):
-        raise _wrong(row, "truncated", origin, "true, false or null")
+        raise _cell_error(row, "truncated", origin, "true, false or null")
     return None if text is None else text.lower() in ("true", "1")
 
 
-def _wrong(row: Row, name: str, origin: str, expected: str) -> InputError:
+def _cell_error(row: Row, name: str, origin: str, expected: str) -> InputError:
     return InputError(f"{origin}: {name} is {shown(row[name])}, but must be {expected}.")

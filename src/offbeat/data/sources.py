@@ -42,8 +42,7 @@ def read_rows(source: Source, role: str = "train") -> Rows:
 def write_rows(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
     lines = [json_line(row, f"row {number}") + "\n" for number, row in enumerate(rows, 1)]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(lines)
+    path.write_text("".join(lines), encoding="utf-8", newline="\n")
 
 
 def _read_memory(rows: Iterable[Mapping[str, Any]]) -> Rows:

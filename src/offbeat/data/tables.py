@@ -20,11 +20,13 @@ _SAMPLE = 50  # records looked at to find the delimiter and the header
 
 def read_csv(path: Path) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t|", key=lambda mark: _fit(path, mark))
+    delimiter = max(
+        "\t,;" if ".tsv" in path.name.lower() else ",;\t|", key=lambda mark: _delimiter_score(path, mark)
+    )
     return _rows_under_header(_csv_records(path, delimiter))
 
 
-def _fit(path: Path, delimiter: str) -> float:
+def _delimiter_score(path: Path, delimiter: str) -> float:
     """The share of the first records that this delimiter cuts into as many cells as the header has.
 
     `csv.Sniffer` is no use here: it counts characters, and prose and LaTeX are full of commas.

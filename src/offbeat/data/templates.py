@@ -1,10 +1,9 @@
 """`data.template`. Not `str.format`, which reaches into attributes and trips over LaTeX and JSON braces."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
-from offbeat.data.answers import answer_text
+from offbeat.data.answers import cell_text
 
 _PIECE = re.compile(
     r"""
@@ -17,31 +16,17 @@ _PIECE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Template:
-    texts: tuple[str, ...]  # before, between and after the fields
-    fields: tuple[str, ...]
-
-    def fill(self, cells: list[Any]) -> str:
-        filled = (_cell_text(cell) + text for cell, text in zip(cells, self.texts[1:], strict=True))
-        return self.texts[0] + "".join(filled)
+def template_fields(template: str) -> list[str]:
+    """Returns the columns that a template names: `{a} and {{b}}` gives `["a"]`."""
+    return [piece["field"].strip() for piece in _PIECE.finditer(template) if piece["field"]]
 
 
-def parse_template(template: str) -> Template:
-    texts, fields, end = [""], [], 0
-    for piece in _PIECE.finditer(template):
-        texts[-1] += template[end : piece.start()]
-        end = piece.end()
+def fill_template(template: str, cells: dict[str, Any]) -> str:
+    def replacement(piece: re.Match[str]) -> str:
         if piece["field"]:
-            fields.append(piece["field"].strip())
-            texts.append("")
-        elif piece["escaped"] is not None:
-            texts[-1] += "{" + piece["escaped"] + "}"
-        else:
-            texts[-1] += "\n" if piece["newline"] else piece[0]
-    texts[-1] += template[end:]
-    return Template(tuple(texts), tuple(fields))
+            return cell_text(cells[piece["field"].strip()])
+        if piece["escaped"] is not None:
+            return "{" + piece["escaped"] + "}"
+        return "\n" if piece["newline"] else piece[0]
 
-
-def _cell_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else answer_text(cell) or ""
+    return _PIECE.sub(replacement, template)
