@@ -63,16 +63,13 @@ class Section:
             )
         for name in value:
             if name not in names:
-                raise InputError(f"Unknown key {cls.KEY}{name}. {cls._suggest_key(str(name))}")
+                # Such as `lr` for `optim.lr`.
+                nested = " or ".join(key for key, _ in walk(cls) if key.rpartition(".")[2] == str(name))
+                near = suggest(name, names).replace("mean ", f"mean {cls.KEY}")
+                raise InputError(
+                    f"Unknown key {cls.KEY}{name}. {f'Did you mean {nested}?' if nested else near}"
+                )
         return cls(**value)
-
-    @classmethod
-    def _suggest_key(cls, name: str) -> str:
-        nested = [key for key, _ in walk(cls) if key.rpartition(".")[2] == name]
-        if nested:  # such as `lr` for `optim.lr`
-            return f"Did you mean {' or '.join(nested)}?"
-        names = [field.name for field in dataclasses.fields(cls)]
-        return suggest(name, names).replace("mean ", f"mean {cls.KEY}")
 
 
 def walk(section: type[Section]) -> Iterable[tuple[str, dataclasses.Field[Any]]]:

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,9 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     # Interned, a million rows share one copy of each key.
     row = {sys.intern(key): value for key, value in pairs}
     if len(row) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the key {shown(key)} comes twice in one object")
-            seen.add(key)
+        # `row` keeps the keys in order, so the first repeat is where the two orders part.
+        repeated = next(key for (key, _), kept in zip_longest(pairs, row) if key != kept)
+        raise ValueError(f"the key {shown(repeated)} comes twice in one object")
     return row
 
 

@@ -36,10 +36,6 @@ class PromptLayout:
     is_text_to_label: bool = False
 
 
-def prompt_layout(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
-    return (_templated if data.template else _untemplated)(columns, data, lenient)
-
-
 def answer_column(columns: Columns, data: Data, prompt: PromptLayout, lenient: bool) -> Column:
     if named := _named(columns, data.answer_key, "data.answer_key", lenient):
         return named
@@ -144,8 +140,9 @@ def _instruction(instruction: Column, given: Column) -> PromptLayout:
     return PromptLayout(read, [instruction, given])
 
 
-def _templated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
-    template = data.template or ""
+def prompt_layout(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
+    if not (template := data.template):
+        return _untemplated(columns, data, lenient)
     names = template_fields(template)
     if not names:
         raise InputError(

@@ -18,9 +18,11 @@ from offbeat.records import Message, Problem
 
 def load_problems(source: Source, data: Data, role: str) -> list[Problem]:
     rows = [(origin, row) for origin, row in read_rows(source, role) if row]
+    path = source["path"] if isinstance(source, dict) else source
+    name = str(Path(path)) if isinstance(path, str) else f"data.{role}"
     if not rows:
-        raise InputError(f"{_source_name(source, role)} holds no rows. Add some, or name another source.")
-    columns = Columns(rows, _source_name(source, role))
+        raise InputError(f"{name} holds no rows. Add some, or name another source.")
+    columns = Columns(rows, name)
     lenient = role == "eval" and data.train is not None
     layout = prompt_layout(columns, data, lenient)
     answer = answer_column(columns, data, layout, lenient)
@@ -29,12 +31,6 @@ def load_problems(source: Source, data: Data, role: str) -> list[Problem]:
     problems = [_problem(row, origin, layout, answer, system, tools) for origin, row in rows]
     refuse_spreadsheet_damage(problems)
     return problems
-
-
-def _source_name(source: Source, role: str) -> str:
-    if isinstance(source, list):
-        return f"data.{role}"
-    return str(Path(source if isinstance(source, str) else source["path"]))
 
 
 def _problem(

@@ -15,8 +15,6 @@ from offbeat.data.rows import Rows, check_limits
 from offbeat.data.tables import read_csv, read_parquet, read_xlsx
 from offbeat.errors import InputError
 
-_BUILT_IN = {"arithmetic": arithmetic_rows}
-
 
 def read_rows(source: Source, role: str = "train") -> Rows:
     """Each row with its origin. `role`, "train" or "eval", picks the split where a source has several."""
@@ -25,8 +23,8 @@ def read_rows(source: Source, role: str = "train") -> Rows:
     spec = {"path": source} if isinstance(source, str) else source
     split_names = (spec["split"],) if "split" in spec else SPLIT_NAMES[role]
     path = Path(spec["path"]).expanduser()
-    if spec["path"] in _BUILT_IN:
-        return _BUILT_IN[spec["path"]]("train" if split_names[0] == "train" else "eval")
+    if spec["path"] == "arithmetic":
+        return arithmetic_rows("train" if split_names[0] == "train" else "eval")
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _read_datasets(spec, split_names, on_disk=True)
     if path.is_dir():
@@ -93,13 +91,10 @@ def _could_be_hub_id(spec: Mapping[str, str]) -> bool:
 
 def _not_found(path: Path) -> InputError:
     neighbours = [str(file) for file in path.parent.glob("*")]
-    nearest = difflib.get_close_matches(str(path), [*_BUILT_IN, *neighbours], n=1, cutoff=0.8)
-    fix = (
-        f"Did you mean {nearest[0]}?"
-        if nearest
-        else "Give a file, a folder, a hub id as owner/name, or arithmetic."
-    )
-    return InputError(f"{path} does not exist. {fix}")
+    nearest = difflib.get_close_matches(str(path), ["arithmetic", *neighbours], n=1, cutoff=0.8)
+    if nearest:
+        return InputError(f"{path} does not exist. Did you mean {nearest[0]}?")
+    return InputError(f"{path} does not exist. Give a file, a folder, a hub id as owner/name, or arithmetic.")
 
 
 def _read_datasets(spec: Mapping[str, str], split_names: Sequence[str], on_disk: bool) -> Rows:

@@ -6,6 +6,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,9 @@ def _rows_under_header(records: Iterable[Record]) -> Rows:
         return
     at = _header_position([cells for _, cells in sample])
     header_origin, header = sample[at]
-    names = _names(header, header_origin)
+    names = [str(cell) for cell in header]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{header_origin}: the header names {shown(repeated[0])} twice. Rename one of them.")
     for origin, cells in itertools.chain(sample[at + 1 :], filled):
         if cells == header:  # files that were joined, or pages of an export
             continue
@@ -99,27 +102,16 @@ def _header_position(sample: Sequence[Sequence[Any]]) -> int:
     return next((at for at, cells in enumerate(sample) if _filled(cells) >= max(2, usual / 2)), 0)
 
 
-def _names(header: Sequence[Any], origin: str) -> list[str]:
-    names = [str(cell) for cell in header]
-    repeated = [name for name, count in Counter(names).items() if name and count > 1]
-    if repeated:
-        raise InputError(f"{origin}: the header names {shown(repeated[0])} twice. Rename one of them.")
-    return names
-
-
 def read_xlsx(path: Path, split_names: Sequence[str]) -> Rows:
     import openpyxl
 
-    book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    try:
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         sheet = _choose_sheet(book.worksheets, split_names, path.name)
         name = path.name if len(book.worksheets) == 1 else f"{path.name} sheet {sheet.title}"
         lines = enumerate(sheet.iter_rows(values_only=True), 1)
         for origin, row in _rows_under_header((f"{name} row {number}", cells) for number, cells in lines):
             check_limits(row, origin)
             yield origin, row
-    finally:
-        book.close()
 
 
 def _choose_sheet(sheets: Sequence[Any], split_names: Sequence[str], name: str) -> Any:

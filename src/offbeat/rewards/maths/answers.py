@@ -16,6 +16,10 @@ class ParsedAnswer:
     text: str  # in standard notation
     items: list[str]  # the values that it lists, without words
 
+    @property
+    def values(self) -> list[str]:
+        return [item.rpartition("=")[2].strip() for item in self.items]  # `x = 3` has the value `3`
+
 
 @lru_cache(maxsize=4096)
 def parse_answer(answer: str) -> ParsedAnswer:
@@ -43,10 +47,9 @@ def quick_match(answer: ParsedAnswer, gold: ParsedAnswer) -> bool | None:
         return True
     if len(gold.items) > 1 or (wanted := read_number(gold.items[0])) is None:
         return None
-    results = [item.rpartition("=")[2].strip() for item in answer.items]
-    numbers = [number for number in map(read_number, results) if number is not None]
-    if len(numbers) == len(results):
+    numbers = [number for number in map(read_number, answer.values) if number is not None]
+    if len(numbers) == len(answer.values):
         return all(same_number(number, wanted) for number in numbers)
     if words is not None and len(words) > 1:
         return False
-    return False if any(not result or is_unworked_arithmetic(result) for result in results) else None
+    return False if any(not value or is_unworked_arithmetic(value) for value in answer.values) else None

@@ -79,12 +79,8 @@ def _question(problem: Problem) -> str:
 def _copies_question(answers: Sequence[str], gold: str, question: str) -> bool:
     """Whether a plain number is wanted, and the response offers one of the question's own expressions."""
     # A copy has the same value as the answer, and RL would find that out.
-    if not question or not all(map(read_number, _values(gold))):
+    if not question or not all(map(read_number, parse_answer(gold).values)):
         return False
-    offered = (value for answer in answers for value in _values(answer))
+    offered = (value for answer in answers for value in parse_answer(answer).values)
     expressions = [value for value in offered if not read_number(value) and any(map(str.isdigit, value))]
     return any(strip_spaces(expression) in strip_spaces(standardise(question)) for expression in expressions)
-
-
-def _values(answer: str) -> list[str]:
-    return [item.rpartition("=")[2].strip() for item in parse_answer(answer).items]

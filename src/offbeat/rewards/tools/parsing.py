@@ -1,6 +1,7 @@
 """Read tool calls from a response or a gold answer. Text is only ever parsed, never run."""
 
 import ast
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -115,10 +116,8 @@ def _as_call(value: Any) -> Call:
         return Call(None)
     arguments = value.get("arguments", value.get("parameters")) or {}
     if isinstance(arguments, str):
-        try:
+        with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            return Call(None)
     if not isinstance(arguments, dict) or _deeper_than(arguments, MAX_DEPTH):
         return Call(None)
     return Call(value["name"], arguments)

@@ -33,14 +33,12 @@ class TimedCaller:
             self._loop = None
 
     def _await(self, awaitable: Awaitable[Any]) -> Any:
-        async def as_coroutine() -> Any:
-            return await awaitable
-
+        coroutine = asyncio.wait_for(awaitable, timeout=None)  # the loop takes no other kind of awaitable
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=_run_loop, args=(self._loop,), daemon=True).start()
         try:
-            return _result(asyncio.run_coroutine_threadsafe(as_coroutine(), self._loop), self.seconds)
+            return _result(asyncio.run_coroutine_threadsafe(coroutine, self._loop), self.seconds)
         except RewardTimeout:
             self.close()  # the function may be blocking the loop itself
             raise
