@@ -1,4 +1,4 @@
-"""From one group's rewards to its advantages, in float64. Worked values are for rewards [1, 0, 0, 0]."""
+"""These functions turn a group's rewards into float64 advantages. Worked values are for rewards [1, 0, 0, 0]."""
 
 import random
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def centred(rewards: Tensor) -> Tensor:
-    """R − mean(R): 0.75, −0.25, −0.25, −0.25."""
+    """Returns R − mean(R): 0.75, −0.25, −0.25, −0.25."""
     # The mean of seven 0.9s is not 0.9, and standardising would blow that rounding error up.
     if (rewards == rewards[0]).all():
         return torch.zeros_like(rewards)
@@ -15,25 +15,25 @@ def centred(rewards: Tensor) -> Tensor:
 
 
 def over_std(advantages: Tensor, sample_std: bool, eps: float) -> Tensor:
-    """A / (std(A) + eps). On centred rewards: 1.7320, −0.5773, …"""
+    """Returns A / (std(A) + eps), which for centred rewards is 1.7320, −0.5773, …"""
     if not advantages.any():
         return advantages
     return advantages / (advantages.std(correction=int(sample_std)) + eps)
 
 
 def leave_one_out(rewards: Tensor) -> Tensor:
-    """R − the mean of the others: 1, −0.3333, …"""
+    """Returns each reward minus the mean of the others: 1, −0.3333, …"""
     return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
 def red_weight(rewards: Tensor, tau: float) -> Tensor:
-    """a · exp(a / τ) with a = R − mean(R), not normalised: 1.5878, −0.1947, …"""
+    """Returns a · exp(a / τ) with a = R − mean(R), without normalising it: 1.5878, −0.1947, …"""
     advantages = centred(rewards)
     return advantages * torch.exp(advantages / tau)
 
 
 def red_drop(rewards: Tensor, seed: int) -> Tensor:
-    """Drop negatives until they are no more than the positives, and centre the rest: 0.5, one −0.5, two 0."""
+    """Drops negatives until they are no more than the positives, and centres the rest: 0.5, one −0.5, two 0."""
     advantages = centred(rewards)
     negatives = (advantages < 0).nonzero().flatten().tolist()
     surplus = max(len(negatives) - int((advantages > 0).sum()), 0)

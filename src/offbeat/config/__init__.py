@@ -1,4 +1,4 @@
-"""The configuration: typed, frozen and validated. Nothing here imports a heavy library."""
+"""This package defines, loads and validates a run's config. It imports no heavy library."""
 
 from offbeat.config.loading import (
     flatten,

@@ -1,4 +1,4 @@
-"""How a section of the config checks its own fields against their annotations and bounds."""
+"""This module converts and checks each config value with msgspec, and words the errors."""
 
 import contextlib
 import dataclasses
@@ -40,7 +40,7 @@ def shown(value: object) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    """A frozen dataclass that converts and validates what it is given."""
+    """A section is a frozen dataclass of config keys, which converts and validates the values that it is given."""
 
     KEY: ClassVar[str] = ""  # the prefix of its dotted keys
 
@@ -73,7 +73,7 @@ class Section:
 
 
 def walk(section: type[Section]) -> Iterable[tuple[str, dataclasses.Field[Any]]]:
-    """Every dotted key beneath a section, with its field."""
+    """Yields every dotted key beneath a section, with its field."""
     for field in dataclasses.fields(section):
         yield section.KEY + field.name, field
         for kind in (field.type, *typing.get_args(field.type)):
@@ -82,7 +82,7 @@ def walk(section: type[Section]) -> Iterable[tuple[str, dataclasses.Field[Any]]]
 
 
 def convert(value: Any, kind: Any, key: str) -> Any:
-    """`value` as the annotated type `kind`, or an error that says what `key` takes."""
+    """Returns `value` as the annotated type `kind`, or raises an error that says what `key` takes."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # always `X | None`
         return None if value is None else convert(value, arguments[0], key)

@@ -1,4 +1,4 @@
-"""From YAML files and `key=value` words to a `Config`, and back to plain data."""
+"""This module turns YAML files and `key=value` words into a `Config`, and a `Config` back into plain data."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ _NUMBERS = {
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML in which `1e-6` and `0100` are decimal, `1:30` and dates are text, and no key comes twice."""
+    """This loader reads `1e-6` and `0100` as decimal and `1:30` and dates as text, and refuses repeated keys."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, form) for tag, form in forms if tag.removeprefix(_TAG) in ("null", "bool", "merge")]
@@ -57,7 +57,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """It quotes any text that either YAML 1.1 or `_Loader` would read as something else."""
+    """This dumper quotes any text that either YAML 1.1 or `_Loader` would read as something else."""
 
 
 _Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
@@ -104,7 +104,7 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """A YAML file, or failing that the recipe of that name."""
+    """Reads a YAML file, or the recipe of that name if there is no such file."""
     recipes = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
     if not Path(source).is_file() and str(source) in recipes:
         return read_yaml(recipes[str(source)])
@@ -114,7 +114,7 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _without_derived(content: dict[str, Any], file: Path) -> dict[str, Any]:
-    """A stored config without the values that were derived, unless they have been edited since."""
+    """Removes the derived values from a stored config, unless they have been edited since."""
     if not content.keys() >= {"format_version", "optim", "mel", "schedule", "speed"} or not file.is_file():
         return content
     # The first release wrote no note, so there a value that equals its default counts as the default.
@@ -133,7 +133,7 @@ def _given(config: Config) -> dict[str, Any]:
 
 
 def dump_config(config: Config, plain: Mapping[str, Any]) -> str:
-    """The text of a config.yaml that holds `plain`, which is `config` as it is to be stored."""
+    """Returns the text of a run's config.yaml. `plain` holds the values of `config` as they are to be stored."""
     try:
         content = {"format_version": FORMAT_VERSION, **plain}
         text = yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
@@ -143,7 +143,7 @@ def dump_config(config: Config, plain: Mapping[str, Any]) -> str:
 
 
 def parse_overrides(words: Iterable[str]) -> list[dict[str, Any]]:
-    """`["optim.lr=1e-5"]` gives `[{"optim.lr": 1e-05}]`, ready for `merge`."""
+    """Parses command-line words for `merge`: `["optim.lr=1e-5"]` gives `[{"optim.lr": 1e-05}]`."""
     overrides = []
     for word in words:
         key, equals, text = word.partition("=")
@@ -158,7 +158,7 @@ def parse_overrides(words: Iterable[str]) -> list[dict[str, Any]]:
 
 
 def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply overrides in order. Keys may be dotted, mappings merge, and naming a preset resets its fields."""
+    """Applies overrides in order. Keys may be dotted, mappings merge, and naming a preset resets its fields."""
     merged: dict[str, Any] = {}
     for override in (base, *overrides):
         nested: dict[str, Any] = {}
@@ -189,7 +189,7 @@ def _merged(old: Any, new: Any, key: str | None) -> Any:
 def load_config(
     source: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, *overrides: Mapping[str, Any]
 ) -> Config:
-    """Build a config from a file, a mapping or another config, and overrides on top."""
+    """Builds a config from a file, a mapping or another config, with overrides on top."""
     if isinstance(source, Config):
         base = merge(to_plain(source, keep_functions=True), _given(source))
     else:
@@ -201,7 +201,7 @@ def load_config(
 
 
 def to_plain(value: Any, keep_functions: bool = False) -> Any:
-    """A config as dicts and lists, with every default written out."""
+    """Returns a config as dicts and lists, with every default written out."""
     if isinstance(value, Section):
         fields = dataclasses.fields(value)
         return {field.name: to_plain(getattr(value, field.name), keep_functions) for field in fields}
@@ -213,7 +213,7 @@ def to_plain(value: Any, keep_functions: bool = False) -> Any:
 
 
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"optim": {"lr": 0.1}}` gives `{"optim.lr": 0.1}`."""
+    """Turns nested keys into dotted ones: `{"optim": {"lr": 0.1}}` gives `{"optim.lr": 0.1}`."""
     flat: dict[str, Any] = {}
     for name, value in mapping.items():
         flat |= (

@@ -1,4 +1,4 @@
-"""Load a user's own function, named as `file.py:function`."""
+"""This module loads a user's own function, which is named as `file.py:function`."""
 
 import contextlib
 import importlib.util
@@ -15,7 +15,7 @@ _PREFIX = "offbeat_plugin_"
 
 @contextlib.contextmanager
 def fresh_plugins() -> Iterator[None]:
-    """Around a job, so that the user's files, and the neighbours that they import, keep no globals for the next."""
+    """Unloads the user's files, and the neighbours that they import, after a job, so the next starts afresh."""
     modules, paths = set(sys.modules), set(sys.path)
     try:
         yield
@@ -35,7 +35,7 @@ def fresh_plugins() -> Iterator[None]:
 
 
 def split_plugin(spec: object) -> tuple[Path, str] | None:
-    """`"mine.py:band"` gives `(Path("mine.py"), "band")`; anything else gives None."""
+    """Splits `"mine.py:band"` into `(Path("mine.py"), "band")`, and returns None for any other form."""
     if not isinstance(spec, str):
         return None
     file, _, name = spec.rpartition(":")
@@ -43,7 +43,7 @@ def split_plugin(spec: object) -> tuple[Path, str] | None:
 
 
 def load_plugin(spec: str, key: str) -> Callable[..., Any]:
-    """Import the function. `key` is the config key that named it, for the error message."""
+    """Imports the function that `spec` names. `key` is the config key that holds it, for error messages."""
     parts = split_plugin(spec)
     if parts is None:
         raise InputError(f"{key}: {spec!r} should look like my_file.py:my_function.")

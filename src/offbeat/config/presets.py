@@ -1,4 +1,4 @@
-"""Each method as a row of data: how it departs from `reinforce`, whose fields are `Algorithm`'s defaults."""
+"""Each preset lists the fields in which a method differs from `reinforce`, whose fields are the defaults."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Writes docs/config.md's tables from the schema: `python -m offbeat.config.reference`."""
+"""`python -m offbeat.config.reference` prints the table of keys in docs/config.md."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Every key of the config. docs/config.md is generated from this file."""
+"""This module declares every key of the config. The table in docs/config.md is generated from it."""
 
 import dataclasses
 import os
@@ -64,7 +64,7 @@ def _parse_source(value: Any, key: str) -> Source | None:
 
 
 def _set_name(source: Source) -> str:
-    """`math500/test.jsonl` is "math500", `held_out.csv` is "held_out", and rows are "eval"."""
+    """Names an eval set: `math500/test.jsonl` is "math500", `held_out.csv` is "held_out", and rows are "eval"."""
     if isinstance(source, list):
         return "eval"
     path = PurePath(source if isinstance(source, str) else source["path"])
@@ -94,22 +94,24 @@ def _parse_eval_sets(value: Any, key: str) -> dict[str, Source]:
 class Data(Section):
     KEY = "data."
     train: Source | None = setting(
-        None, "A file, folder, hub set `{path, name, split}`, `arithmetic`, or rows.", parse=_parse_source
+        None,
+        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, or rows.",
+        parse=_parse_source,
     )
     eval: dict[str, Source] = setting(
-        dict, "One source, a list of them, or `{name: source}`.", parse=_parse_eval_sets
+        dict, "It is a source, a list, or `{name: source}`.", parse=_parse_eval_sets
     )
-    rollouts: str | None = setting(
-        None, "Train offline on this rollout file instead of sampling from `train`."
-    )
+    rollouts: str | None = setting(None, "The run trains offline on this rollout file, not on `train`.")
     holdout: Annotated[float, Meta(ge=0, lt=1)] = setting(
-        0.0, "Share of `train` set aside as the eval set `holdout`."
+        0.0, "This share of `train` is set aside as the eval set `holdout`."
     )
-    template: str | None = setting(None, "Builds the prompt from columns: `Pick one. {subject} {body}`.")
-    prompt_key: str | None = setting(None, "The prompt's column. Detected when null.")
-    answer_key: str | None = setting(None, "The gold answer's column; dots go inside. Detected when null.")
-    system_prompt: str | None = setting(None, "A system message for rows that have none.")
-    chat_template_kwargs: dict[str, Any] = setting(dict, "For the chat template, such as `enable_thinking`.")
+    template: str | None = setting(None, "It builds the prompt from columns: `Pick one. {subject} {body}`.")
+    prompt_key: str | None = setting(None, "This column holds the prompt. It is detected when null.")
+    answer_key: str | None = setting(None, "This column (`a.b` if nested) holds the gold. Null detects it.")
+    system_prompt: str | None = setting(None, "Rows that have no system message get this one.")
+    chat_template_kwargs: dict[str, Any] = setting(
+        dict, "The chat template gets these, such as `enable_thinking`."
+    )
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,8 @@ class Reward(Section):
     fn: NameOrFunction = _name_or_function(
         "It is {}, `my_file.py:function`, or a function.", *BUILT_IN_REWARDS
     )
-    weight: float = setting(1.0, "Its weight in the sum.")
-    timeout: PositiveFloat = setting(300.0, "Seconds that one call of your own function may take.")
+    weight: float = setting(1.0, "The reward is multiplied by this in the sum.")
+    timeout: PositiveFloat = setting(300.0, "One call of your own function may take this many seconds.")
 
 
 def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...]:
@@ -132,7 +134,7 @@ def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...]:
 @dataclass(frozen=True)
 class Algorithm(Section):
     KEY = "algorithm."
-    name: str = setting("rec-oneside-nois", "The preset that fills in the fields below.")
+    name: str = setting("rec-oneside-nois", "This preset fills in the fields below.")
     advantage: NameOrFunction = _name_or_function("The advantage is {} or your own.", *_ADVANTAGES)
     weight: NameOrFunction = _name_or_function(
         "The weight is {} or your own.", "one", "ratio", "capped-ratio"
@@ -140,9 +142,11 @@ class Algorithm(Section):
     mask: NameOrFunction = _name_or_function(
         "The mask is {} or your own.", "none", "one-side", "two-side", "ring"
     )
-    ratio: Literal["token", "sequence"] = setting("token", "`sequence`: a completion's geometric mean ratio.")
+    ratio: Literal["token", "sequence"] = setting(
+        "token", "`sequence` uses a completion's geometric mean ratio."
+    )
     normaliser: Literal["tokens", "completions", "max-tokens"] = setting(
-        "tokens", "What the loss divides by."
+        "tokens", "The loss is divided by this count."
     )
     eps_low: NonNegativeFloat = setting(0.2, "The mask's lower bound is 1 − `eps_low`.")
     eps_high: NonNegativeFloat = setting(
@@ -150,16 +154,16 @@ class Algorithm(Section):
     )
     outer_low: NonNegativeFloat = setting(0.6, "The ring lets A > 0 back in below 1 − `outer_low`.")
     outer_high: NonNegativeFloat = setting(2.0, "The ring lets A < 0 back in above 1 + `outer_high`.")
-    tau: PositiveFloat = setting(1.0, "RED-Weight's temperature.")
-    std: Literal["population", "sample"] = setting("population", "The kind of standard deviation.")
-    std_eps: NonNegativeFloat = setting(1e-6, "Added to the standard deviation.")
-    drift_coef: NonNegativeFloat = setting(0.0, "Weight of (logp − old)², OPMD's regulariser.")
-    likelihood_coef: float = setting(0.0, "Weight of −logp, AsymRE's regulariser.")
-    kl_coef: NonNegativeFloat = setting(0.0, "Weight of the k3 estimate of the KL from the starting model.")
-    entropy_coef: float = setting(0.0, "Weight of the entropy bonus (maximum-entropy RL).")
-    refill_tries: NonNegativeInt = setting(0, "Rounds that replace equal-reward groups with fresh prompts.")
-    skip_truncated: bool = setting(False, "Leave completions that hit `max_tokens` out of the loss and of N.")
-    options: dict[str, Any] = setting(dict, "Keywords for your own advantage, mask or weight.")
+    tau: PositiveFloat = setting(1.0, "This is RED-Weight's temperature.")
+    std: Literal["population", "sample"] = setting("population", "Advantages use this standard deviation.")
+    std_eps: NonNegativeFloat = setting(1e-6, "This is added to the standard deviation.")
+    drift_coef: NonNegativeFloat = setting(0.0, "This weights (logp − old)², OPMD's regulariser.")
+    likelihood_coef: float = setting(0.0, "This weights −logp, AsymRE's regulariser.")
+    kl_coef: NonNegativeFloat = setting(0.0, "This weights the k3 estimate of KL from the reference model.")
+    entropy_coef: float = setting(0.0, "This weights the entropy bonus (maximum-entropy RL).")
+    refill_tries: NonNegativeInt = setting(0, "Equal-reward groups get fresh prompts up to this often.")
+    skip_truncated: bool = setting(False, "The loss and N leave out completions that hit `max_tokens`.")
+    options: dict[str, Any] = setting(dict, "Your own advantage, mask or weight gets these keywords.")
     _preset: InitVar[str | None] = None  # tells a copy by `dataclasses.replace` which preset the original had
 
     def __post_init__(self, _preset: str | None = None) -> None:
@@ -183,7 +187,7 @@ class Algorithm(Section):
 
     @property
     def regularised(self) -> bool:
-        """Whether a completion with zero advantage still has a gradient."""
+        """This is true when a completion with zero advantage still has a gradient."""
         return any((self.drift_coef, self.likelihood_coef, self.kl_coef, self.entropy_coef))
 
 
@@ -192,23 +196,19 @@ class Schedule(Section):
     KEY = "schedule."
     sync_interval: PositiveInt = setting(1, "The sampler takes new weights every this many steps.")
     sync_offset: NonNegativeInt = setting(0, "Batches are used this many steps later still.")
-    offline: bool = setting(False, "The starting model samples every batch.")
+    offline: bool = setting(False, "The reference model samples every batch.")
 
 
 @dataclass(frozen=True)
 class Rollout(Section):
     KEY = "rollout."
-    prompts: PositiveInt = setting(8, "Prompts per step.")
-    group_size: PositiveInt = setting(8, "Completions per prompt.")
-    max_tokens: PositiveInt = setting(512, "The longest completion, end token included.")
-    temperature: PositiveFloat = setting(1.0, "For sampling, and for the log-probs that are trained.")
-    stop: tuple[str, ...] = setting((), "Texts that end a completion.")
-    engine: Literal["offbeat", "vllm"] = setting(
-        "offbeat", "What samples. `vllm` needs the extra of that name."
-    )
-    cache_gib: PositiveFloat | None = setting(
-        None, "Memory for the sampler's cache. Chosen for you when null."
-    )
+    prompts: PositiveInt = setting(8, "Each step takes this many prompts.")
+    group_size: PositiveInt = setting(8, "Each prompt gets this many completions.")
+    max_tokens: PositiveInt = setting(512, "This caps a completion's length, end token included.")
+    temperature: PositiveFloat = setting(1.0, "It applies to sampling and to the trained log-probs.")
+    stop: tuple[str, ...] = setting((), "Any of these texts ends a completion.")
+    engine: Literal["offbeat", "vllm"] = setting("offbeat", "This engine samples. `vllm` needs its extra.")
+    cache_gib: PositiveFloat | None = setting(None, "This sizes the sampler's cache. Null is automatic.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -219,75 +219,81 @@ class Rollout(Section):
 @dataclass(frozen=True)
 class Optim(Section):
     KEY = "optim."
-    lr: NonNegativeFloat | None = setting(None, "The learning rate: 1e-6, or 1e-5 with `lora`.")
-    warmup_steps: NonNegativeInt = setting(0, "Steps over which the rate rises linearly.")
+    lr: NonNegativeFloat | None = setting(None, "The learning rate defaults to 1e-6, or 1e-5 with `lora`.")
+    warmup_steps: NonNegativeInt = setting(0, "The rate rises linearly over this many steps.")
     decay: Literal["constant", "linear", "cosine"] = setting(
-        "constant", "How the rate falls towards `steps`."
+        "constant", "The rate falls this way until `steps`."
     )
-    weight_decay: NonNegativeFloat = setting(0.01, "AdamW's weight decay.")
-    grad_clip: NonNegativeFloat = setting(1.0, "The largest gradient norm; 0 turns clipping off.")
+    weight_decay: NonNegativeFloat = setting(0.01, "This is AdamW's weight decay.")
+    grad_clip: NonNegativeFloat = setting(1.0, "The gradient norm is clipped to this; 0 turns clipping off.")
     micro_batch_tokens: PositiveInt | None = setting(
-        None, "Tokens per pass; it changes memory, not the gradient. Chosen for you when null."
+        None, "A pass takes this many tokens, which changes memory, not the gradient. Null is automatic."
     )
     gradient_checkpointing: Literal["auto", True, False] = setting(
-        "auto", "Recompute layers to save memory. `auto`: for a pass longer than `micro_batch_tokens`."
+        "auto", "Layers are recomputed to save memory. `auto` does so for a pass over `micro_batch_tokens`."
     )
 
 
 @dataclass(frozen=True)
 class Lora(Section):
     KEY = "lora."
-    rank: PositiveInt = setting(16, "The adapters' rank.")
+    rank: PositiveInt = setting(16, "The adapters have this rank.")
     alpha: PositiveFloat = setting(32.0, "The update is scaled by `alpha` / `rank`.")
-    targets: tuple[str, ...] = setting(("all-linear",), "Names of the layers to adapt.")
+    targets: tuple[str, ...] = setting(("all-linear",), "The layers with these names get adapters.")
 
 
 @dataclass(frozen=True)
 class Mel(Section):
     KEY = "mel."
-    pairs: PositiveInt = setting(1, "(right, wrong) pairs analysed per mixed group.")
-    weight: NonNegativeFloat = setting(1.0, "Weight of the lessons' negative log-likelihood.")
-    max_tokens: PositiveInt = setting(1024, "The longest lesson.")
-    prompts: str | None = setting(None, "A YAML file with your own `analysis` and `replay` prompts.")
-    drop_leaks: bool = setting(False, "Reject lessons that state the gold answer.")
-    analyst: str | None = setting(
-        None, "A frozen model that writes the lessons. The policy itself when null."
-    )
-    control: bool = setting(False, "Also replay with another problem's lesson, as a baseline.")
+    pairs: PositiveInt = setting(1, "This many (right, wrong) pairs are analysed per mixed group.")
+    weight: NonNegativeFloat = setting(1.0, "This weights the lessons' negative log-likelihood.")
+    max_tokens: PositiveInt = setting(1024, "This caps a lesson's length.")
+    prompts: str | None = setting(None, "This YAML file holds your own `analysis` and `replay` prompts.")
+    drop_leaks: bool = setting(False, "Lessons that state the gold answer are rejected.")
+    analyst: str | None = setting(None, "This frozen model writes the lessons; when null, the policy does.")
+    control: bool = setting(False, "A second replay uses another problem's lesson, as a baseline.")
 
 
 @dataclass(frozen=True)
 class Eval(Section):
     KEY = "eval."
-    every: NonNegativeInt = setting(20, "Steps between evaluations; 0 means only before and after.")
-    limit: PositiveInt | None = setting(None, "Use only the first this many problems of each set.")
-    samples: PositiveInt = setting(1, "Above 1, also draw this many samples for avg@k and pass@k.")
-    temperature: PositiveFloat | None = setting(None, "For those samples. `rollout.temperature` when null.")
-    max_tokens: PositiveInt | None = setting(None, "The longest answer. `rollout.max_tokens` when null.")
+    every: NonNegativeInt = setting(
+        20, "Evaluations are this many steps apart; 0 means only before and after."
+    )
+    limit: PositiveInt | None = setting(None, "Only the first this many problems of each set are used.")
+    samples: PositiveInt = setting(1, "Above 1, this many samples are also drawn for avg@k and pass@k.")
+    temperature: PositiveFloat | None = setting(None, "Those samples use it, or `rollout.temperature`.")
+    max_tokens: PositiveInt | None = setting(None, "It caps an answer. Null means `rollout.max_tokens`.")
 
 
 @dataclass(frozen=True)
 class Checkpoint(Section):
     KEY = "checkpoint."
-    every: NonNegativeInt = setting(20, "Steps between checkpoints; 0 means only at the end or when stopped.")
-    keep: PositiveInt = setting(2, "How many of the newest to keep.")
+    every: NonNegativeInt = setting(
+        20, "Checkpoints are this many steps apart; 0 means only at the end or when stopped."
+    )
+    keep: PositiveInt = setting(2, "This many of the newest checkpoints are kept.")
 
 
 @dataclass(frozen=True)
 class Log(Section):
     KEY = "log."
     kl_share: Annotated[float, Meta(ge=0, le=1)] = setting(
-        1 / 16, "Share of completions that measure `kl` and `entropy`; 0 is off."
+        1 / 16, "`kl` and `entropy` are measured on this share of completions; 0 turns them off."
     )
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "`tensorboard`, `wandb` or both.")
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting(
+        (), "It is `tensorboard`, `wandb` or both."
+    )
 
 
 @dataclass(frozen=True)
 class Speed(Section):
     KEY = "speed."
     path: Literal["auto", "plain"] = setting("auto", "`plain` uses only the model's own forward pass.")
-    cuda_graphs: bool = setting(False, "Replay decoding steps as CUDA graphs. Never run on a GPU.")
-    varlen_attention: bool = setting(False, "One attention kernel per pass, in bf16. Never run on a GPU.")
+    cuda_graphs: bool = setting(False, "Decoding replays CUDA graphs. It has not been tested on a GPU.")
+    varlen_attention: bool = setting(
+        False, "Each pass runs one attention kernel, in bf16. It has not been tested on a GPU."
+    )
 
 
 @dataclass(frozen=True)
@@ -295,11 +301,11 @@ class Cluster(Section):
     KEY = "cluster."
     address: str = setting("local", "`local` starts a private Ray here. `auto` or `host:port` joins yours.")
     samplers: PositiveInt = setting(
-        1, "Workers that sample, each with a whole model and, if there are any, a GPU."
+        1, "This many workers sample, each with a whole model and, if there are any, a GPU."
     )
-    learners: PositiveInt = setting(1, "Workers that train. Two or more shard the model with FSDP2.")
+    learners: PositiveInt = setting(1, "This many workers train. Two or more shard the model with FSDP2.")
     cpus: PositiveInt | None = setting(
-        None, "Cores per worker. When null: an equal share under `local`, and otherwise 1."
+        None, "Each worker gets this many cores. Null means an equal share under `local`, and otherwise 1."
     )
 
     @property
@@ -309,31 +315,31 @@ class Cluster(Section):
 
 @dataclass(frozen=True)
 class Config(Section):
-    """Everything that defines a run. Sections may be given as dicts: `Config(rollout={"prompts": 4})`."""
+    """A config holds all that defines a run. Sections may be given as dicts: `Config(rollout={"prompts": 4})`."""
 
-    model: str | None = setting(None, "A hub id or a folder.")
-    trust_remote_code: bool = setting(False, "Run the Python code that comes with the model.")
-    data: Data = setting(Data, "The problems.")
-    reward: tuple[Reward, ...] = setting("math", "One reward, or a list to add up.", parse=_parse_rewards)
+    model: str | None = setting(None, "The model is a hub id or a folder.")
+    trust_remote_code: bool = setting(False, "This lets the Python code that comes with the model run.")
+    data: Data = setting(Data, "These keys say where the problems come from.")
+    reward: tuple[Reward, ...] = setting("math", "It is one reward, or a list to sum.", parse=_parse_rewards)
     correct_at: float = setting(1.0, "An answer is right when the first reward is at least this.")
-    algorithm: Algorithm = setting(dict, "A preset's name, or its name and the fields to change.")
-    schedule: Schedule = setting(Schedule, "Which weights sample which step.")
-    rollout: Rollout = setting(Rollout, "Sampling.")
-    optim: Optim = setting(Optim, "The optimiser.")
-    lora: Lora | None = setting(None, "Train adapters instead of every weight.")
-    mel: Mel | None = setting(None, "Add Meta-Experience Learning to the method.")
-    eval: Eval = setting(Eval, "Evaluation.")
-    checkpoint: Checkpoint = setting(Checkpoint, "Checkpoints.")
-    log: Log = setting(Log, "Metrics.")
-    speed: Speed = setting(Speed, "Kernels.")
+    algorithm: Algorithm = setting(dict, "It is a preset's name, or its name and the fields to change.")
+    schedule: Schedule = setting(Schedule, "These keys say which weights sample which step.")
+    rollout: Rollout = setting(Rollout, "These keys control sampling.")
+    optim: Optim = setting(Optim, "These keys control the optimiser.")
+    lora: Lora | None = setting(None, "When it is set, adapters are trained instead of every weight.")
+    mel: Mel | None = setting(None, "When it is set, Meta-Experience Learning is added to the method.")
+    eval: Eval = setting(Eval, "These keys control evaluation.")
+    checkpoint: Checkpoint = setting(Checkpoint, "These keys control checkpoints.")
+    log: Log = setting(Log, "These keys control the metrics.")
+    speed: Speed = setting(Speed, "These keys choose the kernels.")
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "`mps` takes the plain path.")
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "Of the arithmetic; trained weights stay float32. `auto`: bf16 where the hardware has it."
+        "auto", "Arithmetic uses it; trained weights stay float32. `auto` is bf16 where the hardware has it."
     )
-    cluster: Cluster | None = setting(None, "Train on Ray workers instead of in one process.")
-    steps: PositiveInt = setting(100, "Optimiser steps.")
-    seed: NonNegativeInt = setting(0, "Names every random draw.")
-    output: str | None = setting(None, "The run folder. A new one under `runs/` when null.")
+    cluster: Cluster | None = setting(None, "When it is set, Ray workers train instead of one process.")
+    steps: PositiveInt = setting(100, "The run takes this many optimiser steps.")
+    seed: NonNegativeInt = setting(0, "Every random draw is derived from this seed.")
+    output: str | None = setting(None, "The run is written to this folder, or to a new one under `runs/`.")
     # For each key whose value follows other keys: what the user gave, and what took its place.
     # As an InitVar, it also reaches a copy that `dataclasses.replace` makes.
     _derived: InitVar[dict[str, tuple[Any, Any]] | None] = None

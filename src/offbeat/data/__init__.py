@@ -1,4 +1,4 @@
-"""From files, hub sets and rows in memory to problems, and from problems to token ids."""
+"""This package reads problems from files, hub sets and rows in memory, and turns them into token ids."""
 
 from offbeat.data.answers import answer_text, gold_answer
 from offbeat.data.dataset import Dataset, build_dataset, load_data

@@ -1,4 +1,4 @@
-"""From a cell to the gold answer."""
+"""This module extracts the gold answer from a cell of a data set."""
 
 import datetime
 import json
@@ -20,7 +20,7 @@ _SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!",
 
 
 def answer_text(value: Any) -> str | None:
-    """A cell as text: 27.0 is "27", ["2", "3"] is "2, 3", calls are JSON, and "007" stays "007"."""
+    """Returns a cell as text: 27.0 is "27", ["2", "3"] is "2, 3", calls are JSON, and "007" stays "007"."""
     if is_blank(value):
         return None
     if isinstance(value, str):
@@ -45,7 +45,7 @@ def cell_text(cell: Any) -> str:
 
 
 def gold_answer(value: Any) -> str | None:
-    """The bare final answer in a cell: "... #### 1,080" is "1080". Tool calls are left as they are."""
+    """Returns the bare final answer in a cell: "... #### 1,080" is "1080". Tool calls are left as they are."""
     if _is_flat_list(value):
         return answer_text([gold_answer(item) for item in value])
     text = answer_text(value)

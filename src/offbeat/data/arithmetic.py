@@ -1,4 +1,4 @@
-"""The built-in task `arithmetic`: sums that a 135M model can sometimes do, and so can learn."""
+"""The built-in task `arithmetic` holds sums that a 135M model can sometimes do, and so can learn."""
 
 import operator
 
@@ -25,7 +25,7 @@ def arithmetic_rows(role: str) -> Rows:
 
 
 def _sums() -> list[tuple[int, str, int, int]]:
-    """The larger operand comes first, so no answer is negative and 3 + 8 never shadows 8 + 3."""
+    """Lists every sum with its larger operand first, so that no answer is negative and 3 + 8 never repeats 8 + 3."""
     return [
         (first, sign, second, operation(first, second))
         for sign, (operation, seconds) in _OPERATIONS.items()

@@ -1,4 +1,4 @@
-"""The columns of a set of rows, found by name whatever their case and spacing."""
+"""This module finds the columns of a set of rows by name, whatever their case and spacing."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def _at(row: Any, path: KeyPath) -> Any:
 
 @dataclass(frozen=True)
 class Column:
-    """Reads a row's cell. It has several paths where rows name the same thing differently, or none."""
+    """A column reads its cell from a row. It has a path for each name that rows give it, and none if it is absent."""
 
     paths: tuple[KeyPath, ...] = ()
 
@@ -47,11 +47,11 @@ class Columns:
         return ", ".join(name[:40] for name in self.names[:20]) + (", ..." if len(self.names) > 20 else "")
 
     def find(self, *names: str) -> Column:
-        """Every column with one of these names, in which dots go inside cells."""
+        """Finds every column with one of these names. A dot in a name reaches inside a cell."""
         return Column(tuple(path for name in names for path in self._paths(name)))
 
     def named(self, name: str) -> Column:
-        """The column that a user means: an exact match wins over one in another case."""
+        """Finds the column that a user named, and prefers an exact match to one in another case."""
         return Column(((name,),)) if name in self.names else self.find(name)
 
     def _paths(self, name: str) -> list[KeyPath]:
@@ -72,7 +72,7 @@ class Columns:
         return bool(column) and any(column(row) is not None for _, row in self.rows)
 
     def require_agreement(self, column: Column, meaning: Callable[[Any], Any], key: str) -> None:
-        """Several candidates are fine while no row tells them apart; otherwise the user must choose."""
+        """Asks the user to choose between the candidates for a column if they disagree on any row."""
         for origin, row in self.rows if len(column.paths) > 1 else ():
             cells = {".".join(path): cell for path in column.paths if not is_blank(cell := _at(row, path))}
             meanings = [meaning(cell) for cell in cells.values()]

@@ -1,4 +1,4 @@
-"""A run's training and evaluation problems together."""
+"""This module loads a run's training and evaluation problems together."""
 
 import datetime
 import hashlib
@@ -29,7 +29,7 @@ def load_data(data: Data, seed: int) -> Dataset:
 
 
 def build_dataset(train: list[Problem], data: Data, seed: int) -> Dataset:
-    """`load_data`, for a caller that has read `data.train` already."""
+    """Does what `load_data` does, for a caller that has read `data.train` already."""
     sets = {name: load_problems(source, data, "eval") for name, source in data.eval.items()}
     if data.holdout:
         if data.train is None:
@@ -45,7 +45,7 @@ def build_dataset(train: list[Problem], data: Data, seed: int) -> Dataset:
 
 
 def _hold_out(problems: Sequence[Problem], share: float, seed: int) -> tuple[list[Problem], list[Problem]]:
-    """Repeats of a prompt move together. The held-out part is shuffled, for the sake of `eval.limit`."""
+    """Splits off a share of the problems, shuffled for `eval.limit`. Repeats of a prompt stay together."""
     repeats = defaultdict(list)
     for at, problem in enumerate(problems):
         repeats[prompt_identity(problem.prompt)].append(at)
@@ -74,6 +74,6 @@ def _fingerprint(train: Sequence[Problem], sets: Mapping[str, Sequence[Problem]]
 
 
 def _stable_text(value: Any) -> str:
-    """Other objects, such as a hub set's images, would print their address."""
+    """Returns a value's text for hashing, or its type where the text would hold an address, as an image's does."""
     stable = bytes | Decimal | datetime.date | datetime.time | datetime.timedelta
     return str(value) if isinstance(value, stable) else type(value).__name__

@@ -1,4 +1,4 @@
-"""Which files of a folder hold a split."""
+"""This module chooses the files of a folder that hold a split."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ def file_format(path: Path) -> str:
 
 
 def split_files(folder: Path, split_names: Sequence[str]) -> list[Path]:
-    """Files named for the split; else those named for no split; else the only split that there is."""
+    """Returns the files named for the split, or else those named for no split, or else the only split there is."""
     words = {path: _words(path.relative_to(folder)) for path in _data_files(folder)}
     if not words:
         raise InputError(f"{folder} holds no data file. These are read: {', '.join(FORMATS)}.")
@@ -56,7 +56,7 @@ def _words(path: Path) -> set[str]:
 
 
 def _one_copy(files: Sequence[Path], folder: Path) -> list[Path]:
-    """train.jsonl beside train.parquet is one set twice, but two subfolders are two sets."""
+    """Keeps one format of each file, as of train.jsonl and train.parquet, and refuses files from two subfolders."""
     parents = sorted({str(path.parent.relative_to(folder)) for path in files})
     if len(parents) > 1:
         raise InputError(f"{folder} holds several data sets ({', '.join(parents[:8])}). Name one of them.")

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. The content decides which, since either is often saved under the other's name."""
+"""This module reads JSON and JSON Lines. The content decides which, since either is often misnamed."""
 
 import json
 import re
@@ -78,7 +78,7 @@ def _read_document(path: Path) -> Rows:
 
 
 def _decode_all(path: Path) -> Iterator[Any]:
-    """Each value in the file: `jq` writes several, indented, one after another."""
+    """Yields each JSON value in the file, since `jq` writes several, indented, one after another."""
     with open_text(path) as file:
         text = file.read(MAX_DOCUMENT_CHARS + 1)
     if len(text) > MAX_DOCUMENT_CHARS:
@@ -94,7 +94,7 @@ def _decode_all(path: Path) -> Iterator[Any]:
 
 
 def _unwrap(document: Any, name: str) -> list[Any]:
-    """The rows of `[...]`, of `{"data": [...]}`, or the one row that the document is."""
+    """Returns the rows of `[...]` or of `{"data": [...]}`, or else the document itself as one row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     lists = [key for key, value in document.items() if _holds_rows(value)]
@@ -130,7 +130,7 @@ def _invalid(where: str, error: Exception) -> InputError:
 
 
 def json_line(row: Any, origin: str) -> str:
-    """A row from memory as JSON, with numpy's values and dates as plain ones."""
+    """Encodes a row from memory as JSON, with numpy's values and dates as plain ones."""
     row = dict(row)
     check_limits(row, origin)
     try:

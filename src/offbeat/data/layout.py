@@ -1,4 +1,4 @@
-"""Decides, once for a whole set, which columns make the prompt and which holds the gold."""
+"""This module decides, once for a whole set, which columns make the prompt and which holds the gold."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -57,7 +57,7 @@ def answer_column(columns: Columns, data: Data, prompt: PromptLayout, lenient: b
 
 
 def _named(columns: Columns, name: str | None, key: str, lenient: bool) -> Column:
-    """`lenient`: the key was meant for the training set, and an eval set may have other columns."""
+    """Finds the column that a config key names. `lenient` only warns if it is absent, as an eval set may differ."""
     if name is None:
         return Column()
     if column := columns.named(name):
@@ -127,7 +127,7 @@ def _question(columns: Columns, question: Column) -> PromptLayout:
 
 
 def _instruction(instruction: Column, given: Column) -> PromptLayout:
-    """Alpaca's layout. ToolRL uses it too, but its instruction is a system message that lists the tools."""
+    """Reads Alpaca's layout, and ToolRL's, in which the instruction is a system message that lists the tools."""
 
     def read(row: Row, origin: str) -> str | list[Message]:
         task, text = as_prompt(instruction(row), origin), as_prompt(given(row), origin)

@@ -1,4 +1,4 @@
-"""Prompts as cells hold them: text, or chat messages in one of their common spellings."""
+"""This module reads a prompt from a cell, as text or as chat messages in one of their common spellings."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 
 
 def decoded(cell: Any) -> Any:
-    """A CSV can hold messages or tools only as JSON text."""
+    """Decodes a cell that holds messages or tools as JSON text, as a CSV must, and leaves others as they are."""
     if isinstance(cell, str) and cell.startswith("[") and cell[1:].lstrip("[ \n").startswith("{"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)
@@ -68,13 +68,13 @@ def as_messages(prompt: str | list[Message]) -> list[Message]:
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    """A row's own system message wins."""
+    """Puts a system message first, unless the row has its own."""
     if not system or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system}, *messages]
 
 
 def prompt_identity(prompt: str | list[Message]) -> str:
-    """Equal for repeats of a prompt, whatever their spacing, and whether text or one user message."""
+    """Returns a key that is equal for repeats of a prompt, whatever their spacing, as text or as messages."""
     text = prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
     return " ".join(text.split())

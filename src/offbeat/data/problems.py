@@ -1,4 +1,4 @@
-"""Rows become problems."""
+"""This module turns the rows of a source into problems."""
 
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,7 @@ def _gold(cell: Any, origin: str, has_tools: bool) -> str | None:
 
 
 def tool_schemas(cell: Any, origin: str) -> list[dict[str, Any]] | None:
-    """Bare schemas, out of OpenAI's {"type": "function", "function": ...} wrapper where they have it."""
+    """Returns a cell's tool schemas, without OpenAI's {"type": "function", "function": ...} wrapper."""
     value = decoded(cell)
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list) or not any(isinstance(item, dict) for item in items):

@@ -1,4 +1,4 @@
-"""A problem as the model sees it: chat template, tools, and one start token."""
+"""This module renders a problem as the model sees it, with its chat template, tools and one start token."""
 
 import json
 import logging
@@ -39,7 +39,7 @@ def encode_prompts(
     what: str,
     why: str = "",
 ) -> list[Prompt]:
-    """Prompts over the limit are left out and reported: a cut one is another problem with the same gold."""
+    """Tokenises problems, and drops and reports those over the limit, since a cut prompt is another problem."""
     renderer = _Renderer(tokenizer, data)
     kept, too_long = [], []
     for start in range(0, len(problems), _BATCH):
@@ -63,7 +63,7 @@ def encode_prompts(
 
 
 class _Renderer:
-    """Finds out what a chat template supports by trying it, once, and makes up for what it lacks."""
+    """A renderer finds out what a chat template supports by trying it once, and makes up for what it lacks."""
 
     def __init__(self, tokenizer: Any, data: Data) -> None:
         self.tokenizer, self.data = tokenizer, data
@@ -155,7 +155,7 @@ def _without_system_role(messages: list[Message]) -> list[Message]:
 
 
 def _as_dialogue(messages: list[Message]) -> str:
-    """Messages for a base model. No space follows the last colon, since a word's token brings its own."""
+    """Writes messages out for a base model. No space follows the last colon, since a word's token has its own."""
     turns = [
         message["content"]
         if message["role"] == "system"

@@ -1,4 +1,4 @@
-"""`data.rollouts`: completions that were sampled earlier, by offbeat or by anything else."""
+"""This module reads `data.rollouts`, the completions that offbeat or another program sampled earlier."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +39,7 @@ class RecordedGroup:
 
 
 def read_rollouts(path: str) -> list[RecordedGroup]:
-    """The groups of a file, of a run or of its rollouts folder, in the order that they first appear."""
+    """Reads the groups of a file, of a run or of its rollouts folder, in the order that they first appear."""
     in_run = Path(path).expanduser() / "rollouts"
     groups: dict[str, RecordedGroup] = {}
     for origin, raw in read_rows(str(in_run) if in_run.is_dir() else path):
@@ -60,7 +60,7 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
 
 
 def _with_standard_names(raw: Row, origin: str) -> Row:
-    """The row under our own column names, with those that it needs."""
+    """Renames a row's columns to our own names, and checks that none that is required is missing."""
     row = {column_name(key): cell for key, cell in raw.items()}
     row = {name: row[alias] for alias, name in _ALIASES.items() if alias in row} | row
     version = answer_text(row.get("format_version"))

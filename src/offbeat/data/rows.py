@@ -1,4 +1,4 @@
-"""What every reader shares: the shape of a row, its limits, and how bytes become lines."""
+"""This module holds what every reader shares: the type of a row, its limits, and how bytes become lines."""
 
 import gzip
 import io
@@ -28,7 +28,7 @@ def too_deep(origin: str) -> InputError:
 
 
 def check_limits(row: Row, origin: str) -> None:
-    """Walks level by level, so that neither depth nor a cycle can exhaust the stack."""
+    """Refuses a row that is too long or too deep. It goes level by level, so no cycle can exhaust the stack."""
     size = 0
     level: list[Any] = [row]
     for _ in range(MAX_NESTING):
@@ -49,20 +49,20 @@ def check_limits(row: Row, origin: str) -> None:
 
 
 def is_blank(cell: Any) -> bool:
-    """None, spaces, or the NaN that pandas puts in empty cells."""
+    """Says whether a cell is None, only spaces, or the NaN that pandas puts in empty cells."""
     if isinstance(cell, str):
         return not cell or cell.isspace()
     return cell is None or (isinstance(cell, float) and cell != cell)
 
 
 def column_name(header: str) -> str:
-    """A header as it is compared: " Final Answer" and "finalAnswer" are both "final_answer"."""
+    """Normalises a header for comparison: " Final Answer" and "finalAnswer" are both "final_answer"."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", header.strip())
     return re.sub(r"[\s_-]+", "_", words).casefold()
 
 
 def open_text(path: Path) -> TextIO:
-    """UTF-8, -16 or -32, gzipped or not, with any line ending read as a newline."""
+    """Opens a file in UTF-8, -16 or -32, gzipped or not, and reads any line ending as a newline."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     raw = opener(path, "rb")
     try:
@@ -73,7 +73,7 @@ def open_text(path: Path) -> TextIO:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Stops reading at the limit, so that a huge line is refused without being held."""
+    """Yields a file's lines. It stops reading at the limit, so a huge line is refused without being held."""
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 2), ""), 1):
             if len(line) > MAX_ROW_CHARS + 1:

@@ -1,4 +1,4 @@
-"""Finds what a source names, and hands it to its reader."""
+"""This module finds the file, folder or hub set that a source names, and hands it to its reader."""
 
 import difflib
 import json
@@ -17,7 +17,7 @@ from offbeat.errors import InputError
 
 
 def read_rows(source: Source, role: str = "train") -> Rows:
-    """Each row with its origin. `role`, "train" or "eval", picks the split where a source has several."""
+    """Yields each row with its origin. `role`, "train" or "eval", picks the split where a source has several."""
     if isinstance(source, list):
         return _read_memory(source)
     spec = {"path": source} if isinstance(source, str) else source
@@ -44,7 +44,7 @@ def write_rows(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
 
 
 def _read_memory(rows: Iterable[Mapping[str, Any]]) -> Rows:
-    """Through JSON, so that a resumed run, which reads the copy in its folder, sees the very same values."""
+    """Passes rows through JSON, so that a resumed run, which reads the copy in its folder, sees the same values."""
     for number, row in enumerate(rows, 1):
         yield f"row {number}", json.loads(json_line(row, f"row {number}"))
 

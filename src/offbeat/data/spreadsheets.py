@@ -1,4 +1,4 @@
-"""What spreadsheets do to a column of numbers. Each would train on a wrong gold without a sign."""
+"""This module detects numbers that a spreadsheet has mangled, which would silently become wrong golds."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def refuse_spreadsheet_damage(problems: Sequence[Problem]) -> None:
-    """Only where the other answers are plain numbers: among formulas, 2,5 is a list."""
+    """Refuses a row of totals, and ambiguous golds among plain numbers. Among formulas, 2,5 is a list."""
     if not _FROM_SPREADSHEET.search(problems[0].origin):
         return
     last = problems[-1]

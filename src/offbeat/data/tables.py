@@ -1,4 +1,4 @@
-"""CSV, TSV and Excel sheets as people save them, and Parquet."""
+"""This module reads Parquet, and CSV, TSV and Excel sheets as people save them."""
 
 import csv
 import itertools
@@ -28,7 +28,7 @@ def read_csv(path: Path) -> Rows:
 
 
 def _delimiter_score(path: Path, delimiter: str) -> float:
-    """The share of the first records that this delimiter cuts into as many cells as the header has.
+    """Scores a delimiter by the share of the first records that it cuts into as many cells as the header has.
 
     `csv.Sniffer` is no use here: it counts characters, and prose and LaTeX are full of commas.
     """
@@ -95,7 +95,7 @@ def _filled(cells: Sequence[Any]) -> int:
 
 
 def _header_position(sample: Sequence[Sequence[Any]]) -> int:
-    """Titles and notes above a table fill one cell, or under half as many as its rows do."""
+    """Finds the header, below any titles and notes, which fill one cell or under half as many as rows do."""
     usual = statistics.median_high(map(_filled, sample))
     if statistics.median_high(map(len, sample)) == 1:
         return 0

@@ -1,4 +1,4 @@
-"""`data.template`. Not `str.format`, which reaches into attributes and trips over LaTeX and JSON braces."""
+"""This module fills in `data.template`. `str.format` would reach into attributes and trip over LaTeX and JSON."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""Turn completions into rewards: the built-in graders, users' functions, and their weighted sum."""
+"""This package scores completions with built-in rewards and users' functions, and adds up the results."""
 
 from offbeat.rewards.gold import states_answer, unsuitable_gold
 from offbeat.rewards.scorer import Scorer

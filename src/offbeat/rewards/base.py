@@ -1,4 +1,4 @@
-"""What one reward says about a batch of attempts."""
+"""This module defines what every reward function takes and returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from offbeat.records import Attempt
 
 @dataclass(frozen=True, slots=True)
 class RewardResult:
-    """No value and no error means that the reward does not apply. No value and an error means it failed."""
+    """This is one reward for one attempt. No value means that it failed if there is an error, or else does not apply."""
 
     value: float | None
     error: str | None = None
@@ -24,7 +24,7 @@ class RewardResult:
 
 @dataclass(frozen=True, slots=True)
 class RewardContext:
-    """What users' functions may ask about the run, and where the metrics that they log collect."""
+    """The context tells users' functions about the run, and collects the metrics that they log."""
 
     step: int
     total_steps: int
@@ -34,7 +34,7 @@ class RewardContext:
 
 
 class RewardFn(ABC):
-    """A built-in reward or a user's function."""
+    """A reward function, built in or a user's, gives one result for each attempt in a batch."""
 
     name: str
 

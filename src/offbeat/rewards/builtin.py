@@ -1,4 +1,4 @@
-"""The rewards that have a name: `math`, `exact` and `tool_call`."""
+"""This module lists the built-in rewards by name, and defines `exact` and `tool_call`."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Quick questions about a gold answer, which need no grading."""
+"""This module answers quick questions about a gold answer, which need no grading."""
 
 import re
 
@@ -16,7 +16,7 @@ _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")
 
 
 def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
-    """Why this problem's gold does not suit this reward, or None. Users' functions suit any gold."""
+    """Returns why a problem's gold does not suit a reward, or None if it does. Users' functions suit any gold."""
     gold = problem.answer
     if reward.fn not in BUILT_IN_REWARDS:
         return None
@@ -41,7 +41,7 @@ def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
 
 
 def states_answer(text: str, gold: str) -> bool:
-    """Whether the text holds the gold as a value of its own: 42 is in "so 42." but not in "142" or "4.25"."""
+    """Says whether text holds the gold as a value of its own: 42 is in "so 42." but not in "142" or "4.25"."""
     text, gold = standardise(LIST_NUMBERING.sub(" ", text)), standardise(gold)
     items = split_items(drop_words(gold))
     return bool(items) and all(_mentions(text, item) for item in items)

@@ -1,4 +1,4 @@
-"""Add up a list of rewards, and make every failure heard."""
+"""This module adds up a weighted list of rewards, and reports their failures."""
 
 import copy
 import logging
@@ -30,7 +30,7 @@ _OUR_SECTIONS = ("seconds/", "eval/", "mel/")
 
 
 class Scorer:
-    """Scores attempts with a weighted list of rewards. Users' functions are loaded and checked at once."""
+    """A scorer scores attempts with a weighted list of rewards. It loads and checks users' functions at once."""
 
     def __init__(
         self, rewards: Sequence[Reward], correct_at: float = 1.0, total_steps: int = 0, tokenizer: Any = None
@@ -48,7 +48,7 @@ class Scorer:
         self.needs_gold = any(reward.fn in BUILT_IN_REWARDS for reward in rewards)
 
     def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
-        """One score per attempt, and the mean of each metric that users' functions logged."""
+        """Returns one score per attempt, and the mean of each metric that users' functions logged."""
         if not attempts:
             return [], {}
         context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
@@ -63,7 +63,7 @@ class Scorer:
         return scores, {self._metric_key(name): fmean(values) for name, values in context.metrics.items()}
 
     def for_evaluation(self) -> Self:
-        """The same rewards, which may fail on a whole set: some raise on every wrong answer."""
+        """Returns a copy that lets a reward fail on a whole set, since some raise on every wrong answer."""
         scorer = copy.copy(self)
         scorer._evaluating = True
         return scorer
@@ -79,7 +79,7 @@ class Scorer:
         self.close()
 
     def _metric_key(self, name: str) -> str:
-        """The key for a metric that a user's function logged, which is never one of ours."""
+        """Returns the key for a metric that a user's function logged, under `user/` if its name is one of ours."""
         parts = [f"reward/{part}" for part in self.names]
         if name not in (*_OUR_METRICS, *parts) and not name.startswith(_OUR_SECTIONS):
             return name
@@ -149,7 +149,7 @@ def _load(reward: Reward) -> RewardFn:
 
 
 def _unique(names: Sequence[str]) -> list[str]:
-    """`["f", "g", "f"]` gives `["f", "g", "f-2"]`."""
+    """Numbers repeated names: `["f", "g", "f"]` gives `["f", "g", "f-2"]`."""
     repeats = [names[:index].count(name) for index, name in enumerate(names)]
     return [f"{name}-{seen + 1}" if seen else name for name, seen in zip(names, repeats, strict=True)]
 

@@ -1,4 +1,4 @@
-"""Prepare answers for comparison, and settle the comparisons that need no algebra."""
+"""This module parses answers for comparison, and settles the comparisons that need no algebra."""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ def parse_answer(answer: str) -> ParsedAnswer:
 
 
 def _exact_part(item: str) -> str:
-    """`\\sqrt{2} \\approx 1.41` gives `\\sqrt{2}`, and `x \\approx 1.41` gives `x = 1.41`."""
+    """Prefers the exact value: `\\sqrt{2} \\approx 1.41` gives `\\sqrt{2}`, but `x \\approx 1.41` gives `x = 1.41`."""
     exact, found, approximate = item.partition("\\approx")
     if found and re.fullmatch(rf"(?:{VARIABLE})? ?", exact):
         return f"{exact}={approximate}".strip("= ")
@@ -38,7 +38,7 @@ def _exact_part(item: str) -> str:
 
 
 def quick_match(answer: ParsedAnswer, gold: ParsedAnswer) -> bool | None:
-    """None when it takes the full comparison."""
+    """Says whether an answer matches the gold, or returns None when that takes the full comparison."""
     if not answer.items or not gold.items:
         return False
     if strip_spaces(answer.text) == strip_spaces(gold.text):

@@ -1,4 +1,4 @@
-"""Split text without cutting through brackets."""
+"""This module splits text without cutting through brackets."""
 
 import re
 from itertools import accumulate
@@ -7,12 +7,12 @@ _OPENING, _CLOSING = "([{", ")]}"
 
 
 def depths(text: str) -> list[int]:
-    """The depth after each character. All kinds count alike, because of intervals such as `(0, 1]`."""
+    """Returns the bracket depth after each character. All kinds count alike, because of intervals like `(0, 1]`."""
     return list(accumulate((character in _OPENING) - (character in _CLOSING) for character in text))
 
 
 def split_outside(text: str, separator: str) -> list[str]:
-    """`"(1, 2), 3"` at `","` gives `["(1, 2)", "3"]`."""
+    """Splits text at separators outside brackets: `"(1, 2), 3"` at `","` gives `["(1, 2)", "3"]`."""
     cuts = find_outside(text, separator)
     starts, ends = [0, *(cut.end() for cut in cuts)], [*(cut.start() for cut in cuts), len(text)]
     return [text[start:end].strip() for start, end in zip(starts, ends, strict=True)]
@@ -25,7 +25,7 @@ def find_outside(text: str, pattern: str) -> list[re.Match[str]]:
 
 
 def unwrap(text: str) -> tuple[str, str] | None:
-    """`"(0, 1]"` gives `("(]", "0, 1")`. None unless one pair of brackets holds all of the text."""
+    """Splits off brackets that hold all of the text, or returns None: `"(0, 1]"` gives `("(]", "0, 1")`."""
     text = text.removeprefix("\\") if text.startswith("\\{") else text
     if len(text) < 2 or text[0] not in _OPENING or text[-1] not in _CLOSING or min(depths(text)[:-1]) < 1:
         return None

@@ -1,4 +1,4 @@
-"""Whether an answer is the gold: lists, regions, equations and tuples, down to single values.
+"""This module compares an answer with the gold, from lists, regions, equations and tuples down to values.
 
 This can take any length of time, so it runs only in the worker.
 """
@@ -28,7 +28,7 @@ _NAME = re.compile(
 
 
 def is_right(answers: Sequence[str], gold: str) -> bool:
-    """Every answer offered equals the gold, or together they list what the gold lists."""
+    """Says whether every answer offered equals the gold, or together they list what the gold lists."""
     wanted, parsed = parse_answer(gold), [parse_answer(answer) for answer in answers]
     if all(quick_match(one, wanted) or _same_list(one.items, wanted.items) for one in parsed):
         return True
@@ -92,7 +92,7 @@ def _same_inequality(answer: tuple[list[str], list[bool]], gold: tuple[list[str]
 
 
 def _same_equation(sides: list[str], gold: list[str]) -> bool:
-    """`x = 3` may be answered with `3`. `2x - y + 7 = 0` takes an equation with the same solutions."""
+    """Compares with a gold equation: `3` answers `x = 3`, but `2x - y + 7 = 0` takes one with the same solutions."""
     gold_names_a_value = _NAME.fullmatch(gold[0]) or not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", gold[0])
     if len(sides) == 1:
         return (

@@ -1,4 +1,4 @@
-"""Find what a response offers as its final answer. All that it offers must then be right."""
+"""This module finds what a response offers as its final answer. All that it offers must then be right."""
 
 import re
 from itertools import zip_longest
@@ -28,7 +28,7 @@ _MARKER = re.compile(
 
 
 def offered_answers(response: str) -> list[str]:
-    """Boxes outrank "final answer", which outranks "the answer is", which outranks the last sentence.
+    """Returns the answers in boxes, or else after "final answer", "the answer is" or in the last sentence.
 
     A weaker statement before a stronger one is working. After it, it is a second answer.
     """
@@ -46,7 +46,7 @@ def offered_answers(response: str) -> list[str]:
 
 
 def _boxes(text: str) -> tuple[list[str], str]:
-    """Each box's content, and the text after the last. A box that never closes takes the rest with it."""
+    """Returns each box's content, and the text after the last. A box that never closes takes the rest with it."""
     contents: list[str] = []
     position = 0
     while box := _BOX.search(text, position):
@@ -60,7 +60,7 @@ def _boxes(text: str) -> tuple[list[str], str]:
 
 
 def _answers_after_box(rest: str) -> list[str]:
-    """Values offered after the last box: `\\boxed{5} or 7`, or a later "the answer is 7"."""
+    """Returns the values offered after the last box, as in `\\boxed{5} or 7` or a later "the answer is 7"."""
     answers = [answer for answer, _ in _statements(rest)]
     if alternative := _OR_ELSE.match(rest):
         answers.append(prose.stated_answer(rest[alternative.end() :]))

@@ -1,4 +1,4 @@
-"""LaTeX to sympy, through math-verify's parser. Only the worker imports this."""
+"""This module parses LaTeX into sympy with math-verify's parser. Only the worker imports it."""
 
 import re
 from functools import lru_cache
@@ -36,7 +36,7 @@ _REWRITES = [
 
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Any:
-    """The expression, unevaluated, or None. All of the text must parse, not just a part of it."""
+    """Returns the unevaluated expression, or None unless all of the text parses."""
     if len(ratio := split_outside(text, ":")) == 2:
         text = f"\\frac{{{ratio[0]}}}{{{ratio[1]}}}"
     for pattern, replacement in _REWRITES:
@@ -48,7 +48,7 @@ def parse(text: str) -> Any:
 
 
 def forbid_eval() -> None:
-    """sympy turns strings into expressions with `eval`. Let only numerals and bare words reach it.
+    """Lets only numerals and bare words reach `eval`, with which sympy turns strings into expressions.
 
     A word is only looked up, and sympy needs that for its own imports.
     """

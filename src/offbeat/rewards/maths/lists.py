@@ -1,4 +1,4 @@
-"""Split an answer into the values that it lists."""
+"""This module splits an answer into the values that it lists."""
 
 import re
 from itertools import product
@@ -14,7 +14,7 @@ _MATRIX = re.compile(r"[(\[]?\s*\(\\begin\{matrix\}((?:(?!\\begin).)*)\\end\{mat
 
 
 def split_items(text: str) -> list[str]:
-    """`\\{1,250, 2 \\pm x\\}` gives `1250`, `2 + x` and `2 - x`."""
+    """Lists an answer's values: `\\{1,250, 2 \\pm x\\}` gives `1250`, `2 + x` and `2 - x`."""
     if (wrapped := unwrap(text)) and wrapped[0] == "{}" and not re.search(r"\||:|\\mid", wrapped[1]):
         return split_items(wrapped[1]) if wrapped[1] else ["\\emptyset"]
     for number in reversed(find_outside(text, _GROUPED_DIGITS)):  # inside brackets, (3,105) is a pair
@@ -35,7 +35,7 @@ def _sign_choices(item: str) -> list[str]:
 
 
 def read_tuple(item: str) -> tuple[str, list[str]] | None:
-    """The brackets and entries of a tuple or interval. A vector is a tuple, and a matrix a tuple of rows."""
+    """Returns the brackets and entries of a tuple, interval or vector. A matrix is read as a tuple of rows."""
     if matrix := _MATRIX.fullmatch(item):
         rows = [row.split("&") for row in matrix[1].split("\\\\") if row.strip()]
         if len(rows) == 1 or all(len(row) == 1 for row in rows):

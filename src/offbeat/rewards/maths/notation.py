@@ -1,4 +1,4 @@
-"""Rewrite the many ways of typing the same mathematics as one plain LaTeX."""
+"""This module rewrites the many ways of typing the same mathematics as one plain LaTeX."""
 
 import re
 import unicodedata
@@ -73,7 +73,7 @@ _REWRITES = [
 
 
 def standardise(text: str) -> str:
-    """`$\\left(\\dfrac12, π\\right)$.` gives `(\\frac{1}{2}, \\pi )`."""
+    """Rewrites text as plain LaTeX: `$\\left(\\dfrac12, π\\right)$.` gives `(\\frac{1}{2}, \\pi )`."""
     if not text.isascii():
         text = _from_unicode(text)
     for pattern, replacement in _REWRITES:
@@ -91,5 +91,5 @@ def _from_unicode(text: str) -> str:
 
 
 def strip_spaces(text: str) -> str:
-    """Without spaces, but for those between digits: `4 2` is not `42`."""
+    """Removes all spaces but those between digits, since `4 2` is not `42`."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)

@@ -1,4 +1,4 @@
-"""Plain numbers, read exactly and without sympy, and the rules for when two are the same answer."""
+"""This module reads plain numbers exactly and without sympy, and says when two are the same answer."""
 
 import re
 from dataclasses import dataclass
@@ -38,14 +38,14 @@ class Number:
     last_place: Fraction | None = None  # 1/100 for 3.14; None unless it is written with a decimal point
 
     def rounds(self, exact: Fraction, digits: int) -> bool:
-        """Whether this is `exact`, rounded, and has at least that many significant digits."""
+        """Says whether this number is `exact` after rounding, and has at least `digits` significant digits."""
         if self.last_place is None or abs(self.value) < self.last_place * 10 ** (digits - 1):
             return False
         return abs(self.value - exact) <= self.last_place / 2
 
 
 def read_number(text: str) -> Number | None:
-    """Integers, decimals, fractions, mixed numbers, repeating decimals and scientific notation."""
+    """Reads an integer, decimal, fraction, mixed number, repeating decimal or scientific notation, if it is one."""
     if _THOUSANDS.fullmatch(text):
         text = re.sub("[, ]", "", text)
     match = _NUMBER.fullmatch(text) if len(text) < 1000 else None
@@ -73,7 +73,7 @@ def _magnitude(match: re.Match[str]) -> tuple[Fraction, Fraction | None]:
 
 
 def same_number(answer: Number, gold: Number) -> bool:
-    """A unit that only one side has may be left out, and 62.5% is also 5/8."""
+    """Says whether two numbers agree. A unit that only one side has may be left out, and 62.5% is also 5/8."""
     if answer.unit and gold.unit and answer.unit != gold.unit:
         return False
     if (answer.unit == "%") != (gold.unit == "%") and _same_size(_as_share(answer), _as_share(gold)):
@@ -94,15 +94,15 @@ def _same_size(answer: Number, gold: Number) -> bool:
 
 
 def is_rounded_gold(gold: Number, exact: Fraction) -> bool:
-    """6.67 may be 20/3, rounded. Halves, quarters and eighths, as in 1.25 or 27.0, are taken as exact."""
+    """Says whether the gold is `exact` rounded, as 6.67 is 20/3. Whole eighths, as in 1.25 or 27.0, are exact."""
     return (gold.value * 8).denominator != 1 and gold.rounds(exact, GOLD_DIGITS)
 
 
 def is_rounded_answer(answer: Number, exact: Fraction) -> bool:
-    """0.333333 stands for 1/3, but 0.33 does not."""
+    """Says whether an answer is `exact` rounded finely enough: 0.333333 stands for 1/3, but 0.33 does not."""
     return answer.rounds(exact, ANSWER_DIGITS)
 
 
 def is_unworked_arithmetic(text: str) -> bool:
-    """`34 + 8` equals 42, but only restates the question."""
+    """Says whether text is a sum left undone, such as `34 + 8`, which equals 42 but only restates the question."""
     return read_number(text) is None and bool(_ARITHMETIC.fullmatch(text))

@@ -1,4 +1,4 @@
-"""Worker processes for the comparisons that need sympy. They start on first use, and serve any thread.
+"""This module runs the comparisons that need sympy in processes that start on first use and serve any thread.
 
 They are plain subprocesses: multiprocessing would import the user's script again, or fork torch's threads.
 """

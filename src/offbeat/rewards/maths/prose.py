@@ -1,4 +1,4 @@
-"""Pick values out of sentences, for responses that use no box."""
+"""This module picks values out of sentences, for responses that use no box."""
 
 import re
 from itertools import groupby
@@ -33,7 +33,7 @@ def holds_value(text: str) -> bool:
 
 
 def stated_answer(text: str) -> str:
-    """The answer at the start of the text that follows a marker: ` 42 apples. Next` gives `42`."""
+    """Returns the answer at the start of the text that follows a marker: ` 42 apples. Next` gives `42`."""
     first, second, *_ = [*_sentences(text[: 2 * MAX_SENTENCE_LENGTH].lstrip(": \n")), "", ""]
     if second and (not first.strip(":* ") or first.endswith(":")):
         first = second
@@ -50,7 +50,7 @@ def stated_answer(text: str) -> str:
 
 
 def conclusions(text: str) -> list[str]:
-    """The value in the last sentence that concludes something, and any rivals that earlier ones offer."""
+    """Returns the value in the last sentence that concludes something, and any rivals that earlier ones offer."""
     sentences = _sentences(LIST_NUMBERING.sub("", text))[-MAX_SENTENCES:]
     if len(sentences) == 1 and not holds_value(sentences[0]):
         return [sentences[0].rstrip(".!")]
@@ -78,7 +78,7 @@ def _wording_around(sentence: str, value: str) -> str:
 
 
 def _conclusion(sentence: str, alone: bool = True) -> str:
-    """`The sum of 34 and 8 is 42.` gives `42`. A question, or a sum that is only restated, gives nothing."""
+    """Returns a sentence's result: `The sum of 34 and 8 is 42.` gives `42`. A question or undone sum has none."""
     clause = _NOISE.sub("", sentence).strip(" .!:*")
     if sentence.endswith("?") and not _ALTERNATIVE.match(sentence):
         return ""
@@ -103,13 +103,13 @@ def _conclusion(sentence: str, alone: bool = True) -> str:
 
 
 def _result(run: str) -> str:
-    """`34 + 8 = 42` gives `42`. Equations with letters stay whole, since the gold may be one."""
+    """Returns a calculation's result: `34 + 8 = 42` gives `42`. Equations in letters stay whole, as golds may."""
     left, _, right = run.rpartition("=")
     return run if re.search(r"[a-zA-Z,]", re.sub(r"\\[a-z]+|\d,\d| x ", "", left)) else right.strip("$ ")
 
 
 def _leading_values(clause: str) -> str:
-    """The first value and those joined to it: `7 goats and 4 hens in 2 pens` gives `7 and 4`."""
+    """Returns the first value and those joined to it: `7 goats and 4 hens in 2 pens` gives `7 and 4`."""
     values: list[str] = []
     gap = ""
     for is_value, run in _runs(clause):
@@ -126,7 +126,7 @@ def _leading_values(clause: str) -> str:
 
 
 def _runs(clause: str) -> list[tuple[bool, str]]:
-    """Stretches of words and of mathematics, in turn, each with whether it is a value."""
+    """Splits a clause into alternate stretches of words and of mathematics, and says which of them are values."""
     tokens = _TOKEN.findall(clause)
     is_word = [bool(_WORD.fullmatch(token)) and token not in FUNCTION_NAMES for token in tokens]
     for index, token in enumerate(tokens[:-1]):
@@ -137,6 +137,6 @@ def _runs(clause: str) -> list[tuple[bool, str]]:
 
 
 def _without_aside(run: str) -> str:
-    """`42 (34 + 8)` gives `42`; so does `42 (3`, where the aside went on in words."""
+    """Drops an aside in brackets: `42 (34 + 8)` gives `42`, and so does `42 (3`, which went on in words."""
     aside = re.fullmatch(r"(\$?[\d.,]+%?) \((?:[^()]*|[^()]*\d ?[-+*/×=] ?\d[^()a-z]*\))", run)
     return aside[1] if aside else run

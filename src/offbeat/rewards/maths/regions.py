@@ -1,4 +1,4 @@
-"""Inequalities, intervals and set-builder notation, as one form: a union of spans of the real line."""
+"""This module reads inequalities, intervals and set-builder notation as unions of spans of the real line."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Span:
 
 
 def read_chain(item: str) -> tuple[list[str], list[bool]] | None:
-    """`3 \\ge x > 1` gives the terms in rising order, `1`, `x`, `3`, and whether each step is strict."""
+    """Returns an inequality's terms in rising order, and which steps are strict: `3 \\ge x > 1` has `1`, `x`, `3`."""
     signs = [match[0] for match in find_outside(item, INEQUALITY)]
     terms, strict = split_outside(item, INEQUALITY), [sign in ("<", ">") for sign in signs]
     if signs and all(sign in ("<", "\\le") for sign in signs):
@@ -33,7 +33,7 @@ def read_chain(item: str) -> tuple[list[str], list[bool]] | None:
 
 
 def read_region(items: list[str]) -> list[Span] | None:
-    """`["x < 0", "[1, 2]"]` gives two spans. None if any item is not a part of the line."""
+    """Reads items as spans of the real line, or returns None if one is not: `["x < 0", "[1, 2]"]` gives two."""
     pieces = [_spans(piece) for item in items for piece in split_outside(item, r"\\cup(?![a-z])")]
     return [span for spans in pieces for span in spans] if all(pieces) else None
 

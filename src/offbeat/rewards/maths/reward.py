@@ -1,4 +1,4 @@
-"""Grade responses: the quick path here, and the rest in workers."""
+"""This module grades responses for the `math` reward: plain cases here, and the rest in worker processes."""
 
 import os
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class MathReward(RewardFn):
 
 
 def quick_verdict(answers: Sequence[str], gold: str) -> Verdict | None:
-    """None when it takes a worker."""
+    """Grades answers without sympy, or returns None when a worker has to compare them."""
     if not answers or len(answers) > MAX_ANSWERS:
         return Verdict(False)
     for name, text in [("gold", gold), *(("answer", answer) for answer in answers)]:
@@ -69,7 +69,7 @@ def quick_verdict(answers: Sequence[str], gold: str) -> Verdict | None:
 
 
 def _question(problem: Problem) -> str:
-    """The last thing that the user said. Earlier turns may be worked examples."""
+    """Returns the last thing that the user said, since earlier turns may be worked examples."""
     if not isinstance(problem.prompt, list):
         return str(problem.prompt)
     asked = [turn for turn in problem.prompt if isinstance(turn, dict) and turn.get("role") == "user"]
@@ -77,7 +77,7 @@ def _question(problem: Problem) -> str:
 
 
 def _copies_question(answers: Sequence[str], gold: str, question: str) -> bool:
-    """Whether a plain number is wanted, and the response offers one of the question's own expressions."""
+    """Says whether a plain number is wanted and the response offers one of the question's own expressions."""
     # A copy has the same value as the answer, and RL would find that out.
     if not question or not all(map(read_number, parse_answer(gold).values)):
         return False

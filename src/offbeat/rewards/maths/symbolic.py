@@ -1,4 +1,4 @@
-"""Compare expressions by their values at fixed points, to 45 digits. Only the worker imports this.
+"""This module compares expressions by their values at fixed points, to 45 digits. Only the worker imports it.
 
 That is quicker than simplifying, and unlike a fixed number of decimal places it tells tiny values apart.
 """
@@ -28,7 +28,7 @@ class TooLarge(Exception):
 
 
 def same_value(answer: str, gold: str) -> bool:
-    """A degree or percent sign that only one side has may be left out, and 30° is also π/6."""
+    """Compares two expressions. A degree or percent sign on one side only may be left out, and 30° is also π/6."""
     bare, bare_gold = answer.rstrip(f"{DEGREES}% "), gold.rstrip(f"{DEGREES}% ")
     if answer[len(bare) :].strip() == gold[len(bare_gold) :].strip():
         return _same_expression(bare, bare_gold)
@@ -37,7 +37,7 @@ def same_value(answer: str, gold: str) -> bool:
 
 
 def proportional(answer: Sequence[str], gold: Sequence[str], same_sign: bool = False) -> bool:
-    """Whether two relations, each given by its two sides, differ only by a constant factor."""
+    """Says whether two relations, each given by its two sides, differ only by a constant factor."""
     difference, gold_difference = _difference(answer), _difference(gold)
     if difference is None or gold_difference is None or not gold_difference.free_symbols:
         return False
@@ -48,7 +48,7 @@ def proportional(answer: Sequence[str], gold: Sequence[str], same_sign: bool = F
 
 
 def solves_for_y(answer: str, gold: Sequence[str]) -> bool:
-    """`6/x` answers `xy = 6`: it is the one function of x that the curve defines."""
+    """Says whether the answer is the one function of x that the gold curve defines, as `6/x` is for `xy = 6`."""
     curve, function = _difference([gold[0], gold[-1]]), _expression(answer)
     if curve is None or function is None or {str(symbol) for symbol in curve.free_symbols} != {"x", "y"}:
         return False
@@ -109,7 +109,7 @@ def _agree(left: Any, right: Any) -> bool:
 
 
 def _samples(left: Any, right: Any) -> Iterator[tuple[Any, Any]]:
-    """Both values at each point where both are defined. Roots and logarithms of negatives are not."""
+    """Yields both values at each point where both are defined. Roots and logarithms of negatives are not."""
     symbols = sorted(left.free_symbols | right.free_symbols, key=str)
     may_be_complex = not symbols or left.has(sympy.I) or right.has(sympy.I)
     for index in range(len(_RANGES) if symbols else 1):
@@ -128,7 +128,7 @@ def _coordinate(name: str, index: int) -> Any:
 
 
 def _evaluate(expression: Any, point: dict[Any, Any]) -> Any:
-    """A rational where it is one, or else a float; None where there is no finite value."""
+    """Returns the value at a point as a rational if it is one, or else a float, or None if it is not finite."""
     floats = {
         symbol: value if value.is_Integer else value.evalf(2 * DIGITS) for symbol, value in point.items()
     }

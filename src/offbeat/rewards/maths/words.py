@@ -1,4 +1,4 @@
-"""Remove the words around a value: units, labels and conditions."""
+"""This module removes the words around a value: units, labels and conditions."""
 
 import re
 import string
@@ -26,14 +26,14 @@ _BARE_WORDS = re.compile(
 
 
 def as_words(text: str) -> str | None:
-    """`\\text{(Evelyn)}` gives `evelyn`. None unless the answer is only words."""
+    """Returns an answer that is only words in lower case, or else None: `\\text{(Evelyn)}` gives `evelyn`."""
     bare = _TEXT.sub(r"\1\2", text).strip("(){} .")
     is_words = re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '’,])*", bare)
     return " ".join(bare.casefold().split()) if is_words else None
 
 
 def drop_words(text: str) -> str:
-    """`7 \\text{ goats and } 4 \\text{ hens}` gives `7 , 4`. An answer that is only words is kept."""
+    """Drops the words beside values: `7 \\text{ goats and } 4 \\text{ hens}` gives `7 , 4`. Words alone are kept."""
     if CHANGES_MEANING.search(text.replace("\\over", "")):
         return text
     if as_words(text) is not None:
@@ -45,7 +45,7 @@ def drop_words(text: str) -> str:
 
 
 def _free_connectives(match: re.Match[str]) -> str:
-    """Move "and" and "or" out of `\\text{}`, where they would be dropped with the other words."""
+    """Moves "and" and "or" out of `\\text{}`, where they would be dropped with the other words."""
     parts = [f"\\text{{{part}}}" if part.strip(", ") else part for part in _CONNECTIVE.split(match[1])]
     return " , ".join(parts) + (match[2] or "")
 
@@ -62,7 +62,7 @@ def _unit_or_symbol(match: re.Match[str]) -> str:
 
 
 def _unless_product(match: re.Match[str]) -> str:
-    """`abc` and `xyz` are products of variables, not words."""
+    """Drops a matched word, unless it is a product of variables such as `abc` or `xyz`."""
     is_product = match[0] in string.ascii_lowercase or (
         len(match[0]) > 4 and not re.search("[aeioum]", match[0])
     )

@@ -1,4 +1,4 @@
-"""The process that compares answers. It reads a JSON request per line, and writes a JSON reply per line.
+"""This process compares answers. It reads a JSON request per line, and writes a JSON reply per line.
 
 sympy can spend minutes inside one C call, where no Python handler runs. So the limit is a kernel timer that
 kills the process, and needs no help from the trainer, which may itself have been killed. To make a death
@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def _serve(replies: BinaryIO) -> None:
-    """Until the input closes, which it also does when the trainer dies."""
+    """Answers requests until the input closes, which it also does when the trainer dies."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # CPU time, so that a busy machine grades the same

@@ -1,1 +1,1 @@
-"""The `tool_call` reward."""
+"""This package parses and matches tool calls for the `tool_call` reward."""

@@ -1,4 +1,4 @@
-"""Score predicted calls against gold calls, in any order."""
+"""This module scores predicted tool calls against gold calls, in any order."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from offbeat.rewards.tools.parsing import Call, OneOf, gold_calls, predicted_cal
 
 
 def tool_call_reward(response: str, gold: str) -> float:
-    """The best pairing's total over the larger number of calls. One right call of two expected gives 0.5."""
+    """Divides the best pairing's total by the larger number of calls: one right call of two expected gives 0.5."""
     expected, predicted = gold_calls(gold), predicted_calls(response)
     if not expected or not predicted:
         return float(not expected and not predicted)
@@ -24,12 +24,12 @@ def _best_pairing(scores: list[list[float]]) -> float:
 
 
 def _call_score(call: Call, wanted: Call) -> float:
-    """The right name with one of two arguments right gives 0.75."""
+    """Scores one call against a gold call: the right name with one of two arguments right gives 0.75."""
     return 0.5 + 0.5 * _share_right(call.arguments, wanted.arguments) if call.name == wanted.name else 0.0
 
 
 def _share_right(given: dict[str, Any], wanted: dict[str, Any], loose: bool = False) -> float:
-    """Of the arguments given or required, so that both an invented and a missing one cost."""
+    """Returns the right share of the arguments given or required, so an invented and a missing one both cost."""
     required = {key for key, value in wanted.items() if not (isinstance(value, OneOf) and value.optional)}
     counted = required | set(given)
     right = sum(key in wanted and _matches(value, wanted[key], loose) for key, value in given.items())
@@ -37,7 +37,7 @@ def _share_right(given: dict[str, Any], wanted: dict[str, Any], loose: bool = Fa
 
 
 def _matches(value: Any, wanted: Any, loose: bool) -> bool:
-    """`loose` ignores case and spaces in text, since BFCL's alternatives do not list such variants."""
+    """Compares an argument with its gold. `loose` ignores case and spaces, as BFCL lists no such variants."""
     if isinstance(wanted, OneOf):
         return any(_matches(value, alternative, loose=True) for alternative in wanted.alternatives)
     if isinstance(wanted, dict):

@@ -1,4 +1,4 @@
-"""Read tool calls from a response or a gold answer. Text is only ever parsed, never run."""
+"""This module reads tool calls from a response or a gold answer. Text is only ever parsed, never run."""
 
 import ast
 import contextlib
@@ -31,7 +31,7 @@ class Call:
 
 @dataclass(frozen=True)
 class OneOf:
-    """A gold value in BFCL's form: any of the alternatives is right, and "" means it may be left out."""
+    """This is a gold value in BFCL's form: any of the alternatives is right, and "" means it may be left out."""
 
     alternatives: list[Any]
 
@@ -41,7 +41,7 @@ class OneOf:
 
 
 def predicted_calls(response: str) -> list[Call]:
-    """Calls in `<tool_call>` tags. Without tags: JSON objects that name a function, or `[f(x=1)]`."""
+    """Reads the calls in `<tool_call>` tags, or without tags, JSON objects that name a function or `[f(x=1)]`."""
     text = after_thinking(response)
     if blocks := _TAGGED.findall(text):
         return [call for block in blocks for call in _calls_in(block) or [Call(None)]]
@@ -52,7 +52,7 @@ def predicted_calls(response: str) -> list[Call]:
 
 @lru_cache(maxsize=1024)
 def gold_calls(gold: str) -> list[Call]:
-    """Reads ToolRL's tagged text, JSON calls, and BFCL's `ground_truth`."""
+    """Reads the gold calls from ToolRL's tagged text, from JSON, or from BFCL's `ground_truth`."""
     try:
         value = json.loads(gold)
     except (ValueError, RecursionError):
@@ -84,7 +84,7 @@ def _json_calls(text: str) -> Iterator[Call]:
 
 
 def _python_calls(text: str) -> list[Call]:
-    """`[f(x=1), g.h(y="a")]`, as BFCL prompts for, or a dict in Python's quotes."""
+    """Reads calls written as `[f(x=1), g.h(y="a")]`, as BFCL prompts for, or as a dict in Python's quotes."""
     if not re.match(r"\[?\s*(?:[\w.]+\(|\{\s*')", text):
         return []
     try:
@@ -133,7 +133,7 @@ def _as_bfcl_call(value: Any) -> Call | None:
 
 
 def _with_alternatives(value: Any) -> Any:
-    """In BFCL's form every dict, at any depth, maps its keys to lists of alternatives."""
+    """Wraps the values of every dict, at any depth, in `OneOf`, since BFCL writes each as a list of alternatives."""
     if isinstance(value, dict):
         listed = {key: item if isinstance(item, list) else [item] for key, item in value.items()}
         return {key: OneOf(_with_alternatives(items)) for key, items in listed.items()}

@@ -1,1 +1,1 @@
-"""Users' reward functions, in TRL's or verl's convention."""
+"""This package runs users' reward functions, which follow TRL's or verl's convention."""

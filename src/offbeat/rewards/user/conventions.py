@@ -1,4 +1,4 @@
-"""The keywords that TRL and verl pass to a reward function, and what they take back."""
+"""This module builds the keywords that TRL and verl pass to a reward function, and reads what it returns."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +35,7 @@ class Signature:
 
 
 def read_signature(function: Callable[..., Any], name: str) -> Signature:
-    """Refuses a function that follows neither convention."""
+    """Reads a function's parameters, and refuses one that follows neither TRL's convention nor verl's."""
     advice = (
         f"Write {name}(completions, answer, **columns) and return a list, as for TRL, "
         f"or {name}(data_source, solution_str, ground_truth, extra_info) and return a number, as for verl."
@@ -66,7 +66,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
 
 
 def verl_keywords(attempt: Attempt) -> dict[str, Any]:
-    """Rows in verl's layout give their raw `ground_truth` and `extra_info`. Others give the gold and row."""
+    """Builds verl's keywords from a row's own `ground_truth` and `extra_info`, or else from the gold and the row."""
     columns = attempt.problem.columns
     reward_model, extra_info = columns.get("reward_model"), columns.get("extra_info")
     raw = reward_model if isinstance(reward_model, Mapping) else {}
@@ -137,5 +137,5 @@ def _as_result(value: Any, extra: Mapping[str, Any]) -> RewardResult:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays and tensors become lists and numbers."""
+    """Turns arrays and tensors into lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value

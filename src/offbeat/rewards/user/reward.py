@@ -1,4 +1,4 @@
-"""Run a user's function on a batch. When it fails, find the rows at fault, so that the rest keep a reward."""
+"""This module runs a user's function on a batch. If that fails, it finds the bad rows, so the rest keep a reward."""
 
 import logging
 import math
@@ -57,7 +57,7 @@ class UserReward(RewardFn):
     def _call_in_parts(
         self, parts: list[list[int]], attempts: Sequence[Attempt], context: RewardContext
     ) -> list[RewardResult]:
-        """Call on each part, and then row by row on the parts that failed."""
+        """Calls the function on each part of a batch, and then row by row on the parts that failed."""
         results = [RewardResult(None, self._describe(RewardTimeout()))] * len(attempts)
         queue, hangs = deque(parts), 0
         patience = EVALUATION_PATIENCE if context.evaluating else 0
@@ -108,7 +108,7 @@ class UserReward(RewardFn):
 
 
 def _single_rows(groups: list[list[int]]) -> list[list[int]]:
-    """Rows in turn from each group, so that one problem that always hangs does not end the search."""
+    """Takes rows from each group in turn, so that one problem that always hangs does not end the search."""
     return [[row] for row in chain.from_iterable(zip_longest(*groups)) if row is not None]
 
 

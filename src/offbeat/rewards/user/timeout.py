@@ -1,4 +1,4 @@
-"""Call a user's function, plain or async, and give up on it after a time."""
+"""This module calls a user's function, plain or async, and gives up on it after a time."""
 
 import asyncio
 import inspect
@@ -10,11 +10,11 @@ from typing import Any
 
 
 class RewardTimeout(BaseException):
-    """The time is up. It is not an Exception, so that the function's own `except Exception` lets it pass."""
+    """A reward ran out of time. This is no Exception, so that the function's `except Exception` lets it pass."""
 
 
 class TimedCaller:
-    """Async functions all run on one event loop, since clients that they keep are bound to it."""
+    """This calls functions with a time limit. Async ones share one event loop, as their clients are bound to it."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = min(seconds, threading.TIMEOUT_MAX)
@@ -50,7 +50,7 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def _call_here(function: Callable[[], Any], seconds: float) -> Any:
-    """Interrupts with SIGUSR2, which leaves SIGALRM to the function."""
+    """Calls a function on this thread, and interrupts it with SIGUSR2, which leaves SIGALRM to the function."""
     finished = threading.Event()
     caller = threading.get_ident()
 
@@ -78,7 +78,7 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
 
 
 def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
-    """A thread cannot be killed, so one that hangs is left behind. A daemon does not block the exit."""
+    """Calls a function on a daemon thread. One that hangs cannot be killed, but does not block the exit."""
     future: Future[Any] = Future()
 
     def work() -> None:
