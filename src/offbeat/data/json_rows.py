@@ -1,9 +1,10 @@
-"""JSON and JSON Lines. The content decides which, since either is often saved under the other's name."""
+"""This module reads JSON and JSON Lines. The content decides which, since either is often misnamed."""
 
 import json
 import re
 import sys
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,9 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     # Interned, a million rows share one copy of each key.
     row = {sys.intern(key): value for key, value in pairs}
     if len(row) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the key {shown(key)} comes twice in one object")
-            seen.add(key)
+        # `row` keeps the keys in order, so the first repeat is where the two orders part.
+        repeated = next(key for (key, _), kept in zip_longest(pairs, row) if key != kept)
+        raise ValueError(f"the key {shown(repeated)} comes twice in one object")
     return row
 
 
@@ -60,13 +59,10 @@ def _read_lines(path: Path) -> Rows:
             continue
         origin = f"{name} line {number}"
         try:
-            row = _as_row(_DECODER.decode(line.strip()), origin)
-        except RecursionError:
-            raise too_deep(origin) from None
-        except InputError:
-            raise
-        except ValueError as error:
+            value = _DECODER.decode(line.strip())
+        except (ValueError, RecursionError) as error:
             raise _invalid(origin, error) from None
+        row = _as_row(value, origin)
         if line.count("{") + line.count("[") > MAX_NESTING:
             check_limits(row, origin)
         yield origin, row
@@ -82,7 +78,7 @@ def _read_document(path: Path) -> Rows:
 
 
 def _decode_all(path: Path) -> Iterator[Any]:
-    """Each value in the file: `jq` writes several, indented, one after another."""
+    """Yields each JSON value in the file, since `jq` writes several, indented, one after another."""
     with open_text(path) as file:
         text = file.read(MAX_DOCUMENT_CHARS + 1)
     if len(text) > MAX_DOCUMENT_CHARS:
@@ -91,16 +87,14 @@ def _decode_all(path: Path) -> Iterator[Any]:
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         try:
             value, end = _DECODER.raw_decode(text, gap.end())
-        except RecursionError:
-            raise too_deep(path.name) from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             line = f" line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
             raise _invalid(path.name + line, error) from None
         yield value
 
 
 def _unwrap(document: Any, name: str) -> list[Any]:
-    """The rows of `[...]`, of `{"data": [...]}`, or the one row that the document is."""
+    """Returns the rows of `[...]` or of `{"data": [...]}`, or else the document itself as one row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     lists = [key for key, value in document.items() if _holds_rows(value)]
@@ -124,7 +118,9 @@ def _as_row(value: Any, origin: str) -> Row:
     return value
 
 
-def _invalid(where: str, error: ValueError) -> InputError:
+def _invalid(where: str, error: Exception) -> InputError:
+    if isinstance(error, RecursionError):
+        return too_deep(where)
     if not isinstance(error, json.JSONDecodeError):
         return InputError(f"{where} cannot be read: {str(error).partition(';')[0]}. Fix or remove it.")
     hint = " Double each backslash: \\\\sqrt." if "escape" in error.msg else " Fix or remove it."
@@ -134,7 +130,7 @@ def _invalid(where: str, error: ValueError) -> InputError:
 
 
 def json_line(row: Any, origin: str) -> str:
-    """A row from memory as JSON, with numpy's values and dates as plain ones."""
+    """Encodes a row from memory as JSON, with numpy's values and dates as plain ones."""
     row = dict(row)
     check_limits(row, origin)
     try:

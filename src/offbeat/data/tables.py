@@ -1,4 +1,4 @@
-"""CSV, TSV and Excel sheets as people save them, and Parquet."""
+"""This module reads Parquet, and CSV, TSV and Excel sheets as people save them."""
 
 import csv
 import itertools
@@ -6,6 +6,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,14 @@ _SAMPLE = 50  # records looked at to find the delimiter and the header
 
 def read_csv(path: Path) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t|", key=lambda mark: _fit(path, mark))
+    delimiter = max(
+        "\t,;" if ".tsv" in path.name.lower() else ",;\t|", key=lambda mark: _delimiter_score(path, mark)
+    )
     return _rows_under_header(_csv_records(path, delimiter))
 
 
-def _fit(path: Path, delimiter: str) -> float:
-    """The share of the first records that this delimiter cuts into as many cells as the header has.
+def _delimiter_score(path: Path, delimiter: str) -> float:
+    """Scores a delimiter by the share of the first records that it cuts into as many cells as the header has.
 
     `csv.Sniffer` is no use here: it counts characters, and prose and LaTeX are full of commas.
     """
@@ -68,7 +71,9 @@ def _rows_under_header(records: Iterable[Record]) -> Rows:
         return
     at = _header_position([cells for _, cells in sample])
     header_origin, header = sample[at]
-    names = _names(header, header_origin)
+    names = [str(cell) for cell in header]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{header_origin}: the header names {shown(repeated[0])} twice. Rename one of them.")
     for origin, cells in itertools.chain(sample[at + 1 :], filled):
         if cells == header:  # files that were joined, or pages of an export
             continue
@@ -90,34 +95,23 @@ def _filled(cells: Sequence[Any]) -> int:
 
 
 def _header_position(sample: Sequence[Sequence[Any]]) -> int:
-    """Titles and notes above a table fill one cell, or under half as many as its rows do."""
+    """Finds the header, below any titles and notes, which fill one cell or under half as many as rows do."""
     usual = statistics.median_high(map(_filled, sample))
     if statistics.median_high(map(len, sample)) == 1:
         return 0
     return next((at for at, cells in enumerate(sample) if _filled(cells) >= max(2, usual / 2)), 0)
 
 
-def _names(header: Sequence[Any], origin: str) -> list[str]:
-    names = [str(cell) for cell in header]
-    repeated = [name for name, count in Counter(names).items() if name and count > 1]
-    if repeated:
-        raise InputError(f"{origin}: the header names {shown(repeated[0])} twice. Rename one of them.")
-    return names
-
-
 def read_xlsx(path: Path, split_names: Sequence[str]) -> Rows:
     import openpyxl
 
-    book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    try:
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         sheet = _choose_sheet(book.worksheets, split_names, path.name)
         name = path.name if len(book.worksheets) == 1 else f"{path.name} sheet {sheet.title}"
         lines = enumerate(sheet.iter_rows(values_only=True), 1)
         for origin, row in _rows_under_header((f"{name} row {number}", cells) for number, cells in lines):
             check_limits(row, origin)
             yield origin, row
-    finally:
-        book.close()
 
 
 def _choose_sheet(sheets: Sequence[Any], split_names: Sequence[str], name: str) -> Any:

@@ -1,17 +1,17 @@
-"""Find what a response offers as its final answer. All that it offers must then be right."""
+"""This module finds what a response offers as its final answer. All that it offers must then be right."""
 
 import re
-from dataclasses import dataclass
+from itertools import zip_longest
 
 from offbeat.rewards.maths import prose
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
 from offbeat.rewards.maths.numbers import read_number
 from offbeat.rewards.text import after_thinking
+from offbeat.text.boxed import box_content
 
 MAX_PROSE_LENGTH = 20_000  # without a box, only this much of the response's end is read
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+(?:(\{)|([^\s${]+))")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _PLACEHOLDER = re.compile(
     r"\\phantom.*|(?:\\text\{)?[\s<]*+(?:(?:your |final )*answer(?: here)?|\.\.\.)?[\s>}]*", re.I
 )
@@ -27,14 +27,8 @@ _MARKER = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class _Statement:
-    answer: str
-    final: bool  # after "####" or "final answer", not a mere "the answer is"
-
-
 def offered_answers(response: str) -> list[str]:
-    """Boxes outrank "final answer", which outranks "the answer is", which outranks the last sentence.
+    """Returns the answers in boxes, or else after "final answer", "the answer is" or in the last sentence.
 
     A weaker statement before a stronger one is working. After it, it is a second answer.
     """
@@ -42,55 +36,43 @@ def offered_answers(response: str) -> list[str]:
     if _BOX.search(text):
         boxes, rest = _boxes(text)
         if boxes or not rest:
-            return list(dict.fromkeys(boxes + _afterthoughts(rest[:MAX_PROSE_LENGTH])))
+            return list(dict.fromkeys(boxes + _answers_after_box(rest[:MAX_PROSE_LENGTH])))
     text = text[-MAX_PROSE_LENGTH:]
     statements = _statements(text)
-    first_final = next((index for index, one in enumerate(statements) if one.final), 0)
-    answers = [one.answer for one in statements[first_final:]]
+    first_final = next((index for index, (_, final) in enumerate(statements) if final), 0)
+    answers = [answer for answer, _ in statements[first_final:]]
     values = [answer for answer in answers if prose.holds_value(answer)]  # not "the answer is correct"
     return list(dict.fromkeys(values or answers or prose.conclusions(text)))
 
 
 def _boxes(text: str) -> tuple[list[str], str]:
-    """Each box's content, and the text after the last. A box that never closes takes the rest with it."""
+    """Returns each box's content, and the text after the last. A box that never closes takes the rest with it."""
     contents: list[str] = []
     position = 0
     while box := _BOX.search(text, position):
-        end = _closing_brace(text, box.end()) if box[1] else box.end()
-        if end is None:
+        content = box_content(text, box.start(1)) if box[1] else box[2].rstrip(".,")
+        if content is None:
             return contents, ""
-        content = text[box.end() : end] if box[1] else box[2].rstrip(".,")
-        position = end + bool(box[1])
+        position = box.end() + (len(content) + 1 if box[1] else 0)
         if not _PLACEHOLDER.fullmatch(content):  # an echo of the prompt's "put it in \boxed{}"
             contents.append(content.strip())
     return contents, text[position:]
 
 
-def _closing_brace(text: str, start: int) -> int | None:
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += (brace[0] == "{") - (brace[0] == "}")
-        if depth == 0:
-            return brace.start()
-    return None
-
-
-def _afterthoughts(rest: str) -> list[str]:
-    """Values offered after the last box: `\\boxed{5} or 7`, or a later "the answer is 7"."""
-    answers = [one.answer for one in _statements(rest)]
+def _answers_after_box(rest: str) -> list[str]:
+    """Returns the values offered after the last box, as in `\\boxed{5} or 7` or a later "the answer is 7"."""
+    answers = [answer for answer, _ in _statements(rest)]
     if alternative := _OR_ELSE.match(rest):
         answers.append(prose.stated_answer(rest[alternative.end() :]))
     # A later formula is more often a check or a second method than a second answer.
     return [answer for answer in answers if read_number(standardise(answer[:MAX_ANSWER_LENGTH]))]
 
 
-def _statements(text: str) -> list[_Statement]:
-    markers = list(_MARKER.finditer(text))
-    ends = [marker.start() for marker in markers[1:]] + [len(text)]
-    statements = (
-        _Statement(
-            prose.stated_answer(text[marker.end() : end].partition("</answer>")[0]), bool(marker["final"])
-        )
-        for marker, end in zip(markers, ends, strict=False)
-    )
-    return [statement for statement in statements if statement.answer]
+def _statements(text: str) -> list[tuple[str, bool]]:
+    """Returns each stated answer, and whether it follows "####" or "final answer" and not a mere "the answer is"."""
+    markers, statements = list(_MARKER.finditer(text)), []
+    for marker, following in zip_longest(markers, markers[1:]):
+        claim = text[marker.end() : following.start() if following else None].partition("</answer>")[0]
+        if answer := prose.stated_answer(claim):
+            statements.append((answer, bool(marker["final"])))
+    return statements

@@ -1,4 +1,4 @@
-"""Worker processes for the comparisons that need sympy. They start on first use, and serve any thread.
+"""This module runs the comparisons that need sympy in processes that start on first use and serve any thread.
 
 They are plain subprocesses: multiprocessing would import the user's script again, or fork torch's threads.
 """
@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
     note: str | None = None  # why the answer could not be graded, and so counts as wrong
 
 
-class Pool:
+class WorkerPool:
     def __init__(self) -> None:
         self._idle: list[_Worker] = []
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Call a user's function, plain or async, and give up on it after a time."""
+"""This module calls a user's function, plain or async, and gives up on it after a time."""
 
 import asyncio
 import inspect
@@ -9,12 +9,12 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 
-class Overdue(BaseException):
-    """The time is up. It is not an Exception, so that the function's own `except Exception` lets it pass."""
+class RewardTimeout(BaseException):
+    """A reward ran out of time. This is no Exception, so that the function's `except Exception` lets it pass."""
 
 
-class Caller:
-    """Async functions all run on one event loop, since clients that they keep are bound to it."""
+class TimedCaller:
+    """This calls functions with a time limit. Async ones share one event loop, as their clients are bound to it."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = min(seconds, threading.TIMEOUT_MAX)
@@ -33,15 +33,13 @@ class Caller:
             self._loop = None
 
     def _await(self, awaitable: Awaitable[Any]) -> Any:
-        async def as_coroutine() -> Any:
-            return await awaitable
-
+        coroutine = asyncio.wait_for(awaitable, timeout=None)  # the loop takes no other kind of awaitable
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=_run_loop, args=(self._loop,), daemon=True).start()
         try:
-            return _result(asyncio.run_coroutine_threadsafe(as_coroutine(), self._loop), self.seconds)
-        except Overdue:
+            return _result(asyncio.run_coroutine_threadsafe(coroutine, self._loop), self.seconds)
+        except RewardTimeout:
             self.close()  # the function may be blocking the loop itself
             raise
 
@@ -52,13 +50,13 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def _call_here(function: Callable[[], Any], seconds: float) -> Any:
-    """Interrupts with SIGUSR2, which leaves SIGALRM to the function."""
+    """Calls a function on this thread, and interrupts it with SIGUSR2, which leaves SIGALRM to the function."""
     finished = threading.Event()
     caller = threading.get_ident()
 
     def interrupt(*_: object) -> None:
         if running:
-            raise Overdue
+            raise RewardTimeout
 
     def watch() -> None:
         pause = seconds
@@ -80,7 +78,7 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
 
 
 def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
-    """A thread cannot be killed, so one that hangs is left behind. A daemon does not block the exit."""
+    """Calls a function on a daemon thread. One that hangs cannot be killed, but does not block the exit."""
     future: Future[Any] = Future()
 
     def work() -> None:
@@ -95,5 +93,5 @@ def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
 
 def _result(future: Future[Any], seconds: float) -> Any:
     if not wait([future], seconds).done:  # not result(timeout): the function may raise TimeoutError itself
-        raise Overdue
+        raise RewardTimeout
     return future.result()

@@ -1,0 +1,45 @@
+"""This module defines what every reward function takes and returns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from offbeat.records import Attempt
+
+
+@dataclass(frozen=True, slots=True)
+class RewardResult:
+    """This is one reward for one attempt. No value means that it failed if there is an error, or else does not apply."""
+
+    value: float | None
+    error: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    cause: BaseException | None = None  # what a user's function raised
+
+    @property
+    def failed(self) -> bool:
+        return self.value is None and self.error is not None
+
+
+@dataclass(frozen=True, slots=True)
+class RewardContext:
+    """The context tells users' functions about the run, and collects the metrics that they log."""
+
+    step: int
+    total_steps: int
+    tokenizer: Any
+    evaluating: bool = False
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+
+
+class RewardFn(ABC):
+    """A reward function, built in or a user's, gives one result for each attempt in a batch."""
+
+    name: str
+
+    @abstractmethod
+    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Stops any process or thread that the reward started."""

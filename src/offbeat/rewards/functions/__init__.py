@@ -1,1 +1,0 @@
-"""Users' reward functions, in TRL's or verl's convention."""
