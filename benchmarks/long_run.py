@@ -9,8 +9,8 @@ from typing import Any
 import transformers
 
 from offbeat.config import load_config
-from offbeat.console.progress import Progress
 from offbeat.trainer import launch
+from offbeat.trainer.progress import Progress
 
 
 class Meter(Progress):
@@ -18,7 +18,7 @@ class Meter(Progress):
         super().__init__()
         self.mib: dict[int, float] = {}
 
-    def step(self, metrics: dict[str, Any]) -> None:
+    def on_step(self, metrics: dict[str, Any]) -> None:
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
         self.mib[metrics["step"] + 1] = resident_pages * resource.getpagesize() / 2**20
 

@@ -12,7 +12,7 @@ import transformers
 
 import offbeat
 from offbeat.config import load_config
-from offbeat.models import load_policy
+from offbeat.models import load_model
 from offbeat.models.precision import dither
 
 torch.set_grad_enabled(False)
@@ -45,7 +45,7 @@ for label, cast in CASTS.items():
         weight.copy_(cast(trained[name], name))
     print(f"KL of {label}: {(exact.exp() * (exact - distributions())).sum(-1).mean():.5f}")
 
-policy, times = load_policy(load_config(run.config, {"dtype": "bfloat16"}), None), []
+policy, times = load_model(load_config(run.config, {"dtype": "bfloat16"}), None), []
 for _ in range(9):
     started = time.perf_counter()
     policy.cast()

@@ -107,7 +107,7 @@ def compare(name: str, folder: str) -> tuple[float, int]:
     own_model.load_state_dict(model.state_dict())
     policy, method = Policy(own_model.eval(), tokenizer, config), Method(config.algorithm)
     update = Learner(policy, method, config).accumulate(
-        method.targets(groups_of(batch), MAX_TOKENS, TEMPERATURE, 0)
+        method.train_samples(groups_of(batch), MAX_TOKENS, TEMPERATURE, 0)
     )
 
     trainer.compute_loss(model, batch).backward()

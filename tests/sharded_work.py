@@ -8,11 +8,10 @@ import torch
 from torch import distributed
 
 from offbeat.algorithms import Method
-from offbeat.distributed.dealing import deal_targets
-from offbeat.distributed.sharding import ShardedLearner, ShardedPolicy
-from offbeat.inference.self_check import choose_path
+from offbeat.distributed.balancing import balance_samples
+from offbeat.distributed.fsdp import ShardedLearner
 from offbeat.learner import Learner
-from offbeat.models import Policy, gathered, load_policy, memory
+from offbeat.models import gathered, load_model, memory
 from offbeat.records import TrainSample
 
 
@@ -34,29 +33,29 @@ def targets_of(groups):
 def work(config, rank=None):
     """A gradient; then steps with uneven shares, with nothing for one learner, and with nothing for either."""
     memory.LOGITS_PER_CHUNK["cpu"], usual = 4000, memory.LOGITS_PER_CHUNK["cpu"]
-    policy = load_policy(config, tiny.tokenizer(), kind=Policy if rank is None else ShardedPolicy)
-    choose_path(policy, config, samples=False)
-    policy.remember_start()
-    learner = (Learner if rank is None else ShardedLearner)(policy, Method(config.algorithm), config)
+    kind = Learner if rank is None else ShardedLearner
+    learner = kind(load_model(config, tiny.tokenizer()), Method(config.algorithm), config)
+    learner.tune()
+    policy = learner.policy
 
     def share(targets):
-        return targets if rank is None else [targets[i] for i in deal_targets(targets, 2)[rank]]
+        return targets if rank is None else [targets[i] for i in balance_samples(targets, 2)[rank]]
 
-    first = {name: weight.clone() for name, weight in policy.merged_weights()}
+    first = {name: weight.clone() for name, weight in policy.model.weights(merged=True)}
     loss = learner.accumulate(share(targets_of(3))).loss
     gradients = {name: gathered(p.grad).clone() for name, p in policy.parameters.items()}
     norms = []
     for step, groups in enumerate((3, 1, 0)):
-        learner.drift(share(targets_of(1)))
+        learner.reference_stats(share(targets_of(1)))
         norms.append(learner.step(share(targets_of(groups)), step).grad_norm)
-    kl = [value for drift in learner.drift(share(targets_of(1))) for value in drift.kl]
+    kl = [value for drift in learner.reference_stats(share(targets_of(1))) for value in drift.kl]
     memory.LOGITS_PER_CHUNK["cpu"] = usual
     return (
         policy.tuned,
         [*norms, loss],
         kl,
         gradients,
-        dict(policy.merged_weights()),
+        dict(policy.model.weights(merged=True)),
         first,
     )
 

@@ -5,9 +5,7 @@ import tiny
 import torch
 
 import offbeat
-from offbeat.algorithms import Method
-from offbeat.inference import make_sampler
-from offbeat.learner import Learner
+from offbeat.inference import generate
 from offbeat.records import Request, TrainSample
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -18,12 +16,10 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 320, "initializer_range": 0.05
 @pytest.mark.parametrize("graphs", [False, True])
 def test_sampling(dtype, tolerance, graphs):
     settings = {"device": "cuda", "dtype": dtype, "speed.cuda_graphs": graphs}
-    policy, plain = tiny.policy("llama", SHAPE, **settings), tiny.model(**SHAPE)
+    engine, plain = tiny.engine(tiny.model(**SHAPE), **settings), tiny.model(**SHAPE)
     requests = [Request(list(range(3, 6 + 5 * i)), list(range(4 * i, 4 * i + 4)), 150, 1.0) for i in range(5)]
-    assert policy.tuned
-    for request, group in zip(
-        requests, make_sampler(policy, tiny.config(**settings)).sample(requests), strict=True
-    ):
+    assert engine.tuned
+    for request, group in zip(requests, generate(engine, requests), strict=True):
         for sample in group:
             expected = tiny.reference_logprobs(plain, request.prompt_ids, sample.token_ids)
             assert sample.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
@@ -42,9 +38,10 @@ def test_gradients(settings, tolerance):
     targets = [TrainSample([4, 5, 6, 7], list(range(n, 2 * n)), None, n - 8.5, 0.01) for n in (3, 8, 20)]
     gradients = []
     for side in ({"device": "cuda", **settings}, {"speed.path": "plain"}):
-        config, policy = tiny.config(algorithm="reinforce", **side), tiny.policy("llama", SHAPE, **side)
+        learner = tiny.learner("llama", SHAPE, algorithm="reinforce", **side)
+        policy = learner.policy
         assert policy.tuned == ("device" in side)
-        Learner(policy, Method(config.algorithm), config).accumulate(targets)
+        learner.accumulate(targets)
         gradients.append(
             torch.cat([parameter.grad.flatten().cpu() for parameter in policy.parameters.values()])
         )

@@ -6,9 +6,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
+from offbeat.algorithms import Method
 from offbeat.config import load_config
-from offbeat.inference.self_check import choose_path
-from offbeat.models import Policy
+from offbeat.inference import load_engine
+from offbeat.learner import Learner
+from offbeat.models import LanguageModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 2
@@ -51,14 +53,24 @@ def config(**settings):
     return load_config({"device": "cpu", "dtype": "float32"}, settings)
 
 
-def policy(kind="llama", changes=None, **settings):
-    return policy_of(model(kind, **changes or {}), **settings)
+def wrapped(built, trainable=True, **settings):
+    return LanguageModel(built, tokenizer(), config(**settings), trainable)
 
 
-def policy_of(built, **settings):
-    made = Policy(built, tokenizer(), config(**settings))
-    choose_path(made, config(**settings))
+def learner_of(built, **settings):
+    """GRPO unless the settings say otherwise."""
+    settings = {"algorithm": "grpo"} | settings
+    made = Learner(wrapped(built, **settings), Method(config(**settings).algorithm), config(**settings))
+    made.tune()
     return made
+
+
+def learner(kind="llama", changes=None, **settings):
+    return learner_of(model(kind, **changes or {}), **settings)
+
+
+def engine(built, on_tokens=lambda _: None, **settings):
+    return load_engine(wrapped(built, False, **settings), config(**settings), on_tokens)
 
 
 def save(folder, kind="llama", **changes):

@@ -14,10 +14,10 @@ from benchmarks.speed.case import Case, peak_gib, serve
 from benchmarks.speed.race import Judge
 from benchmarks.speed.tricks import TRICKS
 from offbeat.config import Config
-from offbeat.console.progress import Progress
-from offbeat.models import Policy, estimate_memory, load_policy
+from offbeat.models import Policy, estimate_memory, load_model
 from offbeat.runs import Run
 from offbeat.trainer import launch, workers
+from offbeat.trainer.progress import Progress
 
 
 class Measured(Exception):
@@ -34,12 +34,12 @@ class Watcher(Progress):
         self.seconds = 0.0
 
     def load(self, *arguments: Any) -> Policy:
-        self.policy = load_policy(*arguments)
+        self.policy = load_model(*arguments)
         if self.case.full_length:
             self.policy.end_tokens = frozenset()
         return self.policy
 
-    def step(self, metrics: dict[str, Any]) -> None:
+    def on_step(self, metrics: dict[str, Any]) -> None:
         self.seconds += time.monotonic() - self.started
         steps = metrics["step"] + 1
         over = self.judge and self.judge.is_over(steps, self.seconds, self.policy.parameters)
@@ -75,7 +75,7 @@ def measure(case: Case) -> dict[str, Any]:
     watcher = Watcher(case)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         config = dataclasses.replace(case.config(), output=str(Path(folder, "run")))
-        stack.enter_context(patch.object(workers, "load_policy", watcher.load))
+        stack.enter_context(patch.object(workers, "load_model", watcher.load))
         if case.without:
             stack.enter_context(TRICKS[case.without]())
         with contextlib.suppress(Measured):

@@ -20,7 +20,7 @@ from offbeat.data import load_data
 from offbeat.models import policy
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
-from offbeat.trainer.schedule import problems_for
+from offbeat.rollouts.order import problems_for
 
 
 class Timer(transformers.TrainerCallback):

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 import torch
+from offbeat.evals.evaluation import evaluate_sets
+from offbeat.inference.self_check import choose_path
 
 from benchmarks.speed.case import Case
 from offbeat.cli.demo import QUICKSTART
 from offbeat.config import load_config
-from offbeat.evals.evaluation import evaluate_sets
 from offbeat.inference import make_sampler
-from offbeat.inference.self_check import choose_path
-from offbeat.models import load_policy
+from offbeat.models import load_model
 from offbeat.rewards import Scorer
 from offbeat.rollouts.runner import Solver
 from offbeat.trainer.inputs import read_inputs
@@ -23,7 +23,7 @@ class Judge:
         self.case, self.config = case, load_config(QUICKSTART)
         scorer = Scorer(self.config.reward)
         self.inputs = read_inputs(self.config, scorer, for_training=False)
-        self.policy = load_policy(self.config, self.inputs.tokenizer)
+        self.policy = load_model(self.config, self.inputs.tokenizer)
         choose_path(self.policy, self.config)
         self.solver = Solver(make_sampler(self.policy, self.config), self.inputs.tokenizer, scorer)
         self.accuracies: list[float] = []

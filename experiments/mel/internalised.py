@@ -12,7 +12,7 @@ import offbeat
 from offbeat.algorithms import Method
 from offbeat.data import encode_prompt
 from offbeat.learner import Learner
-from offbeat.models import load_policy, load_tokenizer
+from offbeat.models import load_model, load_tokenizer
 from offbeat.records import Problem, TrainSample
 from offbeat.rollouts.mel import load_prompts
 
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     tokenizer = load_tokenizer(run.config)
     for when, model in (("before", run.config.model), ("after", str(run.path / "model"))):
         config = dataclasses.replace(run.config, model=model)
-        learner = Learner(load_policy(config, tokenizer), Method(config.algorithm), config)
+        learner = Learner(load_model(config, tokenizer), Method(config.algorithm), config)
         for verdict in ("kept", "failed_replay"):
             targets = [as_target(x, tokenizer, config) for x in run.lessons() if x["verdict"] == verdict]
             nll = statistics.fmean(-statistics.fmean(values) for values in learner.logprobs(targets))

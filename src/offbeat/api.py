@@ -6,11 +6,11 @@ from typing import Any
 
 from offbeat.config import Config, load_config, merge
 from offbeat.config.plugins import fresh_plugins
-from offbeat.console.progress import Progress
 from offbeat.console.signals import Stop
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
 from offbeat.trainer import launch, standalone
+from offbeat.trainer.progress import Progress
 
 
 def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **settings: Any) -> Run:

@@ -62,7 +62,7 @@ def test_red_drop_keeps_one_negative_at_random():
 @pytest.mark.parametrize("name", PRESETS)
 def test_rounding_never_becomes_an_advantage(name):
     assert method(name).advantages([[0.9] * 7, [None] * 2, [1, None]]) == [[0.0] * 7, [0, 0], [0, 0]]
-    computed = method(name).targets([group([0.9] * 7, [2] * 7)], 4, 1.0, 0)
+    computed = method(name).train_samples([group([0.9] * 7, [2] * 7)], 4, 1.0, 0)
     assert len(computed) == (7 if name in ("opmd", "asymre") else 0)
 
 
@@ -140,7 +140,7 @@ def test_normalisers():
 
 
 def test_skipped_completions_still_count_in_n():
-    targets = method().targets([group([1, 0], [1, 2]), group([1, 1], [3, 4])], 4, 1.0, 0)
+    targets = method().train_samples([group([1, 0], [1, 2]), group([1, 1], [3, 4])], 4, 1.0, 0)
     assert [(target.advantage, target.scale) for target in targets] == [(0.5, 0.1), (-0.5, 0.1)]
 
 

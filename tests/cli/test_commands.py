@@ -13,7 +13,7 @@ import yaml
 import offbeat
 from offbeat.cli import main
 from offbeat.cli.progress import Display
-from offbeat.console.progress import printable
+from offbeat.console.text import printable
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from offbeat.console.progress import Progress
+from offbeat.trainer.progress import Progress
 
 # As a reward built on math-verify does. It raises on any thread but the main one.
 ALARM = """
@@ -34,7 +34,7 @@ class Watch(Progress):
         super().__init__()
         self.before, self.seen, self.addresses, self.actions = descendants(), set(), set(), {}
 
-    def step(self, metrics):
+    def on_step(self, metrics):
         for process in descendants() - self.before:
             self.seen.add(process)
             with contextlib.suppress(psutil.NoSuchProcess):

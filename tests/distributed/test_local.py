@@ -36,8 +36,8 @@ def test_lost_workers_and_a_stop_change_nothing(settings, watch, tmp_path, caplo
         "mel": MEL,
     }
     watch.actions = {
-        0: lambda: watch.workers("SamplerHost")[0].kill(),
-        2: lambda: watch.workers("LearnerHost")[0].kill(),
+        0: lambda: watch.workers("EngineWorker")[0].kill(),
+        2: lambda: watch.workers("LearnerWorker")[0].kill(),
         4: lambda: os.kill(os.getpid(), signal.SIGTERM),
     }
     with pytest.raises(Interrupted, match="from step 5"):
@@ -57,7 +57,7 @@ def test_lost_workers_and_a_stop_change_nothing(settings, watch, tmp_path, caplo
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_gpus_that_are_not_there_fail_at_once_and_leave_no_folder(settings):
-    with pytest.raises(InputError, match="2 workers with 1 CPU and 1 GPU each, and there is room for 0"):
+    with pytest.raises(InputError, match="device is cuda, but torch finds no such device"):
         train(settings, cluster={"cpus": 1}, device="cuda")
     assert not os.path.lexists(settings["output"])
 

@@ -1,41 +1,54 @@
-"""What the driver does when learners fail in ways that real ones cannot be made to on demand."""
+"""What the driver does when a real Ray learner fails in the middle of a step."""
+
+import os
 
 import pytest
 import tiny
-import torch
 from runs_support import assert_close_runs, train
 
 from offbeat.config import load_config
-from offbeat.distributed.learners import lost_to
 from offbeat.errors import LearnerLost, RunError
-from offbeat.learner import Learner
 from offbeat.trainer import check as checking
+from offbeat.trainer import lifecycle
+
+# A mask is the one piece of a user's code that runs inside a learner, so it can bring a fault in with it.
+FAULT = """
+import os
+from offbeat.learner import Learner
+
+def faulty(ratio, advantage):
+    if os.getpid() != {driver} and not hasattr(Learner, "sound_step"):
+        def step(self, samples, index):
+            {fault}
+            return self.sound_step(samples, index)
+
+        Learner.sound_step, Learner.step = Learner.step, step
+    return ratio > 0
+"""
 
 
-def test_out_of_memory_resumes_with_half_the_micro_batch(settings, tmp_path, monkeypatch, caplog):
+def with_fault(settings, folder, fault):
+    (folder / "fault.py").write_text(FAULT.format(driver=os.getpid(), fault=fault))
+    return settings | {"algorithm": {"name": "reinforce", "mask": f"{folder / 'fault.py'}:faulty"}}
+
+
+def test_out_of_memory_resumes_with_half_the_micro_batch(settings, watch, tmp_path, caplog):
     settings["optim"]["micro_batch_tokens"] = 120
-    unbroken, step = train(settings, output=tmp_path / "unbroken"), Learner.step
-
-    def short_of_memory(self, targets, index):
-        if index >= 2 and self.max_tokens > 30:
-            raise lost_to(torch.OutOfMemoryError(), self.max_tokens)
-        return step(self, targets, index)
-
-    monkeypatch.setattr(Learner, "step", short_of_memory)
-    assert_close_runs(train(settings), unbroken)
-    assert "halving the micro-batch to 30 tokens. Resuming from step 2" in caplog.text
+    settings = with_fault(settings, tmp_path, "if index >= 2 and self.max_tokens > 60: raise MemoryError")
+    assert_close_runs(train(settings, watch, cluster={}), train(settings, output=tmp_path / "unbroken"))
+    assert "halving the micro-batch to 60 tokens. Resuming from step 2" in caplog.text
+    watch.assert_nothing_left()
 
 
-def test_a_fault_that_comes_back_stops_the_run_with_its_cause(settings, monkeypatch):
-    def broken(self, targets, index):
-        raise lost_to(RuntimeError("Traceback\n  ...\nNCCL error: unhandled system error"), 100)
-
-    monkeypatch.setattr(Learner, "step", broken)
+def test_a_fault_past_its_restarts_stops_the_run_with_its_cause(settings, watch, tmp_path, monkeypatch):
+    monkeypatch.setattr(lifecycle, "_RESTARTS", 0)  # each takes many seconds
+    settings = with_fault(settings, tmp_path, 'raise RuntimeError("NCCL error: unhandled system error")')
     with pytest.raises(
-        RunError, match=r"unhandled system error\. `offbeat resume .*` tries again from step 0"
-    ) as e:
-        train(settings)
-    assert not isinstance(e.value, LearnerLost)
+        RunError, match=r"unhandled system error\. `offbeat resume .*` tries again from step 1"
+    ) as error:
+        train(settings, watch, cluster={})
+    assert not isinstance(error.value, LearnerLost)
+    watch.assert_nothing_left()
 
 
 def test_check_estimates_a_learners_share(settings):

@@ -63,7 +63,7 @@ def test_a_stale_run_with_mel_finishes_and_equals_one_process(address, settings,
         "steps": 6,
     }
     nodes, workers = set(), []
-    watch.actions[1] = lambda: workers.extend(watch.workers("SamplerHost") + watch.workers("LearnerHost"))
+    watch.actions[1] = lambda: workers.extend(watch.workers("EngineWorker") + watch.workers("LearnerWorker"))
     watch.actions[0] = lambda: nodes.update(
         actor["Address"]["NodeID"]
         for actor in ray._private.state.actors().values()
@@ -82,6 +82,8 @@ def test_more_workers_than_there_is_room_for_fail_fast(address, settings, monkey
         train(settings, cluster={"address": address, "samplers": 3, "learners": 2})
     with pytest.raises(InputError, match="3 CPU each, and there is room for 0"):
         train(settings, cluster={"address": address, "cpus": 3})
+    with pytest.raises(InputError, match="2 workers with 1 CPU and 1 GPU each, and there is room for 0"):
+        train(settings, cluster={"address": address}, device="cuda")
 
     monkeypatch.setattr(placement, "PATIENCE", 2)
     with ray.init(address, log_to_driver=False):

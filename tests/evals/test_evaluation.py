@@ -7,7 +7,7 @@ import scipy.stats
 
 import offbeat
 from offbeat.errors import InputError
-from offbeat.evals.evaluation import interval, pass_at_k
+from offbeat.evals.statistics import interval, pass_at_k
 
 
 def test_pass_at_k():

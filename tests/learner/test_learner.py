@@ -5,14 +5,13 @@ import pytest
 import tiny
 import torch
 
-from offbeat.algorithms import Method
 from offbeat.config import Optim
-from offbeat.learner import Learner
 from offbeat.learner.logprobs import token_logprobs
 from offbeat.learner.optimiser import learning_rate
-from offbeat.models import Policy, memory
-from offbeat.records import Completion, Group, Problem, Prompt, Sample, Score, TrainSample
-from offbeat.trainer.metrics import drift_metrics
+from offbeat.models import memory
+from offbeat.records import Batch, Completion, Group, Problem, Prompt, Sample, Score, TrainSample
+from offbeat.rollouts.metrics import rollout_metrics
+from offbeat.trainer.update import learn, reference_metrics
 
 TEMPERATURE = 0.7
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": 300}  # large enough for the tuned kernels
@@ -61,17 +60,12 @@ def ppo_loss(model, groups):
     return -(torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) * mask).sum() / mask.sum()
 
 
-def learner_for(policy, **settings):
-    config = tiny.config(**{"algorithm": "grpo"} | settings)
-    return Learner(policy, Method(config.algorithm), config)
-
-
 def accumulate(learner, groups):
-    return learner.accumulate(learner.method.targets(groups, 50, TEMPERATURE, 0))
+    return learner.accumulate(learner.method.train_samples(groups, 50, TEMPERATURE, 0))
 
 
-def assert_same_gradient(policy, plain, tolerance=1e-5):
-    found = torch.cat([p.grad.flatten() for p in policy.parameters.values()])
+def assert_same_gradient(learner, plain, tolerance=1e-5):
+    found = torch.cat([p.grad.flatten() for p in learner.policy.parameters.values()])
     expected = torch.cat([p.grad.flatten() for p in plain.parameters() if p.requires_grad])
     assert expected.norm() > 1e-3
     assert (found - expected).norm() / expected.norm() < tolerance
@@ -83,14 +77,17 @@ def assert_same_gradient(policy, plain, tolerance=1e-5):
 @pytest.mark.parametrize("micro_batch", [1, 40, 90, 4096])
 def test_packed_skipping_chunked_grpo_has_the_gradient_of_padded_ppo(kind, changes, micro_batch, monkeypatch):
     changes = changes and changes | {"initializer_range": 0.05}
-    plain, policy = tiny.model(kind, **changes), tiny.policy(kind, changes)
+    plain, learner = (
+        tiny.model(kind, **changes),
+        tiny.learner(kind, changes, optim={"micro_batch_tokens": micro_batch}),
+    )
     monkeypatch.setitem(memory.LOGITS_PER_CHUNK, "cpu", 7 * plain.config.vocab_size)
     groups = stale_groups(plain)
     ppo_loss(plain, groups).backward()
     order = groups[::-1] if micro_batch == 90 else groups
-    update = accumulate(learner_for(policy, **{"optim.micro_batch_tokens": micro_batch}), order)
-    assert policy.tuned and update.clipped_tokens > 0 and len(update.logprobs) == 7
-    assert_same_gradient(policy, plain)
+    update = accumulate(learner, order)
+    assert learner.policy.tuned and update.clipped_tokens > 0 and len(update.logprobs) == 7
+    assert_same_gradient(learner, plain)
 
 
 @pytest.mark.parametrize("path", ["auto", "plain"])
@@ -98,34 +95,35 @@ def test_packed_skipping_chunked_grpo_has_the_gradient_of_padded_ppo(kind, chang
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
 def test_other_ways_to_the_same_gradient(path, recompute, lora):
     changes = WIDE | {"initializer_range": 0.05}
-    policy, plain = (tiny.policy("llama", changes, lora=lora, **{"speed.path": p}) for p in (path, "plain"))
-    for side in (policy, plain):
-        for name, parameter in side.parameters.items():
+    optim = {"gradient_checkpointing": recompute, "micro_batch_tokens": 150}
+    learner, other = (
+        tiny.learner("llama", changes, lora=lora, optim=optim, speed={"path": p}) for p in (path, "plain")
+    )
+    for side in (learner, other):
+        for name, parameter in side.policy.parameters.items():
             if "lora_B" in name:
                 parameter.data.fill_(0.01)
-    groups = stale_groups(plain.model)
-    ppo_loss(plain.model, groups).backward()
-    accumulate(
-        learner_for(policy, optim={"gradient_checkpointing": recompute, "micro_batch_tokens": 150}), groups
-    )
-    assert_same_gradient(policy, plain.model)
+    groups = stale_groups(plain := other.policy.model.module)
+    ppo_loss(plain, groups).backward()
+    accumulate(learner, groups)
+    assert_same_gradient(learner, plain)
 
 
 def test_gspo_matches_autograd_on_its_own_objective(monkeypatch):
     monkeypatch.setitem(memory.LOGITS_PER_CHUNK, "cpu", 300)
-    plain, policy = tiny.model(), tiny.policy()
+    plain, learner = tiny.model(), tiny.learner(algorithm="gspo")
     groups = stale_groups(plain, noise=2e-3)
     _, logp, old, advantage, mask = padded(plain, groups)
     ratio = (((logp - old) * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)).exp()
     (-torch.min(ratio * advantage, ratio.clamp(1 - 3e-4, 1 + 4e-4) * advantage).mean()).backward()
-    assert accumulate(learner_for(policy, algorithm="gspo"), groups).clipped_tokens > 0
-    assert_same_gradient(policy, plain)
+    assert accumulate(learner, groups).clipped_tokens > 0
+    assert_same_gradient(learner, plain)
 
 
 def test_the_kl_and_entropy_terms_and_their_metrics():
-    start, plain, policy = tiny.model("qwen2"), tiny.model("qwen2"), tiny.policy("qwen2")
-    policy.remember_start()
-    for parameter in [*plain.parameters(), *policy.parameters.values()]:
+    start, plain = tiny.model("qwen2"), tiny.model("qwen2")
+    learner = tiny.learner("qwen2", algorithm={"name": "grpo", "kl_coef": 0.3, "entropy_coef": 0.2})
+    for parameter in [*plain.parameters(), *learner.policy.parameters.values()]:
         parameter.data.mul_(1.1)
     groups = stale_groups(start)
     distribution, logp, _, _, mask = padded(plain, groups)
@@ -133,11 +131,11 @@ def test_the_kl_and_entropy_terms_and_their_metrics():
     entropy = -(distribution.exp() * distribution).sum(-1)
     terms = 0.3 * ((reference - logp).exp() - (reference - logp) - 1) - 0.2 * entropy
     (ppo_loss(plain, groups) + (terms * mask).sum() / mask.sum()).backward()
-    learner = learner_for(policy, algorithm={"name": "grpo", "kl_coef": 0.3, "entropy_coef": 0.2})
     accumulate(learner, groups)
-    assert_same_gradient(policy, plain)
+    assert_same_gradient(learner, plain)
 
-    drift = drift_metrics(learner.drift(learner.method.targets(groups, 50, TEMPERATURE, 0)))
+    samples = learner.method.train_samples(groups, 50, TEMPERATURE, 0)
+    drift = reference_metrics(samples, learner.reference_stats(samples))
     kl = (distribution.exp() * (distribution - first)).sum(-1)
     assert [drift["kl"], drift["entropy"]] == pytest.approx(
         [((x * mask).sum() / mask.sum()).item() for x in (kl, entropy)], rel=1e-4
@@ -145,32 +143,68 @@ def test_the_kl_and_entropy_terms_and_their_metrics():
 
 
 def test_likelihood_targets_join_the_gradient_and_a_loss_mask_leaves_tokens_out():
-    plain, policy = tiny.model(), tiny.policy()
-    groups, learner = stale_groups(plain), learner_for(policy)
+    plain, learner = tiny.model(), tiny.learner()
+    groups = stale_groups(plain)
     (
         ppo_loss(plain, groups) - 0.3 * tiny.reference_logprobs(plain, [9, 8], [7, 6, 5])[[0, 2]].sum()
     ).backward()
     extra = TrainSample([9, 8], [7, 6, 5], likelihood=0.3, loss_mask=[True, False, True])
-    learner.accumulate([*learner.method.targets(groups, 50, TEMPERATURE, 0), extra])
-    assert_same_gradient(policy, plain)
+    learner.accumulate([*learner.method.train_samples(groups, 50, TEMPERATURE, 0), extra])
+    assert_same_gradient(learner, plain)
+
+
+def test_tokens_that_the_model_did_not_write_count_in_no_loss_or_metric():
+    """5 tokens of the model, 20 of a tool and 3 of the model, beside a completion of 4."""
+    learner, plain = tiny.learner(algorithm="rec-oneside-nois", log={"kl_share": 1}), tiny.model()
+    mask = torch.tensor([True] * 5 + [False] * 20 + [True] * 3)
+    long, short = list(range(3, 31)), [7, 8, 9, tiny.END]
+    learner.restore(
+        lambda tensors: [w.data.mul_(1.1) for w in [*tensors["weights"].values(), *plain.parameters()]]
+    )
+    now, then = (
+        torch.cat([model(torch.tensor([[4, *ids[:-1]]])).logits[0] for ids in (long, short)]).log_softmax(-1)
+        for model in (plain, tiny.model())
+    )
+    logp, own = now[range(32), long + short], torch.cat([mask, torch.ones(4, dtype=torch.bool)])
+    old = logp.detach() - 9 * ~own
+    old[0] -= 1.2  # the one token that the mask removes
+    samples = Sample(long, old[:28].tolist(), False, mask.tolist()), Sample(short, old[28:].tolist(), False)
+    groups = [
+        Group(
+            Prompt(Problem("q"), [4]),
+            [Completion(s, "", Score(r)) for s, r in zip(samples, (1, 0), strict=True)],
+        )
+    ]
+
+    found = learn(
+        Batch(0, 0, groups, metrics=rollout_metrics(groups)), learner, learner.method, learner.config
+    )
+    expected = {
+        "tokens": 12,
+        "response_length": 6,
+        "clip_fraction": 1 / 12,
+        "sampler_gap": 1.2 / 12,
+        "loss": (0.5 * (logp[28:].sum() - logp[:28][mask][1:].sum()) / 12).item(),
+        "kl": (now.exp() * (now - then)).sum(-1)[own].mean().item(),
+        "entropy": -(now.exp() * now).sum(-1)[own].mean().item(),
+    }
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3)
 
 
 def test_bf16_arithmetic_stays_close():
     changes = WIDE | {"initializer_range": 0.05}
-    plain, policy = tiny.model(**changes), tiny.policy("llama", changes, dtype="bfloat16")
+    plain, learner = tiny.model(**changes), tiny.learner("llama", changes, dtype="bfloat16")
     groups = stale_groups(plain, noise=0)
     ppo_loss(plain, groups).backward()
-    accumulate(learner_for(policy), groups)
-    assert policy.tuned
-    assert_same_gradient(policy, plain, tolerance=5e-2)
+    accumulate(learner, groups)
+    assert learner.policy.tuned
+    assert_same_gradient(learner, plain, tolerance=5e-2)
 
 
 def test_the_learner_applies_the_temperature():
-    policy = tiny.policy()
-    policy.logits = lambda hidden: torch.tensor([[0.0, 1.0]])
-    assert learner_for(policy).logprobs([TrainSample([4], [1], temperature=0.5)]) == [
-        [pytest.approx(-0.1269, abs=1e-4)]
-    ]
+    learner = tiny.learner()
+    learner.policy.model.logits = lambda hidden: torch.tensor([[0.0, 1.0]])
+    assert learner.logprobs([TrainSample([4], [1], temperature=0.5)]) == [[pytest.approx(-0.1269, abs=1e-4)]]
 
 
 def test_token_logprobs_against_autograd():
@@ -184,43 +218,47 @@ def test_token_logprobs_against_autograd():
 
 
 def test_steps_match_torchs_adamw_even_with_nothing_to_learn():
-    plain, policy = tiny.model(), tiny.policy()
-    groups, learner = stale_groups(plain), learner_for(policy, optim={"lr": 1e-3, "grad_clip": 0.5})
+    plain = tiny.model()
+    groups, learner = stale_groups(plain), tiny.learner(optim={"lr": 1e-3, "grad_clip": 0.5})
     adamw = torch.optim.AdamW(plain.parameters(), lr=1e-3, weight_decay=0.01)
     for step, batch in enumerate([groups, groups[2:], groups]):
         adamw.zero_grad()
         ppo_loss(plain, batch).backward()
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         adamw.step()
-        update = learner.step(learner.method.targets(batch, 50, TEMPERATURE, 0), step)
+        update = learner.step(learner.method.train_samples(batch, 50, TEMPERATURE, 0), step)
         assert update.grad_norm == pytest.approx(norm.item(), rel=1e-4)
-    torch.testing.assert_close(policy.model.state_dict(), plain.state_dict(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(
+        learner.policy.model.module.state_dict(), plain.state_dict(), atol=2e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("advantage", [float("nan"), float("inf"), 1e38])
 def test_a_gradient_that_is_not_finite_reaches_nothing(advantage):
-    policy = tiny.policy()
-    learner = learner_for(policy, optim={"lr": 1e-2})
+    learner = tiny.learner(optim={"lr": 1e-2})
     assert not learner.step([TrainSample([4], [5, 6], [-4.0, -4.0], -advantage, 1.0)], 0).finite
-    torch.testing.assert_close(policy.model.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(
+        learner.policy.model.module.state_dict(), tiny.model().state_dict(), atol=0, rtol=0
+    )
     assert not any(tensor.any() for tensor in learner.optimiser.state().values())
 
 
 def test_out_of_memory_halves_the_micro_batch(monkeypatch, caplog):
-    plain, policy, passes = tiny.model(), tiny.policy(), []
+    plain, learner, passes = tiny.model(), tiny.learner(optim={"micro_batch_tokens": 100}), []
+    forward = learner.policy.forward
 
     def cramped(targets):
         passes.append(targets)
         if len(passes) == 2:  # after one micro-batch has already added its gradient
             raise torch.OutOfMemoryError
-        return Policy.read(policy, targets)
+        return forward(targets)
 
-    monkeypatch.setattr(policy, "read", cramped)
+    monkeypatch.setattr(learner.policy, "forward", cramped)
     groups = stale_groups(plain)
     ppo_loss(plain, groups).backward()
-    accumulate(learner_for(policy, **{"optim.micro_batch_tokens": 100}), groups)
+    accumulate(learner, groups)
     assert "halving the micro-batch to 50 tokens" in caplog.text
-    assert_same_gradient(policy, plain)
+    assert_same_gradient(learner, plain)
 
 
 def test_learning_rates():

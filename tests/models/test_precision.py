@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import offbeat
 from offbeat.errors import InputError
-from offbeat.models import load_policy
+from offbeat.models import load_model
 from offbeat.models.precision import dither
 from offbeat.records import TrainSample
 
@@ -55,11 +55,11 @@ def test_the_noise_depends_on_the_name_and_the_index_alone():
 
 def test_a_small_update_reaches_the_bf16_model():
     model = tiny.model(hidden_size=256, initializer_range=0.05).bfloat16().float()
-    policy, targets = tiny.policy_of(model, dtype="bfloat16"), [TrainSample([4, 5], [6, 7, 8])]
+    policy, targets = tiny.learner_of(model, dtype="bfloat16").policy, [TrainSample([4, 5], [6, 7, 8])]
 
     def logprob():
-        readout = policy.read(targets)
-        return readout.logits(readout.states).log_softmax(-1)[range(3), [6, 7, 8]].sum()
+        hidden = policy.forward(targets)
+        return hidden.logits(hidden.states).log_softmax(-1)[range(3), [6, 7, 8]].sum()
 
     policy.zero_gradients()
     (before := logprob()).backward()
@@ -71,25 +71,28 @@ def test_a_small_update_reaches_the_bf16_model():
     assert (logprob() - before).item() == pytest.approx(promised, rel=0.2)
 
 
-@pytest.mark.parametrize("trainable", [True, False])
-def test_learner_sampler_and_sync_hold_the_same_dithered_model(tiny_model, trainable):
-    policy = load_policy(tiny.config(model=tiny_model, dtype="bfloat16"), tiny.tokenizer(), trainable)
+def test_learner_engine_and_sync_hold_the_same_dithered_model():
     expected = {name: dither(weight, name) for name, weight in tiny.model().named_parameters()}
-    torch.testing.assert_close(dict(policy.merged_weights()), expected, atol=0, rtol=0)
-    assert all(
-        torch.equal(weight.float(), expected[name].float())
-        for name, weight in policy.model.named_parameters()
-    )
+    learner = tiny.learner(dtype="bfloat16")
+    for model in (
+        learner.policy.model,
+        learner.reference.policy.model,
+        tiny.engine(tiny.model(), dtype="bfloat16").model,
+    ):
+        torch.testing.assert_close(dict(model.weights(merged=True)), expected, atol=0, rtol=0)
+        assert all(
+            torch.equal(w.float(), expected[name].float()) for name, w in model.module.named_parameters()
+        )
 
 
 def test_merging_adapters_keeps_an_update_far_below_the_spacing():
-    policy = tiny.policy(changes={"hidden_size": 256}, dtype="bfloat16", lora={"rank": 1, "alpha": 1})
-    before = {name: weight.clone() for name, weight in policy.merged_weights()}
+    policy = tiny.learner(changes={"hidden_size": 256}, dtype="bfloat16", lora={"rank": 1, "alpha": 1}).policy
+    before = {name: weight.clone() for name, weight in policy.model.weights(merged=True)}
     for parameter in policy.parameters.values():
         parameter.data.fill_(2**-8)
     policy.cast()
     name = "model.layers.0.self_attn.q_proj.weight"
-    moved = dict(policy.merged_weights())[name].double() - before[name].double()
+    moved = dict(policy.model.weights(merged=True))[name].double() - before[name].double()
     assert moved.mean().item() == pytest.approx(2**-16, rel=0.15)
 
 
@@ -154,8 +157,8 @@ def test_an_adapter_names_its_base_from_anywhere_and_must_be_whole(settings, tmp
     monkeypatch.chdir(tmp_path)
     config, file = tiny.config(model=run.path / "model"), run.path / "model" / "adapter_model.safetensors"
     assert not torch.equal(
-        *(m.model.layers[0].mlp.up_proj.weight for m in (load_policy(config, None).model, tiny.model()))
+        *(m.model.layers[0].mlp.up_proj.weight for m in (load_model(config, None).module, tiny.model()))
     )
     save_file({name: t for name, t in load_file(file).items() if "1.mlp.up_proj.lora_A" not in name}, file)
     with pytest.raises(InputError, match=r"1\.mlp\.up_proj\.lora_A"):
-        load_policy(config, None)
+        load_model(config, None)

@@ -5,14 +5,13 @@ import tiny
 import torch
 from runs_support import train, weights
 
-from offbeat.algorithms import Method
 from offbeat.errors import InputError
-from offbeat.learner import Learner
 from offbeat.records import Batch, Completion, Group, Lesson, Problem, Prompt, Sample, Score
 from offbeat.rewards import Scorer
-from offbeat.rollouts.mel import Student, lesson_metrics, lesson_targets, load_prompts
+from offbeat.rollouts.mel import LessonGenerator, lesson_metrics, lesson_samples, load_prompts
 from offbeat.rollouts.mel.lessons import draw_pairs
-from offbeat.rollouts.runner import Solver
+from offbeat.rollouts.runner import RolloutRunner
+from offbeat.rollouts.single_turn import Codec
 
 MEL = {"max_tokens": 6}
 
@@ -26,25 +25,25 @@ def group(question, rewards, gold="7319"):
 
 
 class Scripted:
-    """A sampler that answers from a list, and keeps the prompts that it was given."""
+    """An engine that answers from a list, and keeps the prompts that it was given."""
 
     def __init__(self, *texts):
-        self.texts, self.prompts = list(texts), []
+        self.texts, self.prompts, self.done = list(texts), [], {}
 
-    def sample(self, requests):
-        self.prompts += [tiny.tokenizer().decode(request.prompt_ids) for request in requests]
-        return [
-            [Sample([*tiny.tokenizer().encode(self.texts.pop(0)), tiny.END], None, False)] for _ in requests
-        ]
+    def add(self, key, request):
+        self.prompts.append(tiny.tokenizer().decode(request.prompt_ids))
+        self.done[key] = [Sample([*tiny.tokenizer().encode(self.texts.pop(0)), tiny.END], None, False)]
+
+    def step(self):
+        done, self.done = self.done, {}
+        return done
 
 
-def study(groups, sampler, context=1024, **mel):
+def study(groups, engine, context=1024, **mel):
     config = tiny.config(mel={"max_tokens": 20} | mel, reward="exact", rollout={"max_tokens": 8})
+    generator = LessonGenerator(config, load_prompts(config.mel.prompts), Codec(tiny.tokenizer(), context))
     with Scorer(config.reward) as scorer:
-        solver = Solver(sampler, tiny.tokenizer(), scorer, context)
-        return Student(config, load_prompts(config.mel.prompts), solver, solver).study([Batch(0, 0, groups)])[
-            0
-        ]
+        return RolloutRunner({"policy": engine}, scorer).run(generator.lessons([Batch(0, 0, groups)]))[0]
 
 
 def test_pairs_are_distinct_and_need_both_kinds():
@@ -115,12 +114,14 @@ def test_the_joint_gradient_equals_a_plain_implementations():
     nll = [-tiny.reference_logprobs(plain, lesson.prompt_ids, lesson.token_ids).mean() for lesson in lessons]
     (torch.stack(per_completion).mean() + 0.7 * ((nll[0] + nll[1]) / 2 + nll[2] + 0) / 3).backward()
 
-    config, policy = tiny.config(algorithm="mel"), tiny.policy()
-    method = Method(config.algorithm)
-    targets = method.targets(groups, 8, 1.0, 0) + lesson_targets(Batch(0, 0, groups, lessons), 0.7)
-    Learner(policy, method, config).accumulate(targets)
+    learner = tiny.learner(algorithm="mel")
+    targets = learner.method.train_samples(groups, 8, 1.0, 0) + lesson_samples(
+        Batch(0, 0, groups, lessons), 0.7
+    )
+    learner.accumulate(targets)
     found, expected = (
-        torch.cat([p.grad.flatten() for p in side.parameters()]) for side in (policy.model, plain)
+        torch.cat([p.grad.flatten() for p in side.parameters()])
+        for side in (learner.policy.model.module, plain)
     )
     assert (found - expected).norm() / expected.norm() < 1e-5
 
@@ -135,7 +136,7 @@ def test_with_weight_0_or_nothing_kept_the_weights_are_the_base_methods(settings
     assert not torch.equal(
         weights(train(settings, mel=MEL, output=tmp_path / "on"))["lm_head.weight"], base["lm_head.weight"]
     )
-    monkeypatch.setattr("offbeat.rollouts.mel.study.states_answer", lambda text, gold: True)
+    monkeypatch.setattr("offbeat.rollouts.mel.generator.states_answer", lambda text, gold: True)
     filtered = train(settings, mel=MEL | {"drop_leaks": True}, output=tmp_path / "filtered")
     torch.testing.assert_close(weights(filtered), base, atol=0, rtol=0)
 

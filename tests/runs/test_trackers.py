@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from offbeat.config import Config
 from offbeat.errors import InputError
 from offbeat.runs.trackers import Trackers
-from offbeat.trainer.extras import check_installed
+from offbeat.trainer.setup import check_installed
 
 TENSORBOARD = Config(log={"trackers": ["tensorboard"]})
 

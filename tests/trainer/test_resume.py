@@ -18,11 +18,11 @@ from runs_support import assert_same_run, train, train_or_resume
 from safetensors.torch import load_file, save_file
 
 import offbeat
-from offbeat.console.progress import Progress
 from offbeat.errors import InputError, Interrupted, RunError
 from offbeat.runs import checkpoints, files, writer
 from offbeat.runs.run import is_run
 from offbeat.trainer import launch, standalone
+from offbeat.trainer.progress import Progress
 
 KINDS = {
     "on-policy": {},
@@ -47,7 +47,7 @@ def processes():
     """Children forked from one that has the libraries loaded, so that each starts in a moment."""
     context = multiprocessing.get_context("forkserver")
     heavy = [
-        "offbeat.trainer.setup",
+        "offbeat.trainer.lifecycle",
         "offbeat.trainer.launch",
         "peft",
         "transformers.models.llama.modeling_llama",
@@ -61,7 +61,7 @@ class SignalAfter(Progress):
         super().__init__()
         self.after, self.number = steps, number
 
-    def step(self, metrics):
+    def on_step(self, metrics):
         if metrics["step"] + 1 == self.after:
             os.kill(os.getpid(), self.number)
 

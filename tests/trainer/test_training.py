@@ -18,22 +18,22 @@ from safetensors.torch import load_file
 import offbeat
 from offbeat.config import load_config
 from offbeat.config.presets import PRESETS
-from offbeat.console.progress import Progress
 from offbeat.errors import InputError, RunError
-from offbeat.models import load_policy
+from offbeat.models.precision import dither
 from offbeat.records import Batch, Sample, TrainSample
-from offbeat.trainer import standalone, workers
-from offbeat.trainer.schedule import problems_for
+from offbeat.rollouts.order import problems_for
+from offbeat.trainer import backend, standalone
+from offbeat.trainer.progress import Progress
 
 
 @pytest.fixture
 def live(monkeypatch):
-    """The policies that runs load."""
-    policies = []
+    """The models that runs load."""
+    models = []
     monkeypatch.setattr(
-        workers, "load_policy", lambda *given: policies.append(load_policy(*given)) or policies[-1]
+        backend, "load_model", lambda *given: models.append(load_model(*given)) or models[-1]
     )
-    return policies
+    return models
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_ids_are_never_decoded_and_encoded_again(settings):
 
 
 def test_when_nothing_ends(settings, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("offbeat.models.loading.end_tokens", lambda *_: frozenset())
+    monkeypatch.setattr("offbeat.models.architectures.end_tokens", lambda *_: frozenset())
     run = train(settings, rollout={"max_tokens": 2})
     assert all(row["truncated_fraction"] == 1 and row["loss"] is not None for row in run.metrics)
     assert sum("rollout.max_tokens" in record.message for record in caplog.records) == 1
@@ -184,9 +184,10 @@ def test_bf16_does_not_swallow_the_update_even_across_a_resume(settings, tmp_pat
 def test_lora_leaves_a_bf16_base_untouched(settings, live):
     small = {"prompts": 1, "max_tokens": 1}
     train(settings, lora={"rank": 2}, dtype="bfloat16", steps=100, rollout=small, log={"kl_share": 0})
-    found = {name.replace(".base_layer", ""): tensor for name, tensor in live[0].model.state_dict().items()}
+    found = {name.replace(".base_layer", ""): tensor for name, tensor in live[0].module.state_dict().items()}
     assert all(
-        torch.equal(found[name], tensor) for name, tensor in tiny.model().bfloat16().state_dict().items()
+        torch.equal(found[name].float(), dither(tensor, name).float())
+        for name, tensor in tiny.model().state_dict().items()
     )
     assert any(tensor.any() for name, tensor in found.items() if "lora_B" in name)
 
@@ -205,7 +206,7 @@ def test_saved_and_exported_tied_models_give_the_live_logits(settings, tmp_path,
     (run.path / "run.json").write_text(json.dumps(unfinished))
     standalone.export(run, tmp_path / "from-checkpoint")
     ids = torch.tensor([[4, 5, 6]])
-    expected = live[0].model(ids).logits
+    expected = live[0].module(ids).logits
     assert not torch.allclose(expected, tiny.model("qwen2")(ids).logits, atol=1e-2)
     for folder in (run.path / "model", tmp_path / "export", tmp_path / "from-checkpoint"):
         torch.testing.assert_close(
@@ -268,7 +269,7 @@ def test_a_researchers_file_is_copied_into_the_run(settings, pytestconfig):
 
 
 def test_training_on_our_rollout_file_is_the_offline_run(settings, tmp_path):
-    standalone.sample(load_config(settings), tmp_path / "rollouts.jsonl", Progress())
+    standalone.sample(load_config(settings), tmp_path / "rollouts.jsonl")
     offline = train(settings, schedule={"offline": True}, algorithm="grpo")
     from_file = train(
         settings,
@@ -329,7 +330,7 @@ def test_nothing_piles_up_from_step_to_step(settings):
     alive = {}
 
     class Counter(Progress):
-        def step(self, metrics):
+        def on_step(self, metrics):
             if metrics["step"] in (50, 299):
                 gc.collect()
                 kinds = (torch.Tensor, Batch, Sample, TrainSample)

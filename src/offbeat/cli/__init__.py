@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from offbeat.cli.parsing import run_command
-from offbeat.console.progress import Outlet, printable
 from offbeat.console.signals import Stop
+from offbeat.console.text import Outlet, printable
 from offbeat.errors import InputError, RunError
 
 

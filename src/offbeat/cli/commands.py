@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, load_config, merge, parse_overrides
-from offbeat.console.progress import Progress, describe_eval, printable
+from offbeat.console.text import describe_eval, printable
 from offbeat.errors import InputError, RunError
 
 
@@ -58,7 +58,7 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:
     load_config(overrides)
     from offbeat.trainer import standalone
 
-    metrics, folder = standalone.evaluate(model_or_run, overrides, Progress())
+    metrics, folder = standalone.evaluate(model_or_run, overrides)
     lines = describe_eval(metrics) or ["No gold answers."]
     print(json.dumps(metrics) if as_json else printable("\n".join(lines)))
     print(printable(f"The answers are in {folder}"), file=sys.stderr)
@@ -96,7 +96,7 @@ def sample(words: list[str], output: Path) -> None:
 
     rollout = config.rollout
     print(f"Sampling {config.steps} × {rollout.prompts} × {rollout.group_size} completions.", file=sys.stderr)
-    standalone.sample(config, output, Progress())
+    standalone.sample(config, output)
     print(printable(str(output)))
 
 

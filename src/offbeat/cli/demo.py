@@ -6,7 +6,7 @@ from typing import Any
 
 from offbeat.config import load_config, parse_overrides
 from offbeat.config.loading import RECIPES
-from offbeat.console.progress import printable
+from offbeat.console.text import printable
 
 QUICKSTART = RECIPES / "quickstart.yaml"
 

@@ -367,5 +367,5 @@ class Config(Section):
             raise InputError("A cluster's workers cannot use device=mps. Use cpu or cuda, or remove cluster.")
 
     @property
-    def needs_starting_model(self) -> bool:
+    def needs_reference_model(self) -> bool:
         return bool(self.log.kl_share or self.algorithm.kl_coef or self.schedule.offline)

@@ -30,7 +30,11 @@ class RayBackend:
 
 @contextlib.contextmanager
 def start_cluster(
-    config: Config, tokenizer: Any, method: Method, on_tokens: Callable[[int], None], check: Callable[[], None]
+    config: Config,
+    tokenizer: Any,
+    method: Method,
+    on_tokens: Callable[[int], None],
+    check: Callable[[], None],
 ) -> Iterator[RayBackend]:
     with connected(config), tempfile.TemporaryDirectory(prefix="offbeat-") as scratch:
         needs = worker_needs(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])

@@ -35,6 +35,8 @@ def balance_samples(samples: Sequence[TrainSample], shares: int) -> list[list[in
 def in_order(shares: Iterable[Sequence[int]], results: Iterable[Sequence[T]]) -> list[T]:
     """Put the shares' results back into the order of the items."""
     found = {
-        i: one for share, many in zip(shares, results, strict=True) for i, one in zip(share, many, strict=True)
+        i: one
+        for share, many in zip(shares, results, strict=True)
+        for i, one in zip(share, many, strict=True)
     }
     return [found[index] for index in range(len(found))]

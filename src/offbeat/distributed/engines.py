@@ -34,10 +34,14 @@ class EngineWorker(Worker):
             if config.rollout.engine == "vllm":
                 self.engines[role] = VllmEngine(config, gpu_share=0.5 if analyst_config(config) else 0.85)
             else:
-                self.engines[role] = load_engine(load_model(config, load_tokenizer(config), trainable=False), config)
+                self.engines[role] = load_engine(
+                    load_model(config, load_tokenizer(config), trainable=False), config
+                )
         return role == "analyst" or self.engines[role].tuned
 
-    def generate(self, role: str, requests: list[Request], buckets: list[ray.ObjectRef]) -> list[list[Sample]]:
+    def generate(
+        self, role: str, requests: list[Request], buckets: list[ray.ObjectRef]
+    ) -> list[list[Sample]]:
         """Sample, after loading the weights in `buckets` if there are any."""
         if buckets:
             self.engines[role].load_weights(get_tensors(buckets))
@@ -68,7 +72,9 @@ class EnginePool:
     def replace(self, index: int) -> None:
         self.group.end(self.workers[index])
         self.workers[index] = self._start()
-        log.warning("Sampler %d was lost. A new one does its share again, with the same weights and seeds.", index)
+        log.warning(
+            "Sampler %d was lost. A new one does its share again, with the same weights and seeds.", index
+        )
         try:
             self.group.results(self.load([self.workers[index]]))
         except ray.exceptions.RayActorError as error:
@@ -106,7 +112,9 @@ class RemoteEngine:
     def step(self) -> dict[int, list[Sample]]:
         if self._waiting and not self._sent:
             waiting, self._waiting = list(self._waiting.items()), {}
-            costs = [len(request.prompt_ids) + len(request.seeds) * request.max_tokens for _, request in waiting]
+            costs = [
+                len(request.prompt_ids) + len(request.seeds) * request.max_tokens for _, request in waiting
+            ]
             for index, share in enumerate(balance(costs, len(self.pool.workers))):
                 if share:
                     self._send(index, dict(waiting[i] for i in share), losses=0)
@@ -128,7 +136,9 @@ class RemoteEngine:
             raise LearnerLost("A learner was lost, with the weights that it was sending.") from error
         except ray.exceptions.RayActorError as error:
             if share.losses == _REPLACEMENTS:
-                raise RunError(f"A sampler was lost {share.losses + 1} times on one batch: {last_line(error)}") from None
+                raise RunError(
+                    f"A sampler was lost {share.losses + 1} times on one batch: {last_line(error)}"
+                ) from None
             if self.pool.workers[share.index] is share.worker:
                 self.pool.replace(share.index)
             self._send(share.index, share.requests, share.losses + 1)

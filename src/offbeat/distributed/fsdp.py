@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offbeat.learner import Learner, Update
-from offbeat.learner.logprobs import micro_batches
 from offbeat.learner.linear import tune_linears
+from offbeat.learner.logprobs import micro_batches
 from offbeat.learner.policy import HiddenStates, Policy
 from offbeat.records import TrainSample
 
@@ -98,7 +98,7 @@ class ShardedLearner(Learner):
         passes = int(self._across_learners(len(batches), distributed.ReduceOp.MAX))
         result = work(batches + [[]] * (passes - len(batches)))
         self.policy.release()
-        if self.config.needs_starting_model:
+        if self.config.needs_reference_model:
             self.reference.policy.release()
         return result
 

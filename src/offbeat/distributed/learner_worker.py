@@ -10,9 +10,9 @@ import torch
 from torch import distributed
 
 from offbeat.config import Config
-from offbeat.distributed.workers import Worker
-from offbeat.distributed.transfer import ModelFiles, Packed, pack, put_tensors, unpack
 from offbeat.distributed.fsdp import ShardedLearner, copy_into
+from offbeat.distributed.transfer import ModelFiles, Packed, pack, put_tensors, unpack
+from offbeat.distributed.workers import Worker
 from offbeat.learner import Learner
 from offbeat.models import gathered, load_model, load_tokenizer
 
@@ -28,7 +28,7 @@ class LearnerWorker(Worker):
         return address, self.store.port
 
     def meet(self, place: str | tuple[str, int], rank: int, count: int, device: str) -> None:
-        """Join the process group. `place` is a file when all are on one machine, so that no port is opened to others."""
+        """Join the process group. On one machine `place` is a file, so that no port is opened to others."""
         if isinstance(place, str):
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback()
             self.store = distributed.FileStore(place, count)
@@ -46,7 +46,9 @@ class LearnerWorker(Worker):
         kind = ShardedLearner if distributed.is_initialized() else Learner
         self.learner = kind(model, ray.cloudpickle.loads(method), config)
         self.tensors = self.learner.tensors()
-        return model.hardware() | {"path": "tuned" if self.learner.tune() else "plain"}, self.learner.max_tokens
+        return model.hardware() | {
+            "path": "tuned" if self.learner.tune() else "plain"
+        }, self.learner.max_tokens
 
     def learn(self, method: str, *arguments: Any) -> Any:
         return getattr(self.learner, method)(*arguments)

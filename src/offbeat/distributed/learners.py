@@ -11,10 +11,10 @@ from torch import Tensor
 
 from offbeat.algorithms import Method
 from offbeat.config import Config, load_config
-from offbeat.distributed.workers import WorkerGroup, last_line
 from offbeat.distributed.balancing import balance_samples, in_order
 from offbeat.distributed.learner_worker import LearnerWorker
 from offbeat.distributed.transfer import pack, pickled, unpack
+from offbeat.distributed.workers import WorkerGroup, last_line
 from offbeat.errors import InputError, LearnerLost, RunError
 from offbeat.learner import ReferenceStats, Update
 from offbeat.models import is_out_of_memory, load_model
@@ -22,7 +22,9 @@ from offbeat.records import TrainSample
 
 
 class RemoteLearner:
-    def __init__(self, group: WorkerGroup, config: Config, tokenizer: Any, on_pass: Callable[[], None]) -> None:
+    def __init__(
+        self, group: WorkerGroup, config: Config, tokenizer: Any, on_pass: Callable[[], None]
+    ) -> None:
         assert config.cluster is not None
         self.group, self.config, self.tokenizer, self.on_pass = group, config, tokenizer, on_pass
         self.workers = group.start(LearnerWorker, config.cluster.learners, "learner")

@@ -12,8 +12,8 @@ import torch
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from offbeat.distributed.transfer import ModelFiles, listing
 from offbeat.distributed.placement import reserve
+from offbeat.distributed.transfer import ModelFiles, listing
 from offbeat.errors import InputError, RunError
 
 log = logging.getLogger("offbeat")
@@ -84,9 +84,12 @@ class WorkerGroup:
                 log.warning(warning)
         return result
 
-    def results(self, replies: Sequence[ray.ObjectRef], while_waiting: Callable[[], None] = lambda: None) -> list[Any]:
+    def results(
+        self, replies: Sequence[ray.ObjectRef], while_waiting: Callable[[], None] = lambda: None
+    ) -> list[Any]:
         """Wait for all replies, but fail with the first worker that does, since the others may be waiting for it."""
-        found, waiting = {}, list(replies)
+        found: dict[ray.ObjectRef, Any] = {}
+        waiting = list(replies)
         while waiting:
             while_waiting()
             done, waiting = ray.wait(waiting, timeout=POLL_SECONDS)

@@ -21,7 +21,9 @@ class PagedEngine:
 
     def __init__(self, model: LanguageModel, config: Config, on_tokens: Callable[[int], None]) -> None:
         self.model, self.on_tokens = model, on_tokens
-        self.scheduler = Scheduler(cache_bytes(config) // (BLOCK * kv_bytes_per_token(model.architecture, model.dtype)))
+        self.scheduler = Scheduler(
+            cache_bytes(config) // (BLOCK * kv_bytes_per_token(model.architecture, model.dtype))
+        )
         self.runner = ModelRunner(model, graphs=config.speed.cuda_graphs and model.device.type == "cuda")
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
@@ -79,9 +81,13 @@ class PagedEngine:
         for index in np.flatnonzero(ended | (table.length[rows] == table.limit[rows])):
             sequence = self.scheduler.finish(int(rows[index]))
             samples = self._samples[sequence.key]
-            samples[sequence.index] = Sample(sequence.token_ids, sequence.logprobs, truncated=not ended[index])
+            samples[sequence.index] = Sample(
+                sequence.token_ids, sequence.logprobs, truncated=not ended[index]
+            )
             if len(samples) == len(sequence.request.seeds):
-                finished[sequence.key] = [sample for _, sample in sorted(self._samples.pop(sequence.key).items())]
+                finished[sequence.key] = [
+                    sample for _, sample in sorted(self._samples.pop(sequence.key).items())
+                ]
         return finished
 
     def _shrink(self) -> None:

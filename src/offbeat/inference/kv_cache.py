@@ -66,14 +66,19 @@ class PagedPlan:
         # Neighbours with equally many tokens attend as one batch: (first sequence, first token, sequences, tokens).
         most, starts = max(_GATHERED_TOKENS // (BLOCK * tensors.tables.shape[1]), 1), counts.cumsum() - counts
         firsts = np.flatnonzero((np.diff(counts, prepend=0) != 0) | (np.arange(len(counts)) % most == 0))
-        self.batches = np.stack([firsts, starts[firsts], np.diff(firsts, append=len(counts)), counts[firsts]], 1)
+        self.batches = np.stack(
+            [firsts, starts[firsts], np.diff(firsts, append=len(counts)), counts[firsts]], 1
+        )
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self.cache.layer(layer.index, key, value)
         keys[self.blocks, :, :, self.offsets], values[self.blocks, :, self.offsets] = key, value
         heads, outputs = key.shape[1], []
         for first, start, sequences, count in self.batches.tolist():
-            tables, tokens = self.tensors.tables[first : first + sequences], slice(start, start + sequences * count)
+            tables, tokens = (
+                self.tensors.tables[first : first + sequences],
+                slice(start, start + sequences * count),
+            )
             past_keys = keys[tables].permute(0, 2, 1, 4, 3).flatten(2, 3)
             past_values = values[tables].transpose(1, 2).flatten(2, 3)
             key_positions = torch.arange(past_keys.shape[2], device=key.device)
@@ -81,6 +86,10 @@ class PagedPlan:
             queries = query[tokens].unflatten(0, (sequences, count)).transpose(1, 2)
             if count == 1:  # the query heads that share a key head can stand in for positions
                 queries = queries.reshape(sequences, heads, -1, query.shape[2])
-            output = attend(layer, queries, past_keys, past_values, additive_mask(behind, layer.window, key.dtype))
-            outputs.append((output if count == 1 else output.transpose(1, 2)).reshape(-1, query.shape[1], value.shape[2]))
+            output = attend(
+                layer, queries, past_keys, past_values, additive_mask(behind, layer.window, key.dtype)
+            )
+            outputs.append(
+                (output if count == 1 else output.transpose(1, 2)).reshape(-1, query.shape[1], value.shape[2])
+            )
         return torch.cat(outputs)

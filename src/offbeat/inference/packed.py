@@ -19,12 +19,17 @@ def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
     """Copy linear layers that read one input, such as q, k and v, into a single product."""
     dtype, layers = model.dtype, [model.module.get_submodule(name) for name in names]
     weights = [
-        precision.cast(one.weight + lora_update(one) if hasattr(one, "lora_A") else one.weight, f"{name}.weight", dtype)
+        precision.cast(
+            one.weight + lora_update(one) if hasattr(one, "lora_A") else one.weight, f"{name}.weight", dtype
+        )
         for name, one in zip(names, layers, strict=True)
     ]
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
     if not has_onednn(dtype):
         return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
-    weight, product = torch.ops.mkldnn._reorder_linear_weight(weight, 64), torch.ops.mkldnn._linear_pointwise.default
+    weight, product = (
+        torch.ops.mkldnn._reorder_linear_weight(weight, 64),
+        torch.ops.mkldnn._linear_pointwise.default,
+    )
     return lambda inputs: product(inputs.to(dtype), weight, bias, "none", [], "")

@@ -36,7 +36,9 @@ class PlainEngine:
         seeds, size = request.seeds, len(request.seeds)
 
         def in_batches() -> list[Sample]:
-            return [s for i in range(0, len(seeds), size) for s in self._generate(request, seeds[i : i + size])]
+            return [
+                s for i in range(0, len(seeds), size) for s in self._generate(request, seeds[i : i + size])
+            ]
 
         def shrink() -> None:
             nonlocal size
@@ -53,7 +55,9 @@ class PlainEngine:
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
             live, at = np.flatnonzero(~ended), ids.shape[1] - prompt_length
             temperatures = np.full(len(live), request.temperature, np.float32)
-            tokens[live, at], logprobs[live, at] = sample_tokens(logits[live].float(), temperatures, uniforms[live, at])
+            tokens[live, at], logprobs[live, at] = sample_tokens(
+                logits[live].float(), temperatures, uniforms[live, at]
+            )
             lengths[live] += 1
             for row in live:
                 stopped = reached_stop(model.tokenizer, tokens[row, : at + 1], request.stop)

@@ -32,7 +32,9 @@ def uniforms_of(seed: int, count: int) -> np.ndarray:
     return (1.0 - np.random.default_rng(seed).random(count)).astype(np.float32)
 
 
-def sample_tokens(logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sample_tokens(
+    logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Draw on the logits' device, and bring tokens and log-probs to the host in one transfer."""
     tokens, logprobs = draw(logits, *torch.from_numpy(np.stack([temperatures, uniforms])).to(logits.device))
     both = torch.stack([tokens.float(), logprobs]).cpu().numpy()  # fp32 holds every id below 2²⁴

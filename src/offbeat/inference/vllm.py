@@ -10,8 +10,8 @@ from torch import Tensor
 from offbeat.config import Config
 from offbeat.errors import InputError, RunError
 from offbeat.models import base_of, load_architecture
-from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.architectures import end_tokens, position_switch
+from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.records import Request, Sample
 
 

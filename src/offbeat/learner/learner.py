@@ -61,7 +61,7 @@ class Learner:
     ) -> None:
         """`on_pass` is called before each micro-batch, and may raise to abandon the step."""
         self.method, self.config, self.on_pass = method, config, on_pass
-        if config.needs_starting_model:
+        if config.needs_reference_model:
             self.reference = ReferenceModel(model, config, self.policy_type)
         self.policy = self.policy_type(model, config)
         self.optimiser = Optimiser(self.policy.parameters, config.optim)
@@ -71,7 +71,7 @@ class Learner:
         """Take the tuned path if the config allows it and it passes the start-up check."""
         if self.config.speed.path == "auto" and (reason := try_tuned_path(self.policy)):
             warn_of_plain_path(reason)
-        if self.policy.tuned and self.config.needs_starting_model:
+        if self.policy.tuned and self.config.needs_reference_model:
             with self.reference.in_use():
                 self.reference.policy.tune()
         return self.policy.tuned
@@ -81,7 +81,10 @@ class Learner:
         try:
             update = self.accumulate(samples)
             norm = self.optimiser.gradient_norm()
-            update.grad_norm, update.lr = float(norm), learning_rate(step, self.config.steps, self.config.optim)
+            update.grad_norm, update.lr = (
+                float(norm),
+                learning_rate(step, self.config.steps, self.config.optim),
+            )
             if update.finite:
                 self.optimiser.step(update.lr, norm)
                 self.policy.cast()
@@ -154,9 +157,7 @@ class Learner:
             "likelihood": layout.spread([t.likelihood for t in samples]) * layout.counted,
         }
         if self.method.algorithm.ratio == "sequence":  # spans chunks, so the output layer runs once more
-            log_ratios = ((layout.logprobs(hidden) - constants["old"]) * layout.counted).split(
-                layout.lengths
-            )
+            log_ratios = ((layout.logprobs(hidden) - constants["old"]) * layout.counted).split(layout.lengths)
             counts = layout.counted.split(layout.lengths)
             means = [float(r.sum() / n.sum().clamp(min=1)) for r, n in zip(log_ratios, counts, strict=True)]
             constants["sequence_log_ratio"] = layout.spread(means)
@@ -180,12 +181,20 @@ class Learner:
 
     def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
         def measure(batch: list[TrainSample], layout: Layout) -> list[ReferenceStats]:
-            now, then = (layout.distributions(one.forward(batch)) for one in (self.policy, self.reference.policy))
+            now, then = (
+                layout.distributions(one.forward(batch)) for one in (self.policy, self.reference.policy)
+            )
             chunks = [
-                (exact_kl(policy, reference), entropy(policy), policy.gather(1, layout.ids[chunk, None])[:, 0])
+                (
+                    exact_kl(policy, reference),
+                    entropy(policy),
+                    policy.gather(1, layout.ids[chunk, None])[:, 0],
+                )
                 for chunk, policy, reference in zip(layout.chunks, now, then, strict=True)
             ]
-            return list(map(ReferenceStats, *(layout.apart(torch.cat(part)) for part in zip(*chunks, strict=True))))
+            return list(
+                map(ReferenceStats, *(layout.apart(torch.cat(part)) for part in zip(*chunks, strict=True)))
+            )
 
         with self.reference.in_use():
             return self._for_each(samples, measure)

@@ -1,9 +1,6 @@
 """Linear layers on the kernels that suit the hardware. The weights and their names stay as they were."""
 
 import contextlib
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.models.memory import LOGITS_PER_CHUNK
 from offbeat.learner.packing import split
 from offbeat.learner.policy import HiddenStates, Policy
+from offbeat.models.memory import LOGITS_PER_CHUNK
 from offbeat.records import TrainSample
 
 

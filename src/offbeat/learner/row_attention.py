@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.models.attention import Layer, additive_mask, attend
 from offbeat.learner.packing import Path, Row
+from offbeat.models.attention import Layer, additive_mask, attend
 
 # What one more kernel call costs, in (query, key) pairs. Padding that wastes less is the better deal.
 _CALL_COST = 8192

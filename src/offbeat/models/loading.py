@@ -161,5 +161,3 @@ def make_saveable(generation: Any) -> None:
     except ValueError as error:
         for name in re.findall(r"^- `(\w+)`", str(error), re.MULTILINE):
             setattr(generation, name, None)
-
-

@@ -103,7 +103,7 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         "optimiser": 8 * trained,
         "bf16 copy": 2 * trained if dtype == torch.bfloat16 else 0,
         "gradients, or the sampler's weights": max(4 * trained, weights * dtype.itemsize),
-        "starting weights": dtype.itemsize * trained if config.needs_starting_model else 0,
+        "starting weights": dtype.itemsize * trained if config.needs_reference_model else 0,
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
         + 6 * 4 * LOGITS_PER_CHUNK[choose_device(config.device).type],
         "sampler's cache": min(

@@ -39,14 +39,18 @@ class LanguageModel:
 
     def frozen_copy(self) -> "LanguageModel":
         """Copy the modules but not their weights, so that the copy can be given other kernels or weights."""
-        shared = {id(w): nn.Parameter(w.data, False) if w.requires_grad else w for w in self.module.parameters()}
+        shared = {
+            id(w): nn.Parameter(w.data, False) if w.requires_grad else w for w in self.module.parameters()
+        }
         other = copy.copy(self)
         other.module, other.adapters = copy.deepcopy(self.module, shared), None
         return other
 
     def hardware(self) -> dict[str, Any]:
         return {
-            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type,
+            "device": torch.cuda.get_device_name(self.device)
+            if self.device.type == "cuda"
+            else self.device.type,
             "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
             "threads": torch.get_num_threads(),
             "dtype": str(self.dtype).removeprefix("torch."),

@@ -47,16 +47,23 @@ class SampledBatches:
             if flat := [place for place, group in enumerate(groups) if not group.has_signal]:
                 # These are drawn apart from the epoch's order, so that later steps keep their prompts.
                 draws = random.Random(derive_seed(config.seed, "refill", step, attempt))
-                fresh, _ = yield from self._groups([draws.randrange(len(self.prompts)) for _ in flat], step, attempt)
+                fresh, _ = yield from self._groups(
+                    [draws.randrange(len(self.prompts)) for _ in flat], step, attempt
+                )
                 seen += fresh
                 for place, group in zip(flat, fresh, strict=True):
                     groups[place] = group
         return Batch(step, version, groups, metrics=logged | rollout_metrics(seen))
 
-    def _groups(self, problems: list[int], step: int, attempt: int) -> Episode[tuple[list[Group], dict[str, float]]]:
+    def _groups(
+        self, problems: list[int], step: int, attempt: int
+    ) -> Episode[tuple[list[Group], dict[str, float]]]:
         rollout, episodes = self.config.rollout, []
         for place, prompt in enumerate(self.prompts[problem] for problem in problems):
-            seeds = [derive_seed(self.config.seed, "rollout", step, attempt, place, i) for i in range(rollout.group_size)]
+            seeds = [
+                derive_seed(self.config.seed, "rollout", step, attempt, place, i)
+                for i in range(rollout.group_size)
+            ]
             request = Request(prompt.ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
             episodes.append(answer(prompt, request, self.codec, step))
         results = yield episodes

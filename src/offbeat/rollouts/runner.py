@@ -10,7 +10,7 @@ An episode is a generator. It yields what it needs, is sent the answer, and retu
 import functools
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -45,7 +45,7 @@ Place = tuple[int, ...]  # an episode's index among its siblings, after those of
 class RolloutRunner:
     def __init__(self, engines: Mapping[str, Engine], scorer: Scorer) -> None:
         self.engines, self.scorer = engines, scorer
-        self.seconds: Counter[str] = Counter()  # by activity, until someone takes them out
+        self.seconds: dict[str, float] = defaultdict(float)  # by activity, until someone takes them out
         self._generating: dict[int, Resume] = {}
         self._grading: list[tuple[Place, Grade, Resume]] = []
         self._keys, self._busy_since = itertools.count(), 0.0

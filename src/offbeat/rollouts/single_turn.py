@@ -15,7 +15,9 @@ class Codec:
     context: int | None = None
 
     def text(self, sample: Sample) -> str:
-        return self.tokenizer.decode(sample.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(
+            sample.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
     def fits(self, tokens: int) -> bool:
         return self.context is None or tokens <= self.context

@@ -43,4 +43,8 @@ def _to_plain(batch: Batch) -> dict[str, Any]:
         for group in batch.groups
         for p in [group.prompt.problem]
     ]
-    return msgspec.to_builtins(dataclasses.replace(batch, groups=groups), enc_hook=str)
+    plain = msgspec.to_builtins(dataclasses.replace(batch, groups=groups), enc_hook=str)
+    for sample in (completion["sample"] for group in plain["groups"] for completion in group["completions"]):
+        if sample["loss_mask"] is None:  # so that single turns are stored as format 1 has them
+            del sample["loss_mask"]
+    return plain

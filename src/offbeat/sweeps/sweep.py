@@ -9,7 +9,6 @@ from pathlib import Path
 
 from offbeat.config import load_config
 from offbeat.config.plugins import fresh_plugins, split_plugin
-from offbeat.console.progress import Progress
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError, RunError
 from offbeat.report.labels import text_of, write_manifest
@@ -27,6 +26,7 @@ from offbeat.runs.stored_config import (
 from offbeat.sweeps.grid import Job, Sweep
 from offbeat.trainer import launch
 from offbeat.trainer.inputs import data_hash
+from offbeat.trainer.progress import Progress
 
 log = logging.getLogger("offbeat")
 

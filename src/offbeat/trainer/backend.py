@@ -26,14 +26,20 @@ class Backend:
 
 @contextlib.contextmanager
 def start_backend(
-    config: Config, tokenizer: Any, method: Method, on_tokens: Callable[[int], None], check: Callable[[], None]
+    config: Config,
+    tokenizer: Any,
+    method: Method,
+    on_tokens: Callable[[int], None],
+    check: Callable[[], None],
 ) -> Iterator[Backend]:
     """`check` is called wherever the work can safely stop, and may raise to stop it."""
     if config.cluster:
         from offbeat.distributed import start_cluster
 
         with start_cluster(config, tokenizer, method, on_tokens, check) as cluster:
-            yield Backend(cluster.engines, cluster.learner, cluster.hardware, cluster.learner.call_while_waiting)
+            yield Backend(
+                cluster.engines, cluster.learner, cluster.hardware, cluster.learner.call_while_waiting
+            )
         return
 
     def count_and_check(tokens: int) -> None:
@@ -45,5 +51,7 @@ def start_backend(
     engines = {"policy": load_engine(model, config, count_and_check)}
     tuned = engines["policy"].tuned and learner.tune()
     if own := analyst_config(config):
-        engines["analyst"] = load_engine(load_model(own, load_tokenizer(own), trainable=False), own, count_and_check)
+        engines["analyst"] = load_engine(
+            load_model(own, load_tokenizer(own), trainable=False), own, count_and_check
+        )
     yield Backend(engines, learner, model.hardware() | {"path": "tuned" if tuned else "plain"})

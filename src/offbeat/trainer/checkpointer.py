@@ -29,11 +29,15 @@ _SPARE_BYTES = 32 * 2**20  # beside the model's weights, for its tokenizer and t
 
 
 class Checkpointer:
-    def __init__(self, run: Run, config: Config, learner: "Learner | RemoteLearner", saved: int | None) -> None:
+    def __init__(
+        self, run: Run, config: Config, learner: "Learner | RemoteLearner", saved: int | None
+    ) -> None:
         """`saved` is the step of the newest good checkpoint, if there is one."""
         self.run, self.config, self.learner, self.saved = run, config, learner, saved
         self.checkpoints, self.tensors = Checkpoints(run.path), learner.tensors()
-        sizes = {file: sum(4 * math.prod(t.shape) for t in named.values()) for file, named in self.tensors.items()}
+        sizes = {
+            file: sum(4 * math.prod(t.shape) for t in named.values()) for file, named in self.tensors.items()
+        }
         self.model_bytes, self.checkpoint_bytes = sizes["weights"], sum(sizes.values())
 
     def restore(self) -> TrainState:
@@ -46,7 +50,9 @@ class Checkpointer:
         self.checkpoints.set_aside_after(self.saved)
         writer.rewind(step)
         self._warn_of_small_disk(step)
-        return TrainState(step, BatchQueue(self.run.path / "queue", step, waiting), self.run.metrics, self.run.evals)
+        return TrainState(
+            step, BatchQueue(self.run.path / "queue", step, waiting), self.run.metrics, self.run.evals
+        )
 
     def _warn_of_small_disk(self, step: int) -> None:
         every, keep = self.config.checkpoint.every, self.config.checkpoint.keep
@@ -54,7 +60,9 @@ class Checkpointer:
         # An old checkpoint goes only once the new one is whole.
         more = min(to_come, max(keep + 1 - len(self.checkpoints.steps()), 1)) * self.checkpoint_bytes
         if (free := shutil.disk_usage(self.run.path).free) < self.model_bytes + more:
-            loss = "The model itself will not fit" if free < self.model_bytes else "Checkpoints may be left out"
+            loss = (
+                "The model itself will not fit" if free < self.model_bytes else "Checkpoints may be left out"
+            )
             log.warning(
                 f"The disk is too small: {self.run.path} has {free / 1e9:.3g} GB free, and needs "
                 f"{self.model_bytes / 1e9:.3g} GB for the model and {more / 1e9:.3g} GB "
@@ -74,7 +82,9 @@ class Checkpointer:
         try:
             yield
         except (OSError, SafetensorError, RunError) as error:
-            log.warning("Could not write a checkpoint (%s); the last good state is step %d.", error, self.saved or 0)
+            log.warning(
+                "Could not write a checkpoint (%s); the last good state is step %d.", error, self.saved or 0
+            )
 
     def save_model(self) -> None:
         """Write model/, at the cost of all but the newest checkpoint if the disk has filled up."""

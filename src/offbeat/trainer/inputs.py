@@ -29,7 +29,12 @@ def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> In
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
     train = with_gold(data.train, scorer) if for_training and not recorded else []
 
-    from offbeat.models import explain_context, load_architecture, load_tokenizer, prompt_limit  # torch takes seconds
+    from offbeat.models import (
+        explain_context,
+        load_architecture,
+        load_tokenizer,
+        prompt_limit,
+    )  # torch takes seconds
 
     architecture, tokenizer = load_architecture(config), load_tokenizer(config)
     scorer.tokenizer = tokenizer

@@ -4,24 +4,21 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offbeat.config import Config, load_config
-from offbeat.config.loading import dump_config
-from offbeat.console.progress import Progress
 from offbeat.data import write_rows
 from offbeat.errors import InputError
-from offbeat.rewards import Scorer
 from offbeat.runs import Run
 from offbeat.runs.files import read_lines
 from offbeat.runs.run import read_metrics, read_record
-from offbeat.runs.stored_config import copy_method_files, rows_in_memory, stored_form, write_config
+from offbeat.runs.stored_config import copy_method_files, rows_in_memory, write_config
 from offbeat.runs.writer import RunWriter, creating, locked, refuse_existing, unused_folder
 from offbeat.trainer import identity
+from offbeat.trainer.progress import Progress
 from offbeat.trainer.setup import set_up
-from offbeat.trainer.inputs import read_inputs
 
 log = logging.getLogger("offbeat")
 
@@ -38,7 +35,9 @@ def start(config: Config, progress: Progress | None = None) -> Run:
     folder = Path(str(config.output))
     with set_up(config) as setup, contextlib.ExitStack() as held:
         if not setup.inputs.eval:
-            log.warning("There is no eval set. Add data.eval=FILE, or data.holdout=0.1 to set some problems aside.")
+            log.warning(
+                "There is no eval set. Add data.eval=FILE, or data.holdout=0.1 to set some problems aside."
+            )
         from offbeat.trainer.lifecycle import train
 
         def create(hardware: dict[str, Any]) -> Run:
@@ -78,7 +77,9 @@ def resume(
 
             def reopen(hardware: dict[str, Any]) -> Run:
                 # A hub model may have been downloaded only now.
-                known = identity.verified(run, before, config) if None in record["sha256"].values() else record
+                known = (
+                    identity.verified(run, before, config) if None in record["sha256"].values() else record
+                )
                 _record_changes(run, before, config, checkpoint, known | {"speed_path": hardware["path"]})
                 return run
 

@@ -27,7 +27,9 @@ log = logging.getLogger("offbeat")
 _RESTARTS = 3  # from one and the same checkpoint
 
 
-def train(setup: Setup, open_run: Callable[[dict[str, Any]], Run], checkpoint: int | None, progress: Progress) -> None:
+def train(
+    setup: Setup, open_run: Callable[[dict[str, Any]], Run], checkpoint: int | None, progress: Progress
+) -> None:
     """Train from a checkpoint. `open_run` gets the hardware once the weights have loaded, and readies the folder.
 
     A cluster that loses a learner has lost part of the weights, so it starts again from its last checkpoint.
@@ -36,7 +38,9 @@ def train(setup: Setup, open_run: Callable[[dict[str, Any]], Run], checkpoint: i
     while True:
         if config.cluster:
             progress.say("Starting the cluster's workers.")
-        with start_backend(config, setup.codec.tokenizer, setup.method, progress.on_tokens, stop.check) as backend:
+        with start_backend(
+            config, setup.codec.tokenizer, setup.method, progress.on_tokens, stop.check
+        ) as backend:
             run = run or open_run(backend.hardware)
             try:
                 with stop.on_signals():
@@ -89,7 +93,9 @@ def run_to_end(trainer: Trainer, run: Run) -> None:
             trainer.checkpoint()
         raise
     except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write to {run.path} ({error}). With room, {checkpointer.how_to_resume()}") from error
+        raise RunError(
+            f"Cannot write to {run.path} ({error}). With room, {checkpointer.how_to_resume()}"
+        ) from error
     finally:
         trainer.tell("close")
         with contextlib.suppress(OSError):

@@ -68,7 +68,9 @@ class Trainer:
         if due and sets and not state.evaluated:
             self.sync(state.step, "evaluating")
             seconds = self.runner.seconds.copy()
-            result = self.runner.run(evaluate_sets(sets, self.setup.codec, config, state.step), self.stop.check)
+            result = self.runner.run(
+                evaluate_sets(sets, self.setup.codec, config, state.step), self.stop.check
+            )
             self.runner.seconds = seconds  # an evaluation is no part of a step
             state.evals.append({"version": state.step} | result.metrics)
             self.tell("on_answers", state.step, result.answers)
@@ -79,7 +81,9 @@ class Trainer:
         self.tell("on_activity", activity)
         self.runner.finish(self.stop.check)
         if self._synced is None or self._synced[0] != version:
-            self.backend.engines["policy"].load_weights(self.backend.learner.weights(version != self.state.step))
+            self.backend.engines["policy"].load_weights(
+                self.backend.learner.weights(version != self.state.step)
+            )
         self._synced = version, self.state.step
 
     def stop_if_diverged(self) -> None:

@@ -44,7 +44,9 @@ def set_up(config: Config) -> Iterator[Setup]:
 def check_settings(config: Config) -> None:
     """Refuse what is wrong whatever the model and the data hold."""
     if config.data.train is None and config.data.rollouts is None:
-        raise InputError("Nothing to train on. Add data.train=FILE, or data.train=arithmetic to try things out.")
+        raise InputError(
+            "Nothing to train on. Add data.train=FILE, or data.train=arithmetic to try things out."
+        )
     built_in = isinstance(config.algorithm.advantage, str) and ":" not in config.algorithm.advantage
     if config.rollout.group_size == 1 and built_in and config.data.rollouts is None:
         raise InputError(
@@ -55,7 +57,9 @@ def check_settings(config: Config) -> None:
 
 
 def check_installed(config: Config) -> None:
-    needs: list[tuple[str, str, str]] = [(f"log.trackers names {x}, which", x, x) for x in config.log.trackers]
+    needs: list[tuple[str, str, str]] = [
+        (f"log.trackers names {x}, which", x, x) for x in config.log.trackers
+    ]
     if config.cluster:
         needs.append(("cluster needs Ray, which", "ray", "cluster"))
     elif config.rollout.engine == "vllm":  # on a cluster, only the samplers' machines need it
@@ -74,7 +78,10 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
     from offbeat.rollouts import batches, mel, recorded
     from offbeat.rollouts.single_turn import Codec
 
-    method, codec = Method(config.algorithm), Codec(inputs.tokenizer, models.context_length(inputs.architecture))
+    method, codec = (
+        Method(config.algorithm),
+        Codec(inputs.tokenizer, models.context_length(inputs.architecture)),
+    )
     if config.cluster is None or config.cluster.address == "local":
         models.hardware.choose_device(config.device)
     else:
@@ -82,14 +89,20 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
 
         check_reachable(config.cluster.address)
     if config.lora and models.base_of(model := str(Path(str(config.model)).expanduser())) != model:
-        raise InputError("model is an adapter, and lora cannot stack on it. Use `offbeat export` to merge it first.")
+        raise InputError(
+            "model is an adapter, and lora cannot stack on it. Use `offbeat export` to merge it first."
+        )
     if inputs.recorded:
         source = recorded.RecordedBatches(config, inputs.recorded, inputs.tokenizer, inputs.architecture)
         if source.lacks_logprobs and method.uses_old_logprobs:
             message = "%s needs old log-probs and %s has none, so they are taken from the starting model."
             log.warning(message, config.algorithm.name, config.data.rollouts)
         return Setup(config, inputs, scorer, method, codec, source)
-    own = analyst_config(config)
-    analyst = own and Codec(models.load_tokenizer(own), models.context_length(models.load_architecture(own)))
-    lessons = config.mel and mel.LessonGenerator(config, mel.load_prompts(config.mel.prompts), codec, analyst)
-    return Setup(config, inputs, scorer, method, codec, batches.SampledBatches(config, inputs.train, codec, lessons))
+    analyst = lessons = None
+    if own := analyst_config(config):
+        analyst = Codec(models.load_tokenizer(own), models.context_length(models.load_architecture(own)))
+    if config.mel:
+        lessons = mel.LessonGenerator(config, mel.load_prompts(config.mel.prompts), codec, analyst)
+    return Setup(
+        config, inputs, scorer, method, codec, batches.SampledBatches(config, inputs.train, codec, lessons)
+    )

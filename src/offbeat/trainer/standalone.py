@@ -34,7 +34,9 @@ def _model_of(run: Run | None, config: Config, tokenizer: Any) -> "LanguageModel
         return load_model(dataclasses.replace(config, model=name, lora=None), tokenizer, trainable=False)
     checkpoints = Checkpoints(run.path)
     if (step := checkpoints.newest_good()) is None:
-        raise InputError(f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint.")
+        raise InputError(
+            f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint."
+        )
     policy = Policy(load_model(config, tokenizer), config)
     checkpoints.load(step, {"weights": policy.parameters})
     policy.cast()

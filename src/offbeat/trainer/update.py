@@ -23,7 +23,9 @@ def learn(batch: Batch, learner: "Learner | RemoteLearner", method: Method, conf
     started, seed = time.perf_counter(), derive_seed(config.seed, "advantages", batch.step)
     samples = method.train_samples(batch.groups, config.rollout.max_tokens, config.rollout.temperature, seed)
     # A rollout file may come without old log-probs, and the reference model then stands in for its sampler.
-    if method.uses_old_logprobs and (lacking := [sample for sample in samples if sample.old_logprobs is None]):
+    if method.uses_old_logprobs and (
+        lacking := [sample for sample in samples if sample.old_logprobs is None]
+    ):
         found = iter(learner.logprobs(lacking, reference=True))
         samples = [s if s.old_logprobs else dataclasses.replace(s, old_logprobs=next(found)) for s in samples]
     lessons = mel.lesson_samples(batch, config.mel.weight) if config.mel else []
@@ -52,7 +54,9 @@ def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
     everything = [(group.prompt.ids, c.sample) for group in batch.groups for c in group.completions]
     draws = random.Random(derive_seed(config.seed, "watched", batch.step))
     return [
-        TrainSample(ids, s.token_ids, s.logprobs, temperature=config.rollout.temperature, loss_mask=s.loss_mask)
+        TrainSample(
+            ids, s.token_ids, s.logprobs, temperature=config.rollout.temperature, loss_mask=s.loss_mask
+        )
         for ids, s in draws.sample(everything, math.ceil(config.log.kl_share * len(everything)))
     ]
 

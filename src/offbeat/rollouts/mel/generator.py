@@ -28,7 +28,13 @@ class LessonGenerator:
     def __init__(self, config: Config, prompts: Prompts, codec: Codec, analyst: Codec | None = None) -> None:
         """The policy writes its own lessons, unless there is an `analyst`."""
         assert config.mel is not None
-        self.config, self.mel, self.prompts, self.codec, self.analyst = config, config.mel, prompts, codec, analyst
+        self.config, self.mel, self.prompts, self.codec, self.analyst = (
+            config,
+            config.mel,
+            prompts,
+            codec,
+            analyst,
+        )
 
     def lessons(self, batches: Sequence[Batch]) -> Episode[dict[int, list[Lesson]]]:
         """Return each step's lessons, with their verdicts."""
@@ -47,7 +53,9 @@ class LessonGenerator:
             seed = derive_seed(self.config.seed, "pairs", batch.step, index)
             for right, wrong in draw_pairs(group, self.mel.pairs, seed):
                 analysis = self.prompts.for_analysis(problem, texts[wrong], texts[right])
-                candidates.append(_Candidate(batch.step, problem, analysis, Lesson(index, right, wrong, "too_long")))
+                candidates.append(
+                    _Candidate(batch.step, problem, analysis, Lesson(index, right, wrong, "too_long"))
+                )
         return candidates
 
     def _analyse(self, candidate: _Candidate) -> Episode[bool]:
@@ -66,9 +74,17 @@ class LessonGenerator:
             prompt_ids = encode_prompt(candidate.analysis, tokenizer, data)
             end = [] if sample.truncated or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
             token_ids = tokenizer.encode(text, add_special_tokens=False) + end
-        leaks, verdict = gold is not None and states_answer(text, gold), "too_long" if text.strip() else "empty"
+        leaks, verdict = (
+            gold is not None and states_answer(text, gold),
+            "too_long" if text.strip() else "empty",
+        )
         candidate.lesson = replace(
-            candidate.lesson, prompt_ids=prompt_ids, token_ids=token_ids, text=text, leaks=leaks, verdict=verdict
+            candidate.lesson,
+            prompt_ids=prompt_ids,
+            token_ids=token_ids,
+            text=text,
+            leaks=leaks,
+            verdict=verdict,
         )
         return verdict != "empty" and self.codec.fits(len(prompt_ids) + len(token_ids))
 
@@ -76,7 +92,9 @@ class LessonGenerator:
         if replay := (yield from self._replay(candidate, candidate.lesson.text, step)):
             leaked, correct = self.mel.drop_leaks and candidate.lesson.leaks, replay.score.correct
             verdict = "leaked" if leaked else "kept" if correct else "failed_replay"
-            candidate.lesson = replace(candidate.lesson, verdict=verdict, replay=replay.text, replay_correct=correct)
+            candidate.lesson = replace(
+                candidate.lesson, verdict=verdict, replay=replay.text, replay_correct=correct
+            )
 
     def _control(self, candidate: _Candidate, hint: str, step: int) -> Episode[None]:
         if replay := (yield from self._replay(candidate, hint, step)):
@@ -87,20 +105,26 @@ class LessonGenerator:
         ids = encode_prompt(self.prompts.for_replay(problem, hint), self.codec.tokenizer, self.config.data)
         if not self.codec.fits(len(ids) + rollout.max_tokens):
             return None
-        request = Request(ids, self._seeds("replay", candidate), rollout.max_tokens, rollout.temperature, rollout.stop)
+        request = Request(
+            ids, self._seeds("replay", candidate), rollout.max_tokens, rollout.temperature, rollout.stop
+        )
         group, _ = yield from answer(Prompt(problem, ids), request, self.codec, step)
         return group.completions[0]
 
     def _seeds(self, stage: str, candidate: _Candidate) -> list[int]:
         lesson = candidate.lesson
-        return [derive_seed(self.config.seed, stage, candidate.step, lesson.group, lesson.right, lesson.wrong)]
+        return [
+            derive_seed(self.config.seed, stage, candidate.step, lesson.group, lesson.right, lesson.wrong)
+        ]
 
 
 def _with_anothers_lesson(candidates: list[_Candidate]) -> list[tuple[_Candidate, str]]:
     """Pair each candidate with the next lesson that is about a different problem."""
     swapped = []
     for index, candidate in enumerate(candidates):
-        others = (c for c in candidates[index:] + candidates[:index] if c.problem.prompt != candidate.problem.prompt)
+        others = (
+            c for c in candidates[index:] + candidates[:index] if c.problem.prompt != candidate.problem.prompt
+        )
         if other := next(others, None):
             swapped.append((candidate, other.lesson.text))
     return swapped

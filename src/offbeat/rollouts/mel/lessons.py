@@ -51,9 +51,13 @@ def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, 
     } | {f"mel/{name}": statistics.fmean(values) if values else None for name, values in shares.items()}
 
 
-def time_share(batch: Batch, samples: list[TrainSample], lessons: list[TrainSample], learning: float) -> float:
+def time_share(
+    batch: Batch, samples: list[TrainSample], lessons: list[TrainSample], learning: float
+) -> float:
     """Estimate MEL's share of a step. Lessons share the learner's passes, so that time is split by tokens."""
     lesson_tokens = sum(len(one.prompt_ids) + len(one.token_ids) for one in lessons)
-    others = sum(len(one.token_ids) for one in samples) + sum(map(len, {tuple(s.prompt_ids) for s in samples}))
+    others = sum(len(one.token_ids) for one in samples) + sum(
+        map(len, {tuple(s.prompt_ids) for s in samples})
+    )
     mel = batch.mel_seconds + learning * lesson_tokens / max(lesson_tokens + others, 1)
     return mel / (batch.seconds + batch.mel_seconds + learning)

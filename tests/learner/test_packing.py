@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from offbeat.learner.packing import pack, split
+from offbeat.learner.row_attention import RowPlan, VarlenPlan
 from offbeat.models.attention import Layer
-from offbeat.models.packing import pack, split
-from offbeat.models.row_attention import RowPlan, VarlenPlan
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
 

@@ -3,8 +3,8 @@ import tiny
 import torch
 
 from offbeat.errors import InputError
-from offbeat.learner.logprobs import Layout
-from offbeat.models import load_architecture, load_policy, prompt_limit
+from offbeat.models import load_architecture, load_model, prompt_limit
+from offbeat.models.architectures import after_head
 from offbeat.records import TrainSample
 
 EXPERTS = {
@@ -24,24 +24,18 @@ TUNED = [
 ]
 
 
-def logprobs(policy, targets):
-    layout = Layout(policy, targets)
-    with torch.no_grad():
-        return layout.apart(layout.logprobs(policy.read(targets)))
-
-
 @pytest.mark.parametrize(("kind", "changes"), TUNED)
 @pytest.mark.parametrize("path", ["auto", "plain"])
 def test_logprobs_match_transformers_alone_and_beside_a_long_prompt(kind, changes, path):
-    policy, plain = tiny.policy(kind, changes, **{"speed.path": path}), tiny.model(kind, **changes)
-    assert policy.tuned == (path == "auto")
+    learner, plain = tiny.learner(kind, changes, **{"speed.path": path}), tiny.model(kind, **changes)
+    assert learner.policy.tuned == (path == "auto")
     short, long = [4, 5, 6], list(range(3, 43))
     targets = [
         TrainSample(p, c, temperature=0.7)
         for p in (short, long)
         for c in ([7, 8, tiny.END], list(range(9, 30)))
     ]
-    for target, found in zip(targets, logprobs(policy, targets), strict=True):
+    for target, found in zip(targets, learner.logprobs(targets), strict=True):
         expected = tiny.reference_logprobs(plain, target.prompt_ids, target.token_ids, 0.7)
         assert found == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -54,7 +48,7 @@ def test_logprobs_match_transformers_alone_and_beside_a_long_prompt(kind, change
     ],
 )
 def test_the_models_last_step_is_applied(kind, changes, raw, expected):
-    found = tiny.policy(kind, changes).after_head(torch.tensor(raw)).log_softmax(0)[1]
+    found = after_head(tiny.model(kind, **changes).config, torch.tensor(raw)).log_softmax(0)[1]
     assert found.item() == pytest.approx(expected, abs=1e-3)
 
 
@@ -77,25 +71,27 @@ def with_an_unknown_soft_cap():
     ],
 )
 def test_a_model_that_the_tuned_path_cannot_serve_takes_the_plain_one(make, caplog):
-    policy = tiny.policy_of(make())
-    assert not policy.tuned
+    learner = tiny.learner_of(make())
+    assert not learner.policy.tuned
     assert [record.message.startswith("Taking the plain path") for record in caplog.records] == [True]
     expected = tiny.reference_logprobs(make(), [4, 5], [6, 7]).tolist()
-    assert logprobs(policy, [TrainSample([4, 5], [6, 7]), TrainSample([3] * 9, [8])])[0] == pytest.approx(
+    assert learner.logprobs([TrainSample([4, 5], [6, 7]), TrainSample([3] * 9, [8])])[0] == pytest.approx(
         expected, abs=1e-4
     )
 
 
-def test_the_starting_model_is_kept_exactly():
-    policy, targets = tiny.policy(), [TrainSample([4, 5], [6, 7])]
-    before = logprobs(policy, targets)
-    policy.remember_start()
-    for parameter in policy.parameters.values():
-        parameter.data.mul_(1.1)
-    after = logprobs(policy, targets)
-    with policy.as_started():
-        assert logprobs(policy, targets) == before != after
-    assert logprobs(policy, targets) == after
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_the_reference_model_is_kept_exactly(dtype, stored):
+    learner, samples = (
+        tiny.learner_of(tiny.model().to(stored).float(), dtype=dtype),
+        [TrainSample([4, 5], [6, 7])],
+    )
+    before = learner.logprobs(samples)
+    learner.restore(lambda tensors: [weight.data.mul_(1.1) for weight in tensors["weights"].values()])
+    after = learner.logprobs(samples)
+    assert learner.logprobs(samples, reference=True) == before != after
+    assert learner.logprobs(samples) == after
 
 
 def test_a_models_own_code_is_not_run_unless_asked_for(tmp_path):
@@ -110,7 +106,7 @@ def test_pickled_weights_are_refused(tmp_path):
     tiny.model().config.save_pretrained(tmp_path)
     torch.save(tiny.model().state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="safetensors"):
-        load_policy(tiny.config(model=tmp_path), tiny.tokenizer())
+        load_model(tiny.config(model=tmp_path), tiny.tokenizer())
 
 
 def test_max_tokens_must_leave_room_for_a_prompt():

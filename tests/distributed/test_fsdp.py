@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from runs_support import relative_error
 from sharded_work import join, work
 
-from offbeat.distributed.dealing import deal, deal_targets, in_order
+from offbeat.distributed.balancing import balance, balance_samples, in_order
 from offbeat.records import TrainSample
 
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": 301}  # tuned kernels, and uneven shards
@@ -54,7 +54,7 @@ def test_sharded_learners_equal_one(pair, tmp_path, case):
 
 @given(st.lists(st.integers(1, 1000), max_size=30), st.integers(1, 5))
 def test_a_deal_is_even_and_can_be_undone(costs, count):
-    hands = deal(costs, count)
+    hands = balance(costs, count)
     assert in_order(hands, [[costs[i] for i in hand] for hand in hands]) == costs
     loads = [sum(costs[i] for i in hand) for hand in hands]
     assert max(loads) - min(loads) <= max(costs, default=0)
@@ -63,4 +63,4 @@ def test_a_deal_is_even_and_can_be_undone(costs, count):
 def test_groups_are_dealt_whole_by_their_tokens():
     sizes = {4: [50, 50], 5: [10, 10, 10], 6: [20, 20, 20]}
     targets = [TrainSample([prompt], [7] * size) for prompt, group in sizes.items() for size in group]
-    assert deal_targets(targets, 2) == [[0, 1], [2, 3, 4, 5, 6, 7]]
+    assert balance_samples(targets, 2) == [[0, 1], [2, 3, 4, 5, 6, 7]]

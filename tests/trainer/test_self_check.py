@@ -4,13 +4,12 @@ import json
 
 import pytest
 import tiny
-import torch
 from runs_support import train
 
 from offbeat.errors import InputError
-from offbeat.inference import drawing
-from offbeat.inference.cache import DecodePlan
-from offbeat.models.row_attention import RowPlan
+from offbeat.inference import sampling
+from offbeat.inference.kv_cache import PagedPlan
+from offbeat.learner.row_attention import RowPlan
 
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 ODD = {
@@ -57,23 +56,26 @@ def raises(output):
     [
         (RowPlan, wrong_value, "logits"),
         (RowPlan, wrong_gradient, "gradient"),
-        (DecodePlan, wrong_value, "between sampling and learning"),
-        (DecodePlan, raises, "no such row"),
+        (PagedPlan, wrong_value, "between sampling and learning"),
+        (PagedPlan, raises, "no such row"),
     ],
 )
-def test_a_fault_in_any_pass_leads_to_the_plain_path(monkeypatch, caplog, dtype, plan, fault, reason):
+def test_a_fault_in_any_pass_leads_to_the_plain_path(
+    settings, monkeypatch, caplog, dtype, plan, fault, reason
+):
     attend = plan.attend
     monkeypatch.setattr(plan, "attend", lambda *given: fault(attend(*given)))
-    policy = tiny.policy(changes={"hidden_size": 256, "initializer_range": 0.05}, dtype=dtype)
-    assert not policy.tuned and [reason in record.message for record in caplog.records] == [True]
-    assert type(policy.model.model.layers[0].self_attn.q_proj) is torch.nn.Linear
+    run = train(settings, dtype=dtype, steps=1)
+    assert [reason in record.message for record in caplog.records if "plain path" in record.message] == [True]
+    assert json.loads((run.path / "run.json").read_text())["speed_path"] == "plain"
+    assert run.metrics[0]["sampler_gap"] < (1e-5 if dtype == "float32" else 0.03)
 
 
 def test_a_model_that_disagrees_with_itself_is_refused(monkeypatch):
-    draw = drawing.draw
-    monkeypatch.setattr(drawing, "draw", lambda logits, *rest: draw(2 * logits, *rest))
+    draw = sampling.draw
+    monkeypatch.setattr(sampling, "draw", lambda logits, *rest: draw(2 * logits, *rest))
     with pytest.raises(InputError, match="even on the plain path"):
-        tiny.policy()
+        tiny.engine(tiny.model())
 
 
 def longrope(folder, switch, short=1.0):

@@ -1,0 +1,67 @@
+import pytest
+import tiny
+
+from offbeat.config import Reward
+from offbeat.errors import RunError
+from offbeat.inference import generate
+from offbeat.records import Problem, Prompt, Request
+from offbeat.rewards import Scorer
+from offbeat.rollouts.runner import Generate, RolloutRunner
+from offbeat.rollouts.single_turn import Codec, answer
+
+
+def turns(prompt, count):
+    """Each turn follows the last one's tokens."""
+    for turn in range(count):
+        (sample,) = yield Generate(Request(prompt, [turn], 2 + turn, 1.0))
+        prompt = prompt + sample.token_ids
+    return prompt
+
+
+def together(episodes):
+    return (yield list(episodes))
+
+
+def test_episodes_advance_independently_and_give_their_results_in_order():
+    engine, expected = tiny.engine(tiny.model()), []
+    for count in (4, 0, 2):
+        ids = [4 + count]
+        for turn in range(count):
+            ids = ids + generate(engine, [Request(ids, [turn], 2 + turn, 1.0)])[0][0].token_ids
+        expected.append(ids)
+    runner = RolloutRunner({"policy": engine}, None)
+    assert runner.run(together(turns([4 + count], count) for count in (4, 0, 2))) == expected
+    assert runner.run(together([])) == []
+
+
+def answers(lengths, step=0):
+    prompts = [Prompt(Problem(f"p{index}"), [4]) for index in range(len(lengths))]
+    requests = [Request([4], [0, 1], length, 1.0) for length in lengths]
+    return together(
+        answer(*pair, Codec(tiny.tokenizer()), step) for pair in zip(prompts, requests, strict=True)
+    )
+
+
+def test_a_quick_reward_sees_each_whole_step_in_order_whichever_group_ends_first():
+    calls = []
+
+    def reward(prompts, **_):
+        calls.append("".join(prompts))
+        return list(range(len(prompts)))
+
+    with Scorer([Reward(reward)]) as scorer:
+        runner = RolloutRunner({"policy": tiny.engine(tiny.model())}, scorer)
+        first, _ = runner.run(together([answers([9, 1, 4]), answers([2], step=1)]))
+    assert calls == ["p0p0p1p1p2p2", "p0p0"]
+    assert [group.rewards for group, _ in first] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_failure_while_polling_waits_for_finish_and_stays():
+    with Scorer([Reward(lambda completions, **_: 1 / 0)]) as scorer:
+        runner = RolloutRunner({"policy": tiny.engine(tiny.model())}, scorer)
+        runner.start(answers([1]))
+        for _ in range(5):
+            runner.poll()
+        for _ in range(2):
+            with pytest.raises(RunError, match="ZeroDivisionError"):
+                runner.finish()
