@@ -19,6 +19,7 @@ import offbeat
 from offbeat.config import load_config
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError, RunError
+from offbeat.models import load_model
 from offbeat.models.precision import dither
 from offbeat.records import Batch, Sample, TrainSample
 from offbeat.rollouts.order import problems_for
