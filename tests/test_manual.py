@@ -1,6 +1,8 @@
 """Run the examples in the README and the manual as they are written, but on a tiny model and for two steps."""
 
+import inspect
 import json
+import math
 import re
 import shlex
 import shutil
@@ -11,9 +13,14 @@ import tiny
 import yaml
 
 from offbeat.cli.parsing import run_command
-from offbeat.config import Config, load_config, read_yaml
+from offbeat.config import Config, Reward, load_config, parse_overrides, read_yaml
 from offbeat.config.fields import walk
 from offbeat.config.loading import RECIPES
+from offbeat.data import read_rollouts
+from offbeat.records import Attempt, Problem
+from offbeat.rewards import Scorer
+from offbeat.runs import Run
+from offbeat.sweeps.grid import load_sweep
 from offbeat.trainer import launch
 
 ROOT = Path(__file__).parent.parent
@@ -77,36 +84,134 @@ def home(tmp_path, monkeypatch):
         launch, "resume", lambda run, given, *rest: resume(run, given and {"steps": 3}, *rest)
     )
     monkeypatch.setattr("offbeat.sweeps.sweep.write_run_report", lambda run: None)  # two seconds each
-    launch.start(load_config("config.yaml", {"output": "runs/my-run"}))
+    launch.start(load_config("config.yaml", {"output": "runs/my-run", "data.holdout": 0.1}))
 
 
 def _small(config):
     return load_config(config, SMALL, {"steps": min(config.steps, 2)})
 
 
-def run_shell(code):
+def run_folders():
+    return {file.parent for file in Path().rglob("run.json")}
+
+
+def assert_trained(folder, steps=2):
+    run = Run(folder)
+    assert run.status == "finished"
+    assert [row["step"] for row in run.metrics] == list(range(steps))
+    assert all(math.isfinite(row["reward"]) and row["tokens"] > 0 for row in run.metrics)
+    if run.config.data.eval or run.config.data.holdout:
+        assert [run.evals[0]["version"], run.evals[-1]["version"]] == [0, steps]
+
+
+def assert_report(file):
+    assert "</html>" in Path(file).read_text()
+
+
+def assert_saved(folder, printed):
+    assert list((folder / "model").glob("*.safetensors"))
+    assert_report(folder / "report.html")
+    assert str(folder / "report.html") in printed
+
+
+def check_train(words, printed, new_runs):
+    [folder] = new_runs
+    assert_trained(folder)
+    assert_saved(folder, printed)
+
+
+def check_resume(words, printed, new_runs):
+    assert not new_runs
+    assert_trained(words[0], steps=3 if words[1:] else 2)
+    assert_saved(Path(words[0]), printed)
+
+
+def check_check(words, printed, new_runs):
+    assert not new_runs
+    assert re.search(r"data\.train +[1-9]", printed) and "what is 0+1?" in printed
+
+
+def check_eval(words, printed, new_runs):
+    newest = max(Path(words[0]).glob("eval-*/metrics.json"), key=lambda file: file.stat().st_mtime_ns)
+    [key] = [key for key in json.loads(newest.read_text()) if key.endswith("/accuracy")]
+    assert key.removeprefix("eval/") in printed
+    assert (newest.parent / f"{key.split('/')[1]}.jsonl").read_text()
+
+
+def check_sample(words, printed, new_runs):
+    config, file = load_config(words[0]), words[words.index("-o") + 1]
+    assert printed.split() == [file]
+    assert len(read_rollouts(file)) == config.steps * config.rollout.prompts
+
+
+def check_sweep(words, printed, new_runs):
+    plan = load_sweep(Path(words[0]), parse_overrides(words[1:]))
+    assert len(new_runs) == len(plan.jobs) > 1
+    for folder in new_runs:
+        assert_trained(folder)
+    assert_report(printed.strip())
+
+
+def check_report(words, printed, new_runs):
+    assert_report(words[words.index("-o") + 1])
+    written = {file.suffix for file in map(Path, printed.split()) if file.stat().st_size}
+    assert written == {".html", ".png", ".pdf", ".csv"}
+
+
+# An example of a command that is missing here fails, so that none goes unchecked.
+CHECKS = {
+    "train": check_train,
+    "resume": check_resume,
+    "check": check_check,
+    "eval": check_eval,
+    "sample": check_sample,
+    "sweep": check_sweep,
+    "report": check_report,
+}
+
+
+def run_shell(code, capsys):
     for line in code.replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)
         if words[:1] == ["offbeat"]:
+            before = run_folders()
+            capsys.readouterr()
             run_command(words[1:])
+            CHECKS[words[1]](words[2:], capsys.readouterr().out, run_folders() - before)
         elif words[:1] == ["make"]:
             assert re.search(
                 rf"^[\w -]*\b{words[1]}\b[\w -]*:", (ROOT / "Makefile").read_text(), re.MULTILINE
             )
 
 
-def run_yaml(code):
+def run_yaml(code, capsys):
     if "grid" in yaml.safe_load(code):
         Path("staleness.yaml").write_text(code)
+        assert load_sweep(Path("staleness.yaml"), []).jobs
     else:
         Path("example.yaml").write_text(code)
-        launch.start(load_config("config.yaml", read_yaml("example.yaml")))
+        assert_trained(launch.start(load_config("config.yaml", read_yaml("example.yaml"))).path)
+
+
+def run_python(code, capsys):
+    """An example either trains, or defines reward functions that tell a right answer from a wrong one."""
+    before, names = run_folders(), {}
+    exec(code, names)
+    if "offbeat.train(" in code:
+        check_train([], capsys.readouterr().out, run_folders() - before)
+        return
+    functions = list(filter(inspect.isfunction, names.values()))
+    assert functions
+    for function in functions:
+        with Scorer([Reward(function)]) as scorer:
+            scores, _ = scorer.score([Attempt(Problem("1+1?", "2"), text) for text in ("2", "3")])
+        assert [score.reward for score in scores] == [1, 0]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, home):
+def test_the_examples_run(page, home, capsys):
     for kind, code in blocks(page):
-        {"sh": run_shell, "yaml": run_yaml, "python": lambda code: exec(code, {})}[kind](code)
+        {"sh": run_shell, "yaml": run_yaml, "python": run_python}[kind](code, capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
