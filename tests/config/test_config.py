@@ -70,6 +70,7 @@ def test_config_takes_dicts():
         ("eval.limit=0", "eval.limit is 0, but must be at least 1."),
         ("data.holdout=1", "data.holdout is 1.0, but must be below 1."),
         ("log.kl_share=2", "log.kl_share is 2.0, but must be at most 1."),
+        ('schedule.offline="\\ud800"', "must be true or false"),
         ("schedule.offline=1", "must be true or false"),
         ("optim.lr=.nan", "must be a number"),
         ("rollout.stop=[1]", "Put it in quotes"),

@@ -100,7 +100,7 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     builtin = _as_builtin(value, base)
     try:
         return msgspec.convert(builtin, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:  # the latter for half of a character
         if bound := re.search(r" ([<>]=?) (\S+)$", str(error)):  # "Expected `int` >= 1"
             raise InputError(
                 f"{key} is {builtin}, but must be {_BOUNDS[bound[1]]} {float(bound[2]):g}."

@@ -166,7 +166,7 @@ class Algorithm(Section):
     options: dict[str, Any] = setting(dict, "Your own advantage, mask or weight gets these keywords.")
     _preset: InitVar[str | None] = None  # tells a copy by `dataclasses.replace` which preset the original had
 
-    def __post_init__(self, _preset: str | None = None) -> None:
+    def __post_init__(self, _preset: str | None) -> None:
         super().__post_init__()
         if _preset not in (None, self.name):
             old, new = self.parse(_preset), self.parse(self.name)
@@ -344,7 +344,7 @@ class Config(Section):
     # As an InitVar, it also reaches a copy that `dataclasses.replace` makes.
     _derived: InitVar[dict[str, tuple[Any, Any]] | None] = None
 
-    def __post_init__(self, _derived: dict[str, tuple[Any, Any]] | None = None) -> None:
+    def __post_init__(self, _derived: dict[str, tuple[Any, Any]] | None) -> None:
         super().__post_init__()
         values: dict[str, Any] = {"optim.lr": self.optim.lr, "mel": self.mel, "schedule": self.schedule}
         # By identity, since an equal value that the user passed is the user's.

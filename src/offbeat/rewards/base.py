@@ -10,7 +10,7 @@ from offbeat.records import Attempt
 
 @dataclass(frozen=True, slots=True)
 class RewardResult:
-    """This is one reward for one attempt. No value means that it failed if there is an error, or else does not apply."""
+    """This is one attempt's reward. With no value, it failed if there is an error, and otherwise does not apply."""
 
     value: float | None
     error: str | None = None
