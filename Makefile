@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test test-vllm bench bench-quick study study-quick mel word-problems
+.PHONY: demo test quick test-vllm bench bench-quick study study-quick mel word-problems
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -14,6 +14,12 @@ test: .venv/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+# The mathematics, the engine, the learner and episodes, in under a minute.
+quick: .venv/.installed-dev
+	$(BIN)/ruff check .
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 \
+		tests/algorithms tests/inference tests/learner tests/rollouts tests/config/test_config.py tests/test_releases.py
 
 # Needs a GPU.
 test-vllm: .venv/.installed-dev .venv/.installed-vllm

@@ -12,6 +12,7 @@ import transformers
 
 import offbeat
 from offbeat.config import load_config
+from offbeat.learner.policy import Policy
 from offbeat.models import load_model
 from offbeat.models.precision import dither
 
@@ -45,7 +46,8 @@ for label, cast in CASTS.items():
         weight.copy_(cast(trained[name], name))
     print(f"KL of {label}: {(exact.exp() * (exact - distributions())).sum(-1).mean():.5f}")
 
-policy, times = load_model(load_config(run.config, {"dtype": "bfloat16"}), None), []
+config = load_config(run.config, {"dtype": "bfloat16"})
+policy, times = Policy(load_model(config, None), config), []
 for _ in range(9):
     started = time.perf_counter()
     policy.cast()

@@ -17,7 +17,7 @@ import trl
 from offbeat.algorithms import Method
 from offbeat.config import load_config
 from offbeat.learner import Learner
-from offbeat.models import Policy
+from offbeat.models import LanguageModel
 from offbeat.records import Completion, Group, Problem, Prompt, Sample, Score
 
 GROUP, PROMPTS, MAX_TOKENS, TEMPERATURE, TOLERANCE = 4, 3, 12, 0.8, 1e-5
@@ -105,10 +105,10 @@ def compare(name: str, folder: str) -> tuple[float, int]:
     )
     own_model, _ = tiny_model_and_tokenizer()
     own_model.load_state_dict(model.state_dict())
-    policy, method = Policy(own_model.eval(), tokenizer, config), Method(config.algorithm)
-    update = Learner(policy, method, config).accumulate(
-        method.train_samples(groups_of(batch), MAX_TOKENS, TEMPERATURE, 0)
-    )
+    method = Method(config.algorithm)
+    learner = Learner(LanguageModel(own_model.eval(), tokenizer, config), method, config)
+    learner.tune()
+    update = learner.accumulate(method.train_samples(groups_of(batch), MAX_TOKENS, TEMPERATURE, 0))
 
     trainer.compute_loss(model, batch).backward()
     ours, theirs = (torch.cat([p.grad.flatten() for p in side.parameters()]) for side in (own_model, model))

@@ -29,6 +29,7 @@ if __name__ == "__main__":
     for when, model in (("before", run.config.model), ("after", str(run.path / "model"))):
         config = dataclasses.replace(run.config, model=model)
         learner = Learner(load_model(config, tokenizer), Method(config.algorithm), config)
+        learner.tune()
         for verdict in ("kept", "failed_replay"):
             targets = [as_target(x, tokenizer, config) for x in run.lessons() if x["verdict"] == verdict]
             nll = statistics.fmean(-statistics.fmean(values) for values in learner.logprobs(targets))

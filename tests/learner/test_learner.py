@@ -240,7 +240,7 @@ def test_a_gradient_that_is_not_finite_reaches_nothing(advantage):
     torch.testing.assert_close(
         learner.policy.model.module.state_dict(), tiny.model().state_dict(), atol=0, rtol=0
     )
-    assert not any(tensor.any() for tensor in learner.optimiser.state().values())
+    assert not any(tensor.any() for tensor in learner.optimiser.state.values())
 
 
 def test_out_of_memory_halves_the_micro_batch(monkeypatch, caplog):

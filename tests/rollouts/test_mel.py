@@ -41,7 +41,9 @@ class Scripted:
 
 def study(groups, engine, context=1024, **mel):
     config = tiny.config(mel={"max_tokens": 20} | mel, reward="exact", rollout={"max_tokens": 8})
-    generator = LessonGenerator(config, load_prompts(config.mel.prompts), Codec(tiny.tokenizer(), context))
+    generator = LessonGenerator(
+        config, config.mel, load_prompts(config.mel.prompts), Codec(tiny.tokenizer(), context)
+    )
     with Scorer(config.reward) as scorer:
         return RolloutRunner({"policy": engine}, scorer).run(generator.lessons([Batch(0, 0, groups)]))[0]
 

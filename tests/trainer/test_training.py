@@ -31,9 +31,7 @@ from offbeat.trainer.progress import Progress
 def live(monkeypatch):
     """The models that runs load."""
     models = []
-    monkeypatch.setattr(
-        backend, "load_model", lambda *given: models.append(load_model(*given)) or models[-1]
-    )
+    monkeypatch.setattr(backend, "load_model", lambda *given: models.append(load_model(*given)) or models[-1])
     return models
 
 

@@ -2,5 +2,3 @@
 
 from offbeat.algorithms.method import Method
 from offbeat.algorithms.objective import Tokens, entropy, exact_kl
-
-__all__ = ["Method", "Tokens", "entropy", "exact_kl"]

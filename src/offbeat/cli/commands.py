@@ -49,7 +49,7 @@ def check(words: list[str], as_json: bool) -> None:
     from offbeat.trainer import check as checking
 
     report = checking.check(config)
-    print(json.dumps(report) if as_json else printable(checking.describe(report)))
+    print(json.dumps(report) if as_json else checking.describe(report))
 
 
 def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:

@@ -10,22 +10,3 @@ from offbeat.config.loading import (
     to_plain,
 )
 from offbeat.config.schema import Algorithm, Config, Data, Lora, Mel, Optim, Reward, Schedule, Source
-
-__all__ = [
-    "Algorithm",
-    "Config",
-    "Data",
-    "Lora",
-    "Mel",
-    "Optim",
-    "Reward",
-    "Schedule",
-    "Source",
-    "flatten",
-    "load_config",
-    "merge",
-    "parse_overrides",
-    "read_config",
-    "read_yaml",
-    "to_plain",
-]

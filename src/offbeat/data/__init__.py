@@ -7,21 +7,3 @@ from offbeat.data.problems import load_problems
 from offbeat.data.prompts import encode_prompt, encode_prompts, render_prompt
 from offbeat.data.recorded import RecordedCompletion, RecordedGroup, read_rollouts
 from offbeat.data.sources import read_rows, write_rows
-
-__all__ = [
-    "Dataset",
-    "RecordedCompletion",
-    "RecordedGroup",
-    "answer_text",
-    "build_dataset",
-    "encode_prompt",
-    "encode_prompts",
-    "gold_answer",
-    "load_data",
-    "load_problems",
-    "prompt_identity",
-    "read_rollouts",
-    "read_rows",
-    "render_prompt",
-    "write_rows",
-]

@@ -3,7 +3,3 @@
 The driver, which is the process that the user starts, keeps the data, the rewards and the run folder. Workers
 are sent all that they need, so they share no folder with it.
 """
-
-from offbeat.distributed.backend import start_cluster
-
-__all__ = ["start_cluster"]

@@ -21,13 +21,6 @@ from offbeat.inference import Engine
 from offbeat.runs.stored_config import absolute
 
 
-@dataclasses.dataclass(frozen=True)
-class RayBackend:
-    engines: dict[str, Engine]
-    learner: RemoteLearner
-    hardware: dict[str, Any]
-
-
 @contextlib.contextmanager
 def start_cluster(
     config: Config,
@@ -35,7 +28,8 @@ def start_cluster(
     method: Method,
     on_tokens: Callable[[int], None],
     check: Callable[[], None],
-) -> Iterator[RayBackend]:
+) -> Iterator[tuple[dict[str, Engine], RemoteLearner, dict[str, Any]]]:
+    """Give the engines, the learner and the hardware."""
     with connected(config), tempfile.TemporaryDirectory(prefix="offbeat-") as scratch:
         needs = worker_needs(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         config = _for_workers(config, "cuda" if "GPU" in needs else "cpu")
@@ -53,7 +47,7 @@ def start_cluster(
                 raise RunError(f"A worker failed while loading the model: {last_line(error)}") from error
             hardware |= {"samplers": config.cluster.samplers, "learners": config.cluster.learners}
             engines: dict[str, Engine] = {role: RemoteEngine(pool, role, on_tokens) for role in pool.models}
-            yield RayBackend(engines, learner, hardware if pool.tuned else hardware | {"path": "plain"})
+            yield engines, learner, hardware if pool.tuned else hardware | {"path": "plain"}
 
 
 def _for_workers(config: Config, device: str) -> Config:

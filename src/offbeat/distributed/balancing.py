@@ -1,5 +1,6 @@
 """Shares work out so that every worker gets about as many tokens."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -34,9 +35,5 @@ def balance_samples(samples: Sequence[TrainSample], shares: int) -> list[list[in
 
 def in_order(shares: Iterable[Sequence[int]], results: Iterable[Sequence[T]]) -> list[T]:
     """Put the shares' results back into the order of the items."""
-    found = {
-        i: one
-        for share, many in zip(shares, results, strict=True)
-        for i, one in zip(share, many, strict=True)
-    }
+    found = dict(zip(itertools.chain(*shares), itertools.chain(*results), strict=True))
     return [found[index] for index in range(len(found))]

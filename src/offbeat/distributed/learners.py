@@ -30,10 +30,7 @@ class RemoteLearner:
         self.workers = group.start(LearnerWorker, config.cluster.learners, "learner")
         self.max_tokens = 0
         self._failure: Exception | None = None
-        self._while_waiting: Callable[[], None] = lambda: None
-
-    def call_while_waiting(self, work: Callable[[], None]) -> None:
-        self._while_waiting = work
+        self.on_wait: Callable[[], None] = lambda: None  # called while the workers are busy
 
     def load(self, method: Method, meeting_file: str | None) -> dict[str, Any]:
         """Load the model on every learner, and return the first learner's hardware."""
@@ -45,9 +42,9 @@ class RemoteLearner:
             group.results(
                 [w.call.remote("meet", place, rank, len(workers), self.config.device) for rank, w in ranks]
             )
-        bucket = pickled(method)
+        payload = pickled(method)
         pairs = zip(workers, group.model_for(workers, str(self.config.model)), strict=True)
-        replies = [worker.call.remote("load_model", self.config, model, bucket) for worker, model in pairs]
+        replies = [worker.call.remote("load_model", self.config, model, payload) for worker, model in pairs]
         hardware, self.max_tokens = group.results(replies)[0]
         return hardware
 
@@ -82,10 +79,8 @@ class RemoteLearner:
         if self._failure:
             raise self._failure
         try:
-            return self.group.results(
-                [w.call.remote(*call) for w, call in zip(self.workers, calls, strict=True)],
-                self._while_waiting,
-            )
+            replies = [worker.call.remote(*call) for worker, call in zip(self.workers, calls, strict=True)]
+            return self.group.results(replies, self.on_wait)
         except Exception as error:
             explained = isinstance(error, InputError | RunError)
             failure = error if explained else lost_to(error, self.max_tokens)

@@ -85,13 +85,13 @@ class WorkerGroup:
         return result
 
     def results(
-        self, replies: Sequence[ray.ObjectRef], while_waiting: Callable[[], None] = lambda: None
+        self, replies: Sequence[ray.ObjectRef], on_wait: Callable[[], None] = lambda: None
     ) -> list[Any]:
         """Wait for all replies, but fail with the first worker that does, since the others may be waiting for it."""
         found: dict[ray.ObjectRef, Any] = {}
         waiting = list(replies)
         while waiting:
-            while_waiting()
+            on_wait()
             done, waiting = ray.wait(waiting, timeout=POLL_SECONDS)
             found |= {reply: self.result(reply) for reply in done}
         return [found[reply] for reply in replies]

@@ -2,5 +2,3 @@
 
 from offbeat.inference.interface import Engine, generate
 from offbeat.inference.loading import analyst_config, load_engine
-
-__all__ = ["Engine", "analyst_config", "generate", "load_engine"]

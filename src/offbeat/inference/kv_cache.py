@@ -75,10 +75,8 @@ class PagedPlan:
         keys[self.blocks, :, :, self.offsets], values[self.blocks, :, self.offsets] = key, value
         heads, outputs = key.shape[1], []
         for first, start, sequences, count in self.batches.tolist():
-            tables, tokens = (
-                self.tensors.tables[first : first + sequences],
-                slice(start, start + sequences * count),
-            )
+            tables = self.tensors.tables[first : first + sequences]
+            tokens = slice(start, start + sequences * count)
             past_keys = keys[tables].permute(0, 2, 1, 4, 3).flatten(2, 3)
             past_values = values[tables].transpose(1, 2).flatten(2, 3)
             key_positions = torch.arange(past_keys.shape[2], device=key.device)

@@ -28,8 +28,6 @@ def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
     if not has_onednn(dtype):
         return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
-    weight, product = (
-        torch.ops.mkldnn._reorder_linear_weight(weight, 64),
-        torch.ops.mkldnn._linear_pointwise.default,
-    )
+    weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+    product = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: product(inputs.to(dtype), weight, bias, "none", [], "")

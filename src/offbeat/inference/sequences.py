@@ -58,10 +58,8 @@ class SequenceTable:
     def remove(self, row: int) -> Sequence:
         sequence = self.sequences.pop(row)
         drawn = slice(len(sequence.request.prompt_ids), self.length[row])
-        sequence.token_ids, sequence.logprobs = (
-            self.ids[row, drawn].tolist(),
-            self.logprobs[row, drawn].tolist(),
-        )
+        sequence.token_ids = self.ids[row, drawn].tolist()
+        sequence.logprobs = self.logprobs[row, drawn].tolist()
         self.blocks[row] = 0
         self._free.append(row)
         return sequence

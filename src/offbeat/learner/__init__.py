@@ -1,5 +1,3 @@
 """Turns train samples into one optimiser step."""
 
 from offbeat.learner.learner import Learner, ReferenceStats, Update
-
-__all__ = ["Learner", "ReferenceStats", "Update"]

@@ -81,10 +81,8 @@ class Learner:
         try:
             update = self.accumulate(samples)
             norm = self.optimiser.gradient_norm()
-            update.grad_norm, update.lr = (
-                float(norm),
-                learning_rate(step, self.config.steps, self.config.optim),
-            )
+            update.grad_norm = float(norm)
+            update.lr = learning_rate(step, self.config.steps, self.config.optim)
             if update.finite:
                 self.optimiser.step(update.lr, norm)
                 self.policy.cast()
@@ -181,20 +179,12 @@ class Learner:
 
     def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
         def measure(batch: list[TrainSample], layout: Layout) -> list[ReferenceStats]:
-            now, then = (
-                layout.distributions(one.forward(batch)) for one in (self.policy, self.reference.policy)
-            )
-            chunks = [
-                (
-                    exact_kl(policy, reference),
-                    entropy(policy),
-                    policy.gather(1, layout.ids[chunk, None])[:, 0],
-                )
-                for chunk, policy, reference in zip(layout.chunks, now, then, strict=True)
+            sides = (layout.distributions(one.forward(batch)) for one in (self.policy, self.reference.policy))
+            parts = [
+                torch.stack([exact_kl(now, then), entropy(now), now.gather(1, layout.ids[chunk, None])[:, 0]])
+                for chunk, now, then in zip(layout.chunks, *sides, strict=True)
             ]
-            return list(
-                map(ReferenceStats, *(layout.apart(torch.cat(part)) for part in zip(*chunks, strict=True)))
-            )
+            return list(map(ReferenceStats, *map(layout.apart, torch.cat(parts, 1))))
 
         with self.reference.in_use():
             return self._for_each(samples, measure)
@@ -233,7 +223,7 @@ class Learner:
 
     def tensors(self) -> Mapping[str, Mapping[str, Any]]:
         """Give the live master weights and optimiser state, by checkpoint file and name."""
-        return {"weights": self.policy.parameters, "optimiser": self.optimiser.state()}
+        return {"weights": self.policy.parameters, "optimiser": self.optimiser.state}
 
     def restore(self, read_into: Callable[[Mapping[str, Mapping[str, Any]]], None]) -> None:
         read_into(self.tensors())

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from offbeat.config import Optim
 from offbeat.models import gathered
 
-_STATE = ("step", "exp_avg", "exp_avg_sq")
-
 
 def learning_rate(step: int, steps: int, optim: Optim) -> float:
     """Give a step's rate. Two warm-up steps of 6 and linear decay give ½, 1, 1, ¾, ½, ¼ of `lr`."""
@@ -17,10 +15,8 @@ def learning_rate(step: int, steps: int, optim: Optim) -> float:
     if step < optim.warmup_steps:
         return optim.lr * (step + 1) / optim.warmup_steps
     done = (step - optim.warmup_steps) / (steps - optim.warmup_steps)
-    return (
-        optim.lr
-        * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[optim.decay]
-    )
+    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return optim.lr * shares[optim.decay]
 
 
 class Optimiser:
@@ -31,13 +27,17 @@ class Optimiser:
             parameters.values(), betas=(0.9, 0.999), weight_decay=optim.weight_decay, fused=True
         )
         # Allocated now, side by side, so that a model too large fails at once and every checkpoint is alike.
-        for parameter in parameters.values():
-            values = (
-                torch.zeros((), device=parameter.device),
-                torch.zeros_like(parameter),
-                torch.zeros_like(parameter),
-            )
-            self.adamw.state[parameter] = dict(zip(_STATE, values, strict=True))
+        self.state: dict[
+            str, Tensor
+        ] = {}  # these are the live tensors, so copying into them restores a checkpoint
+        for name, parameter in parameters.items():
+            for kind in ("step", "exp_avg", "exp_avg_sq"):
+                zeros = (
+                    torch.zeros((), device=parameter.device)
+                    if kind == "step"
+                    else torch.zeros_like(parameter)
+                )
+                self.state[f"{name}/{kind}"] = self.adamw.state[parameter][kind] = zeros
 
     def gradient_norm(self) -> Tensor:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
@@ -48,11 +48,3 @@ class Optimiser:
             nn.utils.clip_grads_with_norm_(list(self.parameters.values()), self.grad_clip, norm)
         self.adamw.param_groups[0]["lr"] = lr
         self.adamw.step()
-
-    def state(self) -> dict[str, Tensor]:
-        """Return the live tensors, so that copying into them restores a checkpoint."""
-        return {
-            f"{name}/{kind}": self.adamw.state[parameter][kind]
-            for name, parameter in self.parameters.items()
-            for kind in _STATE
-        }

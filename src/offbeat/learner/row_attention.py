@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -98,13 +98,5 @@ class VarlenPlan:
         repeats = query.shape[1] // key.shape[1]
         key, value = (part.index_select(0, self.keys).repeat_interleave(repeats, 1) for part in (key, value))
         window = (layer.window - 1 if layer.window else -1, 0)  # counted back from the last key
-        kernel: Any = varlen.varlen_attn
-        return kernel(
-            query.contiguous(),
-            key,
-            value,
-            *self.starts,
-            *self.longest,
-            scale=layer.scaling,
-            window_size=window,
-        )
+        kernel, sizes = cast(Any, varlen.varlen_attn), [*self.starts, *self.longest]
+        return kernel(query.contiguous(), key, value, *sizes, scale=layer.scaling, window_size=window)

@@ -5,18 +5,3 @@ from offbeat.models.hardware import gathered, is_out_of_memory, retry_smaller
 from offbeat.models.loading import base_of, load_architecture, load_tokenizer
 from offbeat.models.memory import estimate_memory
 from offbeat.models.model import LanguageModel, load_model
-
-__all__ = [
-    "LanguageModel",
-    "base_of",
-    "context_length",
-    "estimate_memory",
-    "explain_context",
-    "gathered",
-    "is_out_of_memory",
-    "load_architecture",
-    "load_model",
-    "load_tokenizer",
-    "prompt_limit",
-    "retry_smaller",
-]

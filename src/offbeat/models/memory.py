@@ -14,10 +14,6 @@ LOGITS_PER_CHUNK = {"cpu": 2**23, "mps": 2**23, "cuda": 2**27}
 RECOMPUTE_ABOVE = 2  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
 
 
-def _dtype(config: Config) -> torch.dtype:
-    return choose_dtype(config.dtype, choose_device(config.device))
-
-
 def _gpu_bytes(config: Config) -> int | None:
     device = choose_device(config.device)
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
@@ -27,18 +23,28 @@ def _layers(architecture: Any) -> int:
     return getattr(architecture, "num_hidden_layers", 1)
 
 
+def _by_layer(architecture: Any) -> list[Any]:
+    """List each layer's config, since some models, such as Gemma 4, size their layers differently."""
+    differ = getattr(architecture, "is_heterogeneous", False)
+    return list(architecture.per_layer_config) if differ else [architecture] * _layers(architecture)
+
+
 def kv_bytes_per_token(architecture: Any, dtype: torch.dtype) -> int:
-    heads = getattr(architecture, "num_attention_heads", 1)
-    size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
-    kv_heads = getattr(architecture, "num_key_value_heads", None) or heads
-    return 2 * _layers(architecture) * kv_heads * size * dtype.itemsize
+    numbers = 0
+    for layer in _by_layer(architecture):
+        heads = getattr(layer, "num_attention_heads", 1)
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        numbers += 2 * size * (getattr(layer, "num_key_value_heads", None) or heads)
+    return numbers * dtype.itemsize
 
 
 def _activation_bytes_per_token(architecture: Any) -> int:
     """Estimate what the backward pass keeps, in fp32, since autocast keeps many values in both types."""
-    width = architecture.hidden_size
-    inner = getattr(architecture, "intermediate_size", None)
-    return 4 * _layers(architecture) * (10 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
+    width, inner = (
+        architecture.hidden_size,
+        [getattr(x, "intermediate_size", None) for x in _by_layer(architecture)],
+    )
+    return 4 * sum(10 * width + 4 * (size if isinstance(size, int) else 4 * width) for size in inner)
 
 
 def micro_batch_tokens(config: Config, architecture: Any) -> int:
@@ -81,7 +87,8 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     if config.cluster:  # the driver need not have the workers' GPUs
         config = dataclasses.replace(config, device="auto" if config.device == "cuda" else config.device)
     weights, trained = _count_weights(config, architecture)
-    dtype, rollout = _dtype(config), config.rollout
+    rollout, schedule, device = config.rollout, config.schedule, choose_device(config.device)
+    dtype = choose_dtype(config.dtype, device)
     longest = longest_prompt + rollout.max_tokens
     if config.mel:
         longest += rollout.max_tokens + config.mel.max_tokens
@@ -91,11 +98,7 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     recomputed = max(budget, longest) * (
         per_token / _layers(architecture) + 4 * _layers(architecture) * architecture.hidden_size
     )
-    together = (
-        config.steps
-        if config.schedule.offline
-        else config.schedule.sync_interval + config.schedule.sync_offset
-    )
+    together = config.steps if schedule.offline else schedule.sync_interval + schedule.sync_offset
     sequences = together * rollout.prompts * rollout.group_size
     parts = {
         "libraries": 0.7 * GIB,
@@ -105,7 +108,7 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         "gradients, or the sampler's weights": max(4 * trained, weights * dtype.itemsize),
         "starting weights": dtype.itemsize * trained if config.needs_reference_model else 0,
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
-        + 6 * 4 * LOGITS_PER_CHUNK[choose_device(config.device).type],
+        + 6 * 4 * LOGITS_PER_CHUNK[device.type],
         "sampler's cache": min(
             cache_bytes(config), sequences * longest * kv_bytes_per_token(architecture, dtype)
         ),

@@ -19,11 +19,8 @@ def trial_samples(model: LanguageModel) -> list[TrainSample]:
     """Make two branches of one prompt and an unrelated sequence, so that any leak between them shows."""
     ids = [index % model.architecture.vocab_size for index in range(11, 400, 7)]
     prompt = ids[: max(min(30, (context_length(model.architecture) or 99) - 7), 1)]
-    return [
-        TrainSample(prompt, ids[30:34]),
-        TrainSample(prompt, ids[34:38]),
-        TrainSample(ids[40:43], ids[43:48]),
-    ]
+    pairs = (prompt, ids[30:34]), (prompt, ids[34:38]), (ids[40:43], ids[43:48])
+    return [TrainSample(*pair) for pair in pairs]
 
 
 def fault_of(check: Callable[[], str | None]) -> str | None:

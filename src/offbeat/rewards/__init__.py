@@ -2,5 +2,3 @@
 
 from offbeat.rewards.gold import states_answer, unsuitable_gold
 from offbeat.rewards.scorer import Scorer
-
-__all__ = ["Scorer", "states_answer", "unsuitable_gold"]

@@ -1,5 +1,3 @@
 """This package reads and writes run folders and their checkpoints. docs/runs.md describes the format."""
 
 from offbeat.runs.run import Run
-
-__all__ = ["Run"]

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from offbeat.algorithms import Method
 from offbeat.config import Config
@@ -14,14 +14,14 @@ from offbeat.models import load_model, load_tokenizer
 if TYPE_CHECKING:
     from offbeat.distributed.learners import RemoteLearner
 
+AnyLearner: TypeAlias = "Learner | RemoteLearner"
+
 
 @dataclass(frozen=True)
 class Backend:
     engines: dict[str, Engine]  # "policy", and "analyst" under `mel.analyst`
-    learner: "Learner | RemoteLearner"
+    learner: AnyLearner
     hardware: dict[str, Any]
-    # Where engine and learner can work at once, this takes what to call while the learner is busy.
-    overlap: Callable[[Callable[[], None]], None] | None = None
 
 
 @contextlib.contextmanager
@@ -34,12 +34,10 @@ def start_backend(
 ) -> Iterator[Backend]:
     """`check` is called wherever the work can safely stop, and may raise to stop it."""
     if config.cluster:
-        from offbeat.distributed import start_cluster
+        from offbeat.distributed.backend import start_cluster
 
-        with start_cluster(config, tokenizer, method, on_tokens, check) as cluster:
-            yield Backend(
-                cluster.engines, cluster.learner, cluster.hardware, cluster.learner.call_while_waiting
-            )
+        with start_cluster(config, tokenizer, method, on_tokens, check) as parts:
+            yield Backend(*parts)
         return
 
     def count_and_check(tokens: int) -> None:

@@ -12,6 +12,7 @@ from offbeat import models, rewards
 from offbeat.algorithms import Method
 from offbeat.config import Config
 from offbeat.config.fields import shown
+from offbeat.console.text import printable
 from offbeat.records import Problem
 from offbeat.rollouts.mel import load_prompts
 from offbeat.trainer import launch
@@ -43,24 +44,17 @@ def check(config: Config) -> dict[str, Any]:
     if not evals:
         fix = "data.eval=FILE" if groups else "data.holdout=0.1, or data.eval=FILE"
         warnings.append(f"There is no eval set, so nothing will show whether the model improves. Add {fix}.")
-    example = next(iter(sets.values()))[0]
+    first = next(iter(sets.values()))[0]
     report = {
         "problems": [{"prompt": problem.prompt, "answer": problem.answer} for problem in read],
         "counts": {name: len(problems) for name, problems in sets.items()},
         "completions": sum(len(group.completions) for group in groups) if groups else None,
-        "example": {
-            "origin": example.origin,
-            "prompt": example.prompt,
-            "rendered": None,
-            "answer": example.answer,
-        },
-        "tokens": None,
-        "prompt_limit": None,
-        "memory": None,
+        "example": {"origin": first.origin, "prompt": first.prompt, "rendered": None, "answer": first.answer},
+        **dict.fromkeys(("tokens", "prompt_limit", "memory")),  # these need a model
         "memory_is_per_learner": config.cluster is not None,
         "warnings": warnings,
     }
-    return report if config.model is None else _with_model(report, config, sets, example)
+    return report if config.model is None else _with_model(report, config, sets, first)
 
 
 def _rehearse(config: Config) -> bool:
@@ -93,13 +87,9 @@ def _with_model(
     tokens, warnings, longest = {}, [], 0
     for name, problems in sets.items():
         room = limit if name in (TRAIN, ROLLOUTS) else eval_limit
-        lengths = [
-            len(prompt.ids)
-            for prompt in datasets.encode_prompts(problems, tokenizer, config.data, None, name)
-        ]
-        over = [
-            problem for problem, n in zip(problems, lengths, strict=True) if room is not None and n > room
-        ]
+        prompts = datasets.encode_prompts(problems, tokenizer, config.data, None, name)
+        lengths = [len(prompt.ids) for prompt in prompts]
+        over = [prompt.problem for prompt in prompts if room is not None and len(prompt.ids) > room]
         tokens[name] = {"min": min(lengths), "median": statistics.median_low(lengths), "max": max(lengths)}
         tokens[name]["too_long"] = len(over)
         longest = max([longest, *(n for n in lengths if room is None or n <= room)])
@@ -122,7 +112,7 @@ def _count(some: Sequence[Problem], problems: Sequence[Problem]) -> str:
 
 
 def _identity(problem: Problem) -> tuple[str, str]:
-    """The same question with other tools on offer is another problem."""
+    """Identify a problem by its question and by the tools on offer."""
     return datasets.prompt_identity(problem.prompt), repr(problem.tools)
 
 
@@ -199,14 +189,14 @@ def _rollout_warnings(groups: Sequence[datasets.RecordedGroup]) -> Iterator[str]
 
 
 def describe(report: Mapping[str, Any]) -> str:
-    """Write the report out for people. Its rows are other people's text, so print it through `printable`."""
+    """Write the report out for people."""
     sections = [
         _describe_sets(report),
         _describe_example(report["example"]),
         _describe_memory(report["memory"], report["memory_is_per_learner"]),
     ]
     warnings = "".join(f"\n  - {warning}" for warning in report["warnings"])
-    return "\n\n".join([*sections, f"Warnings{warnings}" if warnings else "No warnings."])
+    return printable("\n\n".join([*sections, f"Warnings{warnings}" if warnings else "No warnings."]))
 
 
 def _describe_sets(report: Mapping[str, Any]) -> str:

@@ -6,22 +6,18 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
 from offbeat.config import Config
 from offbeat.errors import RunError
-from offbeat.learner import Learner
 from offbeat.runs import Run
 from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove, replacing
 from offbeat.runs.queue import BatchQueue
 from offbeat.runs.writer import RunWriter
+from offbeat.trainer.backend import AnyLearner
 from offbeat.trainer.state import TrainState
-
-if TYPE_CHECKING:
-    from offbeat.distributed.learners import RemoteLearner
 
 log = logging.getLogger("offbeat")
 
@@ -29,9 +25,7 @@ _SPARE_BYTES = 32 * 2**20  # beside the model's weights, for its tokenizer and t
 
 
 class Checkpointer:
-    def __init__(
-        self, run: Run, config: Config, learner: "Learner | RemoteLearner", saved: int | None
-    ) -> None:
+    def __init__(self, run: Run, config: Config, learner: AnyLearner, saved: int | None) -> None:
         """`saved` is the step of the newest good checkpoint, if there is one."""
         self.run, self.config, self.learner, self.saved = run, config, learner, saved
         self.checkpoints, self.tensors = Checkpoints(run.path), learner.tensors()

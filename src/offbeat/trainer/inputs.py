@@ -29,31 +29,21 @@ def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> In
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
     train = with_gold(data.train, scorer) if for_training and not recorded else []
 
-    from offbeat.models import (
-        explain_context,
-        load_architecture,
-        load_tokenizer,
-        prompt_limit,
-    )  # torch takes seconds
+    from offbeat import models  # torch takes seconds
 
-    architecture, tokenizer = load_architecture(config), load_tokenizer(config)
-    scorer.tokenizer = tokenizer
+    architecture, tokenizer = models.load_architecture(config), models.load_tokenizer(config)
+    scorer.tokenizer, why = tokenizer, models.explain_context(architecture)
 
     def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> list[Prompt]:
         key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
-        limit = prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
-        return encode_prompts(problems, tokenizer, config.data, limit, what, explain_context(architecture))
+        limit = models.prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
+        return encode_prompts(problems, tokenizer, config.data, limit, what, why)
 
+    prompts = encode(train, "data.train") if train else []
+    count, longest = config.eval.limit, config.eval.max_tokens
+    sets = {name: encode(rows[:count], f"the eval set {name}", longest) for name, rows in data.eval.items()}
     return Inputs(
-        tokenizer,
-        architecture,
-        encode(train, "data.train") if train else [],
-        recorded,
-        {
-            name: encode(problems[: config.eval.limit], f"the eval set {name}", config.eval.max_tokens)
-            for name, problems in data.eval.items()
-        },
-        _with_rollouts(data.fingerprint, recorded),
+        tokenizer, architecture, prompts, recorded, sets, _with_rollouts(data.fingerprint, recorded)
     )
 
 

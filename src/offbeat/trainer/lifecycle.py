@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from offbeat.config import load_config
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError, Interrupted, LearnerLost, RunError
+from offbeat.learner import Learner
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs import Run
 from offbeat.runs.checkpoints import Checkpoints
@@ -59,8 +60,8 @@ def build_trainer(
     setup: Setup, backend: Backend, run: Run, checkpoint: int | None, progress: Progress, stop: Stop
 ) -> Trainer:
     runner = RolloutRunner(backend.engines, setup.scorer)
-    if backend.overlap:
-        backend.overlap(runner.poll)
+    if not isinstance(backend.learner, Learner):  # a remote one leaves the driver free to run episodes
+        backend.learner.on_wait = runner.poll
     checkpointer = Checkpointer(run, setup.config, backend.learner, checkpoint)
     state = checkpointer.restore()
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]

@@ -42,7 +42,8 @@ class Trainer:
                 version, assigned = 0 if config.schedule.offline else state.step, steps.stop
                 self.sync(version, f"sampling {len(steps)} batches" if len(steps) > 1 else "sampling")
                 runner.start(self.setup.source.batches(steps, version, state.queue.put))
-            if not self.backend.overlap or state.step >= state.queue.first_unsampled:
+            # A cluster learns while later batches are sampled. One process takes turns.
+            if not config.cluster or state.step >= state.queue.first_unsampled:
                 runner.finish(self.stop.check)
                 self.backend.engines["policy"].sleep()
 
@@ -68,9 +69,8 @@ class Trainer:
         if due and sets and not state.evaluated:
             self.sync(state.step, "evaluating")
             seconds = self.runner.seconds.copy()
-            result = self.runner.run(
-                evaluate_sets(sets, self.setup.codec, config, state.step), self.stop.check
-            )
+            episode = evaluate_sets(sets, self.setup.codec, config, state.step)
+            result = self.runner.run(episode, self.stop.check)
             self.runner.seconds = seconds  # an evaluation is no part of a step
             state.evals.append({"version": state.step} | result.metrics)
             self.tell("on_answers", state.step, result.answers)
@@ -81,9 +81,8 @@ class Trainer:
         self.tell("on_activity", activity)
         self.runner.finish(self.stop.check)
         if self._synced is None or self._synced[0] != version:
-            self.backend.engines["policy"].load_weights(
-                self.backend.learner.weights(version != self.state.step)
-            )
+            weights = self.backend.learner.weights(reference=version != self.state.step)
+            self.backend.engines["policy"].load_weights(weights)
         self._synced = version, self.state.step
 
     def stop_if_diverged(self) -> None:

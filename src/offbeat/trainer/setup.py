@@ -78,10 +78,8 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
     from offbeat.rollouts import batches, mel, recorded
     from offbeat.rollouts.single_turn import Codec
 
-    method, codec = (
-        Method(config.algorithm),
-        Codec(inputs.tokenizer, models.context_length(inputs.architecture)),
-    )
+    method = Method(config.algorithm)
+    codec = Codec(inputs.tokenizer, models.context_length(inputs.architecture))
     if config.cluster is None or config.cluster.address == "local":
         models.hardware.choose_device(config.device)
     else:
@@ -102,7 +100,9 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
     if own := analyst_config(config):
         analyst = Codec(models.load_tokenizer(own), models.context_length(models.load_architecture(own)))
     if config.mel:
-        lessons = mel.LessonGenerator(config, mel.load_prompts(config.mel.prompts), codec, analyst)
+        lessons = mel.LessonGenerator(
+            config, config.mel, mel.load_prompts(config.mel.prompts), codec, analyst
+        )
     return Setup(
         config, inputs, scorer, method, codec, batches.SampledBatches(config, inputs.train, codec, lessons)
     )

@@ -6,20 +6,18 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offbeat.algorithms import Method
 from offbeat.config import Config
-from offbeat.learner import Learner, ReferenceStats, Update
+from offbeat.learner import ReferenceStats, Update
 from offbeat.records import Batch, TrainSample, written
 from offbeat.rollouts import mel
 from offbeat.seeds import derive_seed
-
-if TYPE_CHECKING:
-    from offbeat.distributed.learners import RemoteLearner
+from offbeat.trainer.backend import AnyLearner
 
 
-def learn(batch: Batch, learner: "Learner | RemoteLearner", method: Method, config: Config) -> dict[str, Any]:
+def learn(batch: Batch, learner: AnyLearner, method: Method, config: Config) -> dict[str, Any]:
     started, seed = time.perf_counter(), derive_seed(config.seed, "advantages", batch.step)
     samples = method.train_samples(batch.groups, config.rollout.max_tokens, config.rollout.temperature, seed)
     # A rollout file may come without old log-probs, and the reference model then stands in for its sampler.

@@ -7,5 +7,3 @@ counting as 0, the answer-leak filter, and the control replay.
 from offbeat.rollouts.mel.generator import LessonGenerator
 from offbeat.rollouts.mel.lessons import lesson_metrics, lesson_samples, time_share
 from offbeat.rollouts.mel.prompts import load_prompts
-
-__all__ = ["LessonGenerator", "lesson_metrics", "lesson_samples", "load_prompts", "time_share"]

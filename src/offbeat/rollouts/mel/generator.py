@@ -1,9 +1,10 @@
 """MEL's episodes write a lesson for each pair, and test it by solving the problem again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from offbeat.config import Config
+from offbeat.config import Config, Mel
 from offbeat.data import encode_prompt
 from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Request
 from offbeat.rewards import states_answer
@@ -23,18 +24,17 @@ class _Candidate:
     analysis: Problem
     lesson: Lesson
 
+    def note(self, **fields: Any) -> None:
+        self.lesson = replace(self.lesson, **fields)
 
+
+@dataclass(frozen=True)
 class LessonGenerator:
-    def __init__(self, config: Config, prompts: Prompts, codec: Codec, analyst: Codec | None = None) -> None:
-        """The policy writes its own lessons, unless there is an `analyst`."""
-        assert config.mel is not None
-        self.config, self.mel, self.prompts, self.codec, self.analyst = (
-            config,
-            config.mel,
-            prompts,
-            codec,
-            analyst,
-        )
+    config: Config
+    mel: Mel
+    prompts: Prompts
+    codec: Codec
+    analyst: Codec | None = None  # without one, the policy writes its own lessons
 
     def lessons(self, batches: Sequence[Batch]) -> Episode[dict[int, list[Lesson]]]:
         """Return each step's lessons, with their verdicts."""
@@ -46,17 +46,13 @@ class LessonGenerator:
             yield [self._control(*pair, written[0].step) for pair in _with_anothers_lesson(written)]
         return {batch.step: [c.lesson for c in candidates if c.step == batch.step] for batch in batches}
 
-    def _pair(self, batch: Batch) -> list[_Candidate]:
-        candidates = []
+    def _pair(self, batch: Batch) -> Iterator[_Candidate]:
         for index, group in enumerate(batch.groups):
             problem, texts = group.prompt.problem, [completion.text for completion in group.completions]
             seed = derive_seed(self.config.seed, "pairs", batch.step, index)
             for right, wrong in draw_pairs(group, self.mel.pairs, seed):
                 analysis = self.prompts.for_analysis(problem, texts[wrong], texts[right])
-                candidates.append(
-                    _Candidate(batch.step, problem, analysis, Lesson(index, right, wrong, "too_long"))
-                )
-        return candidates
+                yield _Candidate(batch.step, problem, analysis, Lesson(index, right, wrong, "too_long"))
 
     def _analyse(self, candidate: _Candidate) -> Episode[bool]:
         """Write the lesson, and return whether the policy could learn it."""
@@ -74,57 +70,40 @@ class LessonGenerator:
             prompt_ids = encode_prompt(candidate.analysis, tokenizer, data)
             end = [] if sample.truncated or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
             token_ids = tokenizer.encode(text, add_special_tokens=False) + end
-        leaks, verdict = (
-            gold is not None and states_answer(text, gold),
-            "too_long" if text.strip() else "empty",
-        )
-        candidate.lesson = replace(
-            candidate.lesson,
-            prompt_ids=prompt_ids,
-            token_ids=token_ids,
-            text=text,
-            leaks=leaks,
-            verdict=verdict,
-        )
-        return verdict != "empty" and self.codec.fits(len(prompt_ids) + len(token_ids))
+        candidate.note(prompt_ids=prompt_ids, token_ids=token_ids, text=text)
+        candidate.note(leaks=gold is not None and states_answer(text, gold))
+        if not text.strip():
+            candidate.note(verdict="empty")
+        return bool(text.strip()) and self.codec.fits(len(prompt_ids) + len(token_ids))
 
     def _test(self, candidate: _Candidate, step: int) -> Episode[None]:
         if replay := (yield from self._replay(candidate, candidate.lesson.text, step)):
             leaked, correct = self.mel.drop_leaks and candidate.lesson.leaks, replay.score.correct
             verdict = "leaked" if leaked else "kept" if correct else "failed_replay"
-            candidate.lesson = replace(
-                candidate.lesson, verdict=verdict, replay=replay.text, replay_correct=correct
-            )
+            candidate.note(verdict=verdict, replay=replay.text, replay_correct=correct)
 
     def _control(self, candidate: _Candidate, hint: str, step: int) -> Episode[None]:
         if replay := (yield from self._replay(candidate, hint, step)):
-            candidate.lesson = replace(candidate.lesson, control_correct=replay.score.correct)
+            candidate.note(control_correct=replay.score.correct)
 
     def _replay(self, candidate: _Candidate, hint: str, step: int) -> Episode[Completion | None]:
         rollout, problem = self.config.rollout, candidate.problem
         ids = encode_prompt(self.prompts.for_replay(problem, hint), self.codec.tokenizer, self.config.data)
         if not self.codec.fits(len(ids) + rollout.max_tokens):
             return None
-        request = Request(
-            ids, self._seeds("replay", candidate), rollout.max_tokens, rollout.temperature, rollout.stop
-        )
+        seeds = self._seeds("replay", candidate)
+        request = Request(ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
         group, _ = yield from answer(Prompt(problem, ids), request, self.codec, step)
         return group.completions[0]
 
     def _seeds(self, stage: str, candidate: _Candidate) -> list[int]:
-        lesson = candidate.lesson
-        return [
-            derive_seed(self.config.seed, stage, candidate.step, lesson.group, lesson.right, lesson.wrong)
-        ]
+        lesson, seed = candidate.lesson, self.config.seed
+        return [derive_seed(seed, stage, candidate.step, lesson.group, lesson.right, lesson.wrong)]
 
 
-def _with_anothers_lesson(candidates: list[_Candidate]) -> list[tuple[_Candidate, str]]:
+def _with_anothers_lesson(candidates: list[_Candidate]) -> Iterator[tuple[_Candidate, str]]:
     """Pair each candidate with the next lesson that is about a different problem."""
-    swapped = []
     for index, candidate in enumerate(candidates):
-        others = (
-            c for c in candidates[index:] + candidates[:index] if c.problem.prompt != candidate.problem.prompt
-        )
-        if other := next(others, None):
-            swapped.append((candidate, other.lesson.text))
-    return swapped
+        later = candidates[index:] + candidates[:index]
+        if other := next((c for c in later if c.problem.prompt != candidate.problem.prompt), None):
+            yield candidate, other.lesson.text

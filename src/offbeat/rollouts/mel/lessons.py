@@ -24,13 +24,10 @@ def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
     """
     kept = [lesson for lesson in batch.lessons if lesson.verdict == "kept"]
     per_prompt = Counter(lesson.group for lesson in kept)
+    counts = [len(lesson.token_ids) * per_prompt[lesson.group] * len(batch.groups) for lesson in kept]
     return [
-        TrainSample(
-            lesson.prompt_ids,
-            lesson.token_ids,
-            likelihood=weight / (len(lesson.token_ids) * per_prompt[lesson.group] * len(batch.groups)),
-        )
-        for lesson in kept
+        TrainSample(x.prompt_ids, x.token_ids, likelihood=weight / n)
+        for x, n in zip(kept, counts, strict=True)
     ]
 
 
