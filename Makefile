@@ -25,12 +25,14 @@ quick: .venv/.installed-dev
 test-vllm: .venv/.installed-dev .venv/.installed-vllm
 	$(BIN)/pytest -q tests/inference/test_vllm.py
 
-# Finished cases are kept, so an interrupted benchmark carries on. Delete the file to measure afresh.
+# Finished cases are kept, so an interrupted benchmark carries on, and after a change to src only our side is
+# timed again. Delete the file to measure afresh. SECTIONS, DTYPES (bfloat16, float32) and GGUF take lists.
 bench: .venv/.installed-bench
-	$(BIN)/python -m benchmarks.speed $(GSM8K) $(SECTIONS) --results runs/bench.jsonl
+	$(BIN)/python -m benchmarks.speed $(GSM8K) $(SECTIONS) --dtypes $(DTYPES) --gguf $(GGUF) --results runs/bench.jsonl
 
-bench-quick: .venv/.installed
-	$(BIN)/python -m benchmarks.speed $(GSM8K) quick
+# This takes about five minutes, and keeps nothing.
+bench-quick: .venv/.installed-bench
+	$(BIN)/python -m benchmarks.speed $(GSM8K) quick --dtypes $(DTYPES)
 
 # The experiments in docs/results.md and docs/mel.md. Each can be stopped and started again.
 study mel: .venv/.installed

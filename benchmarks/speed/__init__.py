@@ -1,1 +1,1 @@
-"""offbeat beside TRL's GRPOTrainer. docs/performance.md has the method and the current figures."""
+"""Times offbeat beside its last release, TRL, llama.cpp and the matrix products alone. See docs/performance.md."""

@@ -1,83 +1,113 @@
-"""Run cases one at a time, each in its own process, and remember the results so that a run can be resumed."""
+"""Runs cases one at a time, each in its own process, and remembers the results so that a run can be resumed."""
 
 import dataclasses
 import json
+import os
+import statistics
 import subprocess
 import sys
-import tempfile
+import time
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.case import Case
+import torch
 
-Result = dict[str, Any]
+from benchmarks.speed.case import Case, Result
+
+RELEASE = "9d28405"
+ROOT = Path(__file__).resolve().parents[2]
+_MODULES = {"ours": "ours", "release": "release", "trl": "peer"}
 
 
 class Bench:
-    def __init__(self, results_file: Path | None) -> None:
-        self.file = results_file
+    def __init__(self, results_file: Path | None, scratch: Path, gguf_files: list[Path]) -> None:
+        self.file, self.scratch, self.gguf_files = results_file, scratch, gguf_files
+        self.threads, self.commit = torch.get_num_threads(), source_commit()
         lines = results_file.read_text().splitlines() if results_file and results_file.exists() else []
         self.known = {json.dumps(row["case"]): row["result"] for row in map(json.loads, lines)}
 
-    def run(self, case: Case, timeout: float | None = None) -> Result:
-        """A case that fails or runs out of time gives `{"failed": why}`."""
-        key = json.dumps(dataclasses.asdict(case))
-        if key not in self.known:
-            changed = {
-                k: v for k, v in dataclasses.asdict(case).items() if v != getattr(Case(), k) and k != "data"
-            }
-            print(f"running {changed}", file=sys.stderr, flush=True)
-            self.known[key] = _in_own_process(case.side, key, timeout)
-            print(f"  {self.known[key]}", file=sys.stderr, flush=True)
+    def run(self, case: Case, trial: bool = False, timeout: float | None = None) -> Result:
+        """Measure a case unless it is known. A failure ends the benchmark, unless the case is only a trial."""
+
+        def measure() -> Result:
+            result = self.in_own_process(case, timeout)
+            return result if trial else succeeded(result)
+
+        return self.remember(self.key(case), measure)
+
+    def key(self, case: Case) -> dict[str, Any]:
+        """Only our side's key holds the commit, so that after a change the other sides are not timed again."""
+        changed = {name: value for name, value in vars(case).items() if value != getattr(Case(), name)}
+        version = {"ours": self.commit, "release": RELEASE}.get(case.side)
+        return {"side": case.side, "version": version, "threads": self.threads} | changed
+
+    def remember(self, key: dict[str, Any], measure: Callable[[], Result]) -> Result:
+        text = json.dumps(key)
+        if text not in self.known:
+            print("running", *(f"{k}={v!s:.100}" for k, v in key.items()), file=sys.stderr, flush=True)
+            self.known[text] = measure()
             if self.file:
                 self.file.parent.mkdir(parents=True, exist_ok=True)
                 with self.file.open("a") as file:
-                    file.write(json.dumps({"case": json.loads(key), "result": self.known[key]}) + "\n")
-        return self.known[key]
+                    file.write(json.dumps({"case": key, "result": self.known[text]}) + "\n")
+        return self.known[text]
 
-    def must_run(self, case: Case) -> Result:
-        result = self.run(case)
-        if "failed" in result:
-            sys.exit(f"A case failed: {result['failed']}\nRemove its line from {self.file} to try it again.")
-        return result
-
-
-def _in_own_process(side: str, case: str, timeout: float | None) -> Result:
-    module = f"benchmarks.speed.{'ours' if side == 'ours' else 'peer'}"
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
+    def in_own_process(self, case: Case, timeout: float | None = None, **environment: str) -> Result:
+        """Measure a case with a peak memory of its own. If it fails or is too slow, give `{"failed": why}`."""
+        source = self._release() if case.side == "release" else ROOT / "src"
+        path = os.pathsep.join(filter(None, [str(source), str(ROOT), os.environ.get("PYTHONPATH")]))
+        file = self.scratch / "result.json"
+        file.unlink(missing_ok=True)
+        started_at = time.time()
         try:
             process = subprocess.run(
-                [sys.executable, "-m", module, case, result], capture_output=True, text=True, timeout=timeout
+                [sys.executable, "-m", f"benchmarks.speed.{_MODULES[case.side]}", file],
+                input=json.dumps(dataclasses.asdict(case)),
+                env=os.environ | {"PYTHONPATH": path} | environment,
+                capture_output=True,
+                text=True,
+                timeout=timeout,
             )
         except subprocess.TimeoutExpired:
             return {"failed": f"stopped after {timeout:.0f} s"}
-        if not result.exists():
-            return {
-                "failed": (process.stderr.strip().splitlines() or [f"exit {process.returncode}"])[-1][:200]
-            }
-        return json.loads(result.read_text())
+        if not file.exists():
+            return {"failed": process.stderr.strip()[-3000:] or f"exit {process.returncode}"}
+        for line in process.stderr.splitlines():
+            if "plain path" in line:  # Its figures would otherwise pass for the tuned path's.
+                print(f"  {line}", file=sys.stderr, flush=True)
+        return json.loads(file.read_text()) | {"started_at": started_at, "process": time.time() - started_at}
+
+    def _release(self) -> Path:
+        if not (self.scratch / "src").exists():
+            subprocess.run(
+                ["tar", "-x", "-C", self.scratch], input=_git("archive", RELEASE, "src"), check=True
+            )
+        return self.scratch / "src"
+
+
+def _git(*arguments: str) -> bytes:
+    return subprocess.check_output(["git", "-C", ROOT, *arguments])
+
+
+def source_commit() -> str:
+    """Name the last commit that changed src, with a checksum of its code if that has been edited since."""
+    commit = _git("log", "-1", "--format=%H", "--", "src").decode()[:7]
+    if not _git("status", "--porcelain", "--", "src"):
+        return commit
+    code = b"".join(file.read_bytes() for file in sorted((ROOT / "src").rglob("*.py")))
+    return f"{commit}+{zlib.crc32(code):08x}"
+
+
+def succeeded(result: Result) -> Result:
+    if "failed" in result:
+        sys.exit(f"A case failed, and the next run will try it again:\n{result['failed']}")
+    return result
 
 
 def per_step(result: Result, part: str = "seconds") -> float:
-    return result[part] / result["steps"]
-
-
-def matmul_peak() -> float:
-    """FLOP/s of the best kernel and dtype that this machine has, on large square matrices."""
-    import torch
-    from torch.utils.benchmark import Timer
-
-    from offbeat.models.hardware import choose_device, choose_dtype, has_onednn
-
-    device = choose_device("auto")
-    size, dtype = 8192 if device.type == "cuda" else 2048, choose_dtype("auto", device)
-    kernels = ["x @ x"]
-    if device.type == "cpu" and has_onednn(dtype):
-        kernels.append("torch.ops.mkldnn._linear_pointwise(x, x, None, 'none', [], '')")
-    names = {"torch": torch, "x": torch.randn(size, size, device=device, dtype=dtype)}
-    timers = [Timer(kernel, globals=names, num_threads=torch.get_num_threads()) for kernel in kernels]
-    return 2 * size**3 / min(min(timer.blocked_autorange(min_run_time=2).times) for timer in timers)
+    return statistics.mean(step[part] for step in result["steps"])
 
 
 def print_table(title: str, header: list[str], rows: list[list[Any]]) -> None:

@@ -1,61 +1,80 @@
-"""One timed job, and what both trainers share when they run it."""
+"""Describes one timed job. The release's process imports this too, so it uses only what both versions have."""
 
 import dataclasses
 import json
 import resource
 import sys
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from offbeat.cli.demo import QUICKSTART
 from offbeat.config import Config, load_config
+from offbeat.records import Request
+
+GROUP = 8  # completions for each prompt
+WAIT = 0.5  # seconds that the slow reward takes for each group
+
+Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Case:
-    side: str = "ours"  # or "trl"
+    side: str = "ours"  # or "release", or "trl"
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    data: str = ""
+    dtype: str = "float32"  # TRL's is among its options
+    data: str | list[dict[str, str]] = ""
     prompts: int = 4
     max_tokens: int = 96
     sync_interval: int = 1
     steps: int = 1
-    reward: str = "hash"  # or "math"
-    full_length: bool = False  # ignore end tokens, so that every completion has `max_tokens`
-    lr: float = 1e-6
-    target_accuracy: float | None = None  # run the quickstart instead, until it gets there
-    give_up_after: float | None = None  # seconds of training
+    reward: str = "hash"  # or "constant", "waiting" or "math"
+    full_length: bool = False  # End tokens are ignored, so that every completion has `max_tokens`.
     options: dict[str, Any] = field(default_factory=dict)  # TRL's arguments, or our config keys
-    without: str | None = None  # one of our tricks
-    trial: int = 0  # tells repeats of one case apart
+    prompt_ids: list[list[int]] | None = None  # With these, only the decoding steps are timed.
+    kernels: bool = True
 
     def but(self, **changes: Any) -> "Case":
         return dataclasses.replace(self, **changes)
 
     def config(self) -> Config:
-        """Our config for the case. TRL's side takes its prompts, their order and its sizes from here too."""
-        own = self.options if self.side == "ours" else {}
-        if self.target_accuracy is not None:
-            return load_config(QUICKSTART, {"optim.lr": self.lr, "steps": self.steps, "data.eval": {}}, own)
+        """Build our config. TRL's side takes its prompts, their order and its sizes from here too."""
+        rewards = {"hash": text_hash, "constant": constant, "waiting": waiting}
         settings = {
             "model": self.model,
+            "dtype": self.dtype,
             "data": {"train": {"path": "openai/gsm8k", "name": "main"} if self.data == "hub" else self.data},
-            "reward": text_hash if self.reward == "hash" else self.reward,
+            "reward": rewards.get(self.reward, self.reward),
             "algorithm": {"name": "grpo", "std": "sample", "std_eps": 1e-4},
             "schedule": {"sync_interval": self.sync_interval},
-            "rollout": {"prompts": self.prompts, "group_size": 8, "max_tokens": self.max_tokens},
-            "optim": {"lr": self.lr},
+            "rollout": {"prompts": self.prompts, "group_size": GROUP, "max_tokens": self.max_tokens},
+            "optim": {"lr": 1e-6},
             "steps": self.steps,
         }
-        return load_config(settings, own)
+        return load_config(settings, {} if self.side == "trl" else self.options)
+
+    def requests(self) -> list[Request]:
+        return [
+            Request(ids, list(range(i * GROUP, (i + 1) * GROUP)), self.max_tokens, 1.0)
+            for i, ids in enumerate(self.prompt_ids)
+        ]
 
 
 def text_hash(completions: list[str], **columns: Any) -> list[float]:
-    """Gives every group a signal, so that nothing can be skipped."""
+    """Give every group a signal, so that nothing can be skipped."""
     return [zlib.crc32(text.encode()) / 2**32 for text in completions]
+
+
+def constant(completions: list[str], **columns: Any) -> list[float]:
+    """Give no group a signal, so that the learner has nothing to do."""
+    return [0.0] * len(completions)
+
+
+def waiting(completions: list[str], **columns: Any) -> list[float]:
+    time.sleep(WAIT * len(completions) / GROUP)
+    return constant(completions)
 
 
 def peak_gib() -> float:
@@ -66,7 +85,7 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 
 
-def serve(measure: Callable[[Case], dict[str, Any]]) -> None:
-    """Each case has a process to itself, so that its peak memory is its own."""
-    case, result_file = Case(**json.loads(sys.argv[1])), Path(sys.argv[2])
-    result_file.write_text(json.dumps(measure(case)))
+def serve(train: Callable[[Case], Result], decode: Callable[[Case], Result] | None = None) -> None:
+    """Measure the case on stdin, and write the result to the file that the command line names."""
+    case = Case(**json.load(sys.stdin))
+    Path(sys.argv[1]).write_text(json.dumps((decode if case.prompt_ids else train)(case)))

@@ -1,106 +1,91 @@
-"""Time offbeat on a case: ordinary training, with its default metrics and its run folder."""
+"""Times this checkout of offbeat on a case, and the floor under its decoding step."""
 
-import contextlib
-import dataclasses
-import tempfile
+import statistics
+import sys
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.speed.case import Case, peak_gib, serve
-from benchmarks.speed.race import Judge
-from benchmarks.speed.tricks import TRICKS
-from offbeat.config import Config
-from offbeat.models import Policy, estimate_memory, load_model
-from offbeat.runs import Run
-from offbeat.trainer import launch, workers
-from offbeat.trainer.progress import Progress
+from benchmarks.speed.case import GROUP, Case, Result, serve
+from benchmarks.speed.stopwatch import Stopwatch, loader
+
+_PRODUCTS = [
+    ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    ["self_attn.o_proj"],
+    ["mlp.gate_proj", "mlp.up_proj"],
+    ["mlp.down_proj"],
+]
+_STEPS_PER_FLOOR = 4
 
 
-class Measured(Exception):
-    """Ends the run before it saves its weights, which neither side is timed on."""
+def train(case: Case) -> Result:
+    # The trainer is imported only after this, since it may import Numba.
+    if not case.kernels:
+        sys.modules["numba"] = None
+    from offbeat.trainer import backend, launch
+    from offbeat.trainer.progress import Progress
+
+    stopwatch, progress = Stopwatch(case), Progress()
+    progress.on_start, progress.on_step = stopwatch.start, stopwatch.lap
+    with patch.object(backend, "load_model", loader(backend.load_model, case.full_length)):
+        return stopwatch.run(launch.start, progress)
 
 
-class Watcher(Progress):
-    """Times each step from outside the loop, so that writing its logs counts too."""
+def floor(model: Any, rows: int) -> Callable[[], None]:
+    """Return a function that runs a decoding step's matrix products and nothing else."""
+    from offbeat.inference.packed import pack
 
-    def __init__(self, case: Case) -> None:
-        super().__init__()
-        self.case = case
-        self.judge = Judge(case) if case.target_accuracy is not None else None
-        self.seconds = 0.0
+    layers = range(model.architecture.num_hidden_layers)
+    groups = [[f"model.layers.{i}.{name}" for name in names] for i in layers for names in _PRODUCTS]
+    groups.append(["lm_head"])
+    widths = [model.module.get_submodule(names[0]).in_features for names in groups]
+    # Products of one width share an input, which is then in the CPU's cache as a real one would be.
+    inputs = {
+        width: torch.randn(rows, width, dtype=model.dtype, device=model.device) for width in set(widths)
+    }
+    products = [(pack(model, *names), inputs[width]) for names, width in zip(groups, widths, strict=True)]
 
-    def load(self, *arguments: Any) -> Policy:
-        self.policy = load_model(*arguments)
-        if self.case.full_length:
-            self.policy.end_tokens = frozenset()
-        return self.policy
+    @torch.inference_mode()
+    def run() -> None:
+        for product, given in products:
+            product(given)
+        if model.device.type == "cuda":
+            torch.cuda.synchronize()
 
-    def on_step(self, metrics: dict[str, Any]) -> None:
-        self.seconds += time.monotonic() - self.started
-        steps = metrics["step"] + 1
-        over = self.judge and self.judge.is_over(steps, self.seconds, self.policy.parameters)
-        if over or steps == self.case.steps:
-            raise Measured
-        self.started = time.monotonic()
-
-
-def needed_flops(run: Run, policy: Policy) -> float:
-    """The products that the job cannot avoid: each prompt once, and no learning on groups without signal."""
-    shape = policy.architecture
-    head = shape.vocab_size * shape.hidden_size
-    body = sum(m.weight.numel() for m in policy.model.base_model.modules() if isinstance(m, torch.nn.Linear))
-    attention = 2 * shape.num_hidden_layers * shape.hidden_size  # per pair of tokens
-    groups: dict[tuple[int, int], list[dict[str, Any]]] = {}
-    for row in run.rollouts():
-        groups.setdefault((row["step"], row["group"]), []).append(row)
-    total = 0.0
-    for rows in groups.values():
-        prompt, lengths = len(rows[0]["prompt_ids"]), [len(row["token_ids"]) for row in rows]
-        pairs = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in lengths)
-        forward = 2 * (body * (prompt + sum(lengths)) + head * sum(lengths) + attention * pairs)
-        total += forward * (4 if len({row["reward"] for row in rows}) > 1 else 1)
-    return total
+    return run
 
 
-def _budget(config: Config, run: Run, policy: Policy) -> float:
-    longest = max(len(row["prompt_ids"]) for row in run.rollouts())
-    return estimate_memory(config, policy.architecture, longest)["total"]
+def decode(case: Case) -> Result:
+    from offbeat.inference import generate, load_engine
+    from offbeat.models import load_model, load_tokenizer
 
+    config, rows, drawn = case.config(), GROUP * len(case.prompt_ids), []
+    model = loader(load_model, full_length=True)(config, load_tokenizer(config), trainable=False)
+    engine, products = load_engine(model, config, drawn.append), floor(model, rows)
+    # Kernels are built on first sight of a shape, which is no part of a typical step.
+    generate(engine, case.but(max_tokens=3).requests())
+    products()
 
-def measure(case: Case) -> dict[str, Any]:
-    watcher = Watcher(case)
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        config = dataclasses.replace(case.config(), output=str(Path(folder, "run")))
-        stack.enter_context(patch.object(workers, "load_model", watcher.load))
-        if case.without:
-            stack.enter_context(TRICKS[case.without]())
-        with contextlib.suppress(Measured):
-            launch.start(config, watcher)
-        run = Run(Path(folder, "run"))
-        metrics = run.metrics
-        return {
-            "steps": len(metrics),
-            "seconds": watcher.seconds,
-            **{
-                part: sum(m[f"seconds/{part}"] for m in metrics)
-                for part in ("sampling", "reward", "learning")
-            },
-            "tokens": sum(m["tokens"] for m in metrics),
-            "signal": sum(m["signal_fraction"] for m in metrics) / len(metrics),
-            "peak_gib": peak_gib(),
-            "budget_gib": _budget(config, run, watcher.policy),
-            "flops": needed_flops(run, watcher.policy),
-            "dtype": str(watcher.policy.dtype),
-        } | (
-            {"reached": watcher.judge.reached, "accuracies": watcher.judge.accuracies}
-            if watcher.judge
-            else {}
-        )
+    drawn.clear()
+    for key, request in enumerate(case.requests()):
+        engine.add(key, request)
+    while rows not in drawn:  # The prefill is over once every row has drawn a token.
+        if engine.step():
+            sys.exit(f"The engine never had all {rows} rows in one batch.")
+    steps, floors, finished = [], [], False
+    while not finished:
+        started = time.perf_counter()
+        finished = engine.step()
+        steps.append(time.perf_counter() - started)
+        if len(steps) % _STEPS_PER_FLOOR == 0:  # They take turns, since a shared machine's speed drifts.
+            started = time.perf_counter()
+            products()
+            floors.append(time.perf_counter() - started)
+    return {"step": statistics.mean(steps), "floor": statistics.mean(floors)}
 
 
 if __name__ == "__main__":
-    serve(measure)
+    serve(train, decode)

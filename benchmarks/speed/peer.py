@@ -1,56 +1,48 @@
-"""Time TRL's GRPOTrainer on a case: the same model, prompts in the same order, sizes and objective."""
+"""Times TRL's GRPOTrainer on a case, with our model, sizes and objective, and our prompts in our order."""
 
 import functools
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import torch
 import transformers
 import trl
 
-from benchmarks.speed.case import Case, peak_gib, serve, text_hash
-from benchmarks.speed.race import Judge
+from benchmarks.speed.case import GROUP, Case, Result, peak_gib, serve, text_hash
 from offbeat.config import Config
 from offbeat.data import load_data
-from offbeat.models import policy
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
 from offbeat.rollouts.order import problems_for
 
 
 class Timer(transformers.TrainerCallback):
-    def __init__(self, case: Case) -> None:
-        self.totals: defaultdict[str, float] = defaultdict(float)
-        with patch.object(
-            policy, "keep_freed_memory", lambda: None
-        ):  # the judge must not tune TRL's allocator
-            self.judge = Judge(case) if case.target_accuracy is not None else None
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
 
     def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
             started = time.monotonic()
             result = function(*arguments, **options)
-            self.totals[part] += time.monotonic() - started
+            self.steps[-1][part] += time.monotonic() - started
             return result
 
         return call
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.steps.append(dict.fromkeys(("sampling", "reward", "tokens", "signal"), 0.0))
         self.started = time.monotonic()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.totals["seconds"] += time.monotonic() - self.started
-        self.totals["steps"] += 1
-        if self.judge and self.judge.is_over(state.global_step, self.totals["seconds"], model.state_dict()):
-            control.should_training_stop = True
+        step = self.steps[-1]
+        step["seconds"] = time.monotonic() - self.started
+        step["learning"] = step["seconds"] - step["sampling"] - step["reward"]
 
 
 def _dataset(config: Config) -> datasets.Dataset:
@@ -85,7 +77,7 @@ def _arguments(case: Case, config: Config, folder: str) -> trl.GRPOConfig:
         scale_rewards="group" if config.algorithm.advantage == "standardised" else "none",
         loss_type="dapo",  # the mean over the step's tokens
         beta=0.0,
-        learning_rate=case.lr,
+        learning_rate=config.optim.lr,
         lr_scheduler_type="constant",
         weight_decay=config.optim.weight_decay,
         optim="adamw_torch_fused",
@@ -98,8 +90,8 @@ def _arguments(case: Case, config: Config, folder: str) -> trl.GRPOConfig:
     )
 
 
-def measure(case: Case) -> dict[str, Any]:
-    config, timer = case.config(), Timer(case)
+def train(case: Case) -> Result:
+    config, timer = case.config(), Timer()
     with tempfile.TemporaryDirectory() as folder, Scorer(config.reward) as scorer:
 
         def reward(
@@ -113,10 +105,9 @@ def measure(case: Case) -> dict[str, Any]:
                     Attempt(Problem("", gold), text) for text, gold in zip(texts, answer, strict=True)
                 ]
                 rewards = [score.reward for score in scorer.score(attempts)[0]]
-            timer.totals["tokens"] += sum(map(len, completion_ids))
-            timer.totals["with_signal"] += sum(
-                len(set(rewards[i : i + 8])) > 1 for i in range(0, len(texts), 8)
-            )
+            with_signal = sum(len(set(rewards[i : i + GROUP])) > 1 for i in range(0, len(texts), GROUP))
+            timer.steps[-1]["tokens"] += sum(map(len, completion_ids))
+            timer.steps[-1]["signal"] += with_signal / case.prompts
             return rewards
 
         trainer = trl.GRPOTrainer(
@@ -128,14 +119,8 @@ def measure(case: Case) -> dict[str, Any]:
         )
         trainer._generate = timer.timed("sampling", trainer._generate)
         trainer.train()
-    totals = timer.totals
-    return {
-        **totals,
-        "learning": totals["seconds"] - totals["sampling"] - totals["reward"],
-        "signal": totals["with_signal"] / (totals["steps"] * config.rollout.prompts),
-        "peak_gib": peak_gib(),
-    } | ({"reached": timer.judge.reached, "accuracies": timer.judge.accuracies} if timer.judge else {})
+    return {"steps": timer.steps, "peak_gib": peak_gib()}
 
 
 if __name__ == "__main__":
-    serve(measure)
+    serve(train)

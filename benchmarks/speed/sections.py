@@ -1,108 +1,217 @@
-"""The benchmark's sections. Each runs its cases and prints a table."""
+"""Each section runs its cases, prints their figures, and returns its rows of the table of targets."""
 
 import functools
-from collections.abc import Callable
+import json
+import shutil
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.bench import Bench, Result, matmul_peak, per_step, print_table
-from benchmarks.speed.case import Case
-from benchmarks.speed.tricks import TRICKS
-from offbeat.cli.demo import QUICKSTART
-from offbeat.config import load_config
+from benchmarks.speed import workloads
+from benchmarks.speed.bench import Bench, per_step, print_table, succeeded
+from benchmarks.speed.case import WAIT, Case, Result
+from benchmarks.speed.tuning import PAGED, PASS, PURE_BF16, SMALL, describe, on_trl, tune
 
-_PARTS = ["Side", "s/step", "Sampling", "Reward", "Learning", "Tokens/step", "Groups with signal", "Peak GiB"]
-_START_UP = 25  # seconds allowed for imports and loading, on top of a trial's time
-_ROUNDS = 3
-_peak = functools.cache(matmul_peak)
+Rows = list[list[Any]]
+
+# Each is the rows, the tokens in a completion, and the most that a step may cost in floors.
+_DECODING = [(32, 96, 1.3), (128, 96, 1.3), (8, 1024, 1.8)]
 
 
-def _row(name: str, result: Result) -> list[Any]:
-    times = [per_step(result, part) for part in ("seconds", "sampling", "reward", "learning")]
-    share = f"{result['flops'] / result['seconds'] / _peak():.0%}" if "flops" in result else ""
-    return [
-        name,
-        *times,
-        round(per_step(result, "tokens")),
-        f"{result['signal']:.0%}",
-        f"{result['peak_gib']:.2f}",
-        share,
+def _target(workload: str, measured: str, target: str, met: bool) -> list[str]:
+    return [workload, measured, target, "yes" if met else "no"]
+
+
+def _sides(bench: Bench, title: str, case: Case, trl: Case | None = None) -> dict[str, Result]:
+    """Time whole steps on our side, the release and perhaps TRL, and print where the time went."""
+    cases = {"offbeat": case, "release": case.but(side="release")} | ({"TRL": trl} if trl else {})
+    results = {side: bench.run(one) for side, one in cases.items()}
+    rows = [
+        [
+            f"TRL ({describe(trl.options)})" if side == "TRL" else side,
+            len(result["steps"]),
+            *(per_step(result, part) for part in ("seconds", "sampling", "reward", "learning")),
+            round(per_step(result, "tokens")),
+            f"{per_step(result, 'signal'):.0%}",
+            f"{result['peak_gib']:.2f}",
+            f"{per_step(result) / per_step(results['offbeat']):.2f}",
+        ]
+        for side, result in results.items()
     ]
-
-
-def _print_sides(title: str, results: dict[str, Result]) -> None:
-    rows = [_row(name, result) for name, result in results.items()]
-    print_table(title, [*_PARTS, f"Of matmul peak ({_peak() / 1e9:.0f} GFLOP/s)"], rows)
-
-
-def _trials(bench: Bench, base: Case) -> tuple[dict[str, Any], list[list[Any]]]:
-    """TRL's fastest settings, found one at a time on a smaller step, and every trial's figures."""
-    small = base.but(side="trl", prompts=2, max_tokens=48)
-    batching = {"num_blocks": 32, "max_batch_tokens": 1024}  # its default takes half of the memory
-    changes: list[dict[str, Any]] = [
-        *({"per_device_train_batch_size": size} for size in (4, 2, 8, 16)),
-        {"gradient_checkpointing": True},
-        {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": batching},
-        {"bf16": True},
-        {"bf16": True, "weights": "bfloat16"},
+    header = [
+        "Side",
+        "Steps",
+        "s/step",
+        "Sampling",
+        "Reward",
+        "Learning",
+        "Tokens/step",
+        "Groups with signal",
     ]
-    best: dict[str, Any] = {}
-    fastest, rows = None, []
-    for change in changes:
-        result = bench.run(small.but(options=best | change), timeout=fastest and 1.3 * fastest + _START_UP)
-        rows.append([change, result.get("failed") or result["seconds"], result.get("peak_gib", "")])
-        if "failed" not in result and (fastest is None or result["seconds"] < fastest):
-            best, fastest = best | change, result["seconds"]
-    return best, rows
+    print_table(title, [*header, "Peak GiB", "Time ÷ ours"], rows)
+    return results
+
+
+def _beside_trl(bench: Bench, title: str, case: Case, trl: Case, target: float, memory: bool = False) -> Rows:
+    ours, release, theirs = _sides(bench, title, case, trl).values()
+    ratio = per_step(theirs) / per_step(ours)
+    measured = (
+        f"{ratio:.2f}× TRL ({describe(trl.options)}), {per_step(release) / per_step(ours):.2f}× the release"
+    )
+    rows = [_target(title, measured, f"{target}× TRL", ratio >= target)]
+    if memory:
+        measured = f"{ours['peak_gib']:.2f} GiB against {theirs['peak_gib']:.2f}"
+        rows.append(
+            _target(f"{title}, memory", measured, "less than TRL", ours["peak_gib"] < theirs["peak_gib"])
+        )
+    return rows
+
+
+def _beside_release(bench: Bench, title: str, case: Case, part: str) -> Rows:
+    ours, release = (per_step(result, part) for result in _sides(bench, title, case).values())
+    measured = f"{release / ours:.2f}× the release ({ours:.1f} s against {release:.1f})"
+    return [_target(f"{title}, {part} time", measured, "4× the release", release / ours >= 4)]
+
+
+def decoding(bench: Bench, base: Case, sizes: Sequence[tuple[int, int, float]] = _DECODING) -> Rows:
+    figures, targets = [], []
+    for rows, tokens, target in sizes:
+        case = workloads.decoding(base, rows, tokens)
+        ours, release = bench.run(case), bench.run(case.but(side="release"))
+        times = [1000 * seconds for seconds in (ours["floor"], ours["step"], release["step"])]
+        ratio, title = ours["step"] / ours["floor"], f"A decoding step at {rows} rows, over {tokens:,} tokens"
+        figures.append([rows, tokens, *times, f"{ratio:.2f}", f"{release['step'] / ours['floor']:.2f}"])
+        targets.append(_target(title, f"{ratio:.2f}× the floor", f"{target}× the floor", ratio <= target))
+    header = [
+        "Rows",
+        "Tokens",
+        "Floor, ms",
+        "offbeat, ms",
+        "Release, ms",
+        "offbeat ÷ floor",
+        "Release ÷ floor",
+    ]
+    print_table("A decoding step", header, figures)
+    return targets
 
 
 def tuning(bench: Bench, base: Case) -> None:
-    best, rows = _trials(bench, base)
-    print_table("TRL's settings, on 2 × 8 × 48 tokens", ["Change", "Seconds", "Peak GiB"], rows)
-    print(f"\nTRL runs with {best}.")
+    best, rows = tune(bench, base)
+    print_table("TRL's settings, on 2 × 8 × 32", ["Settings", "Seconds", "Peak GiB"], rows)
+    print(f"\nTRL runs with {describe(best)}.")
 
 
-def _versus(title: str, **workload: Any) -> Callable[[Bench, Case], None]:
-    def section(bench: Bench, base: Case) -> None:
-        case, options = base.but(**workload), _trials(bench, base)[0]
-        if case.full_length:  # the same tokens per pass, or it would not fit in memory
-            options |= {"per_device_train_batch_size": 1}
-        theirs, ours = bench.must_run(case.but(side="trl", options=options)), bench.must_run(case)
-        _print_sides(title, {"TRL": theirs, "offbeat": ours})
-        speed, memory = per_step(theirs) / per_step(ours), ours["peak_gib"] / theirs["peak_gib"]
-        print(f"\n{speed:.2f} times TRL's speed, in {memory:.0%} of its memory.")
-
-    return section
+def signal(bench: Bench, base: Case) -> Rows:
+    case = base.but(steps=2)
+    return _beside_trl(
+        bench, "4 × 8 × 96, every group has signal", case, on_trl(case, tune(bench, base)[0]), 3.5
+    )
 
 
-def quick(bench: Bench, base: Case) -> None:
-    _print_sides("Our side alone", {"offbeat": Bench(None).must_run(base)})
+def math(bench: Bench, base: Case) -> Rows:
+    case = base.but(steps=8, reward="math")
+    trl = on_trl(case.but(steps=2), tune(bench, base)[0])  # Its time does not depend on the rewards.
+    return _beside_trl(bench, "4 × 8 × 96, the `math` reward", case, trl, 8)
 
 
-def race(bench: Bench, base: Case) -> None:
-    """A run stops once it cannot beat its side's best. TRL's also stop once they cannot come within 4× of ours."""
-    quickstart = load_config(QUICKSTART)
-    whole = bench.must_run(base.but(target_accuracy=2.0, steps=quickstart.steps, lr=quickstart.optim.lr))
-    target, rows = whole["accuracies"][-1], []
-    best = {"ours": whole["seconds"]}
-    for side, options in (("ours", {}), ("trl", _trials(bench, base)[0])):
-        for lr in (1e-5, 2e-5, 5e-6):
-            case = base.but(side=side, options=options, target_accuracy=target, steps=100, lr=lr)
-            if side == "ours" and lr == quickstart.optim.lr:
-                result = whole | {"reached": True}
-            else:
-                result = bench.must_run(case.but(give_up_after=best.get(side, 4 * best["ours"])))
-            if result["reached"]:
-                best[side] = min(result["seconds"], best.get(side, result["seconds"]))
-            accuracies = " ".join(f"{accuracy:.1%}" for accuracy in result["accuracies"])
-            rows.append(
-                [side, str(lr), result["reached"], int(result["steps"]), result["seconds"], accuracies]
-            )
-    header = ["Side", "lr", "Got there", "Steps", "Seconds", "Accuracy every 4 steps"]
-    print_table(f"Seconds to the quickstart's final accuracy, {target:.1%}", header, rows)
-    print(
-        f"\n{best['trl'] / best['ours']:.2f} times TRL's speed."
-        if "trl" in best
-        else "\nOver 4 times TRL's speed."
+def long(bench: Bench, base: Case) -> Rows:
+    case = base.but(prompts=1, max_tokens=1024, full_length=True)
+    # One completion is already a long pass, and only `generate` can be made to ignore the end token.
+    trl = on_trl(case, tune(bench, base)[0] | {PASS: 1, PAGED: False})
+    return _beside_trl(bench, "1 × 8 × 1,024", case, trl, 3, memory=True)
+
+
+def system(bench: Bench, base: Case) -> Rows:
+    title = "16 × 8 × 32 after a shared 2,000-token system message"
+    return _beside_release(bench, title, workloads.system_message(base), "sampling")
+
+
+def prompt(bench: Bench, base: Case) -> Rows:
+    return _beside_release(
+        bench, "1 × 8 × 32 after a 4,000-token prompt", workloads.long_prompt(base), "learning"
+    )
+
+
+def waiting(bench: Bench, base: Case) -> Rows:
+    case = workloads.mixed_lengths(base)
+    without, with_wait = (bench.run(case.but(reward=reward))["steps"] for reward in ("constant", "waiting"))
+    rows, hidden = [], []
+    for index, pair in enumerate(zip(without, with_wait, strict=True)):
+        fast, slow = (step["seconds"] - step["learning"] for step in pair)
+        hidden.append(1 - (slow - fast) / (WAIT * case.prompts))
+        rows.append([index + 1, fast, slow, f"{hidden[-1]:.0%}", " ".join(map(str, pair[1]["group_ends"]))])
+    title = f"A reward that waits {WAIT} s for each of {case.prompts} groups"
+    print_table(title, ["Step", "Without the wait, s", "With it, s", "Hidden", "Groups ended at token"], rows)
+    later = statistics.mean(hidden[1:])  # A reward overlaps sampling only once it has proved slow.
+    measured = f"{later:.0%} hidden in later steps, and {hidden[0]:.0%} in the first"
+    return [_target(title, measured, "at least half hidden", later >= 0.5)]
+
+
+def startup(bench: Bench, base: Case) -> Rows:
+    case = base.but(prompts=1, max_tokens=4)
+
+    def measure() -> Result:
+        seconds: dict[str, list[float]] = {"none": [], "empty": [], "filled": []}
+        with tempfile.TemporaryDirectory() as cache:
+            # The first run also warms the disk's cache. The short runs are repeated, as 3 s is close to their noise.
+            for way in ("none", "empty", "filled", "none", "filled"):
+                result = succeeded(
+                    bench.in_own_process(case.but(kernels=way != "none"), NUMBA_CACHE_DIR=cache)
+                )
+                seconds[way].append(result["ended_at"] - result["started_at"])
+            files = len(list(Path(cache).rglob("*.nbc")))
+        return {way: min(times) for way, times in seconds.items()} | {"files": files}
+
+    result = bench.remember(bench.key(case) | {"section": "startup"}, measure)
+    header = ["No kernels", "An empty cache", "A filled cache", "Kernels in the cache"]
+    figures = [result[name] for name in ("none", "empty", "filled", "files")]
+    print_table("Seconds from the start of the process to the end of a step of 1 × 8 × 4", header, [figures])
+    rows = []
+    for title, way, limit in (("the first run", "empty", 30), ("later runs", "filled", 3)):
+        added = result[way] - result["none"]
+        rows.append(
+            _target(f"What kernels add to {title}", f"{added:.1f} s", f"under {limit} s", added < limit)
+        )
+    return rows
+
+
+def _batched_bench(file: Path, rows: int, tokens: int, threads: int, flash: str) -> Result:
+    context = rows * -(-(workloads.PROMPT_TOKENS + tokens + 1) // 256) * 256  # It rounds each row up to 256.
+    options = {"-m": file, "-c": context, "-npp": workloads.PROMPT_TOKENS, "-ntg": tokens, "-npl": rows}
+    options |= {"-t": threads, "-tb": threads, "-fa": flash, "--output-format": "jsonl"}
+    # With -pps it reads the prompt once and copies its cache, which shortens only the part that is not timed.
+    command = ["llama-batched-bench", "-pps", *(str(part) for pair in options.items() for part in pair)]
+    process = subprocess.run(command, capture_output=True, text=True)
+    lines = [line for line in process.stdout.splitlines() if line.startswith("{")]
+    return succeeded(json.loads(lines[-1]) if lines else {"failed": process.stderr[-3000:]})
+
+
+def llama(bench: Bench, base: Case) -> None:
+    if not (bench.gguf_files and shutil.which("llama-batched-bench")):
+        print(
+            "\nllama.cpp is left out. It needs llama-batched-bench on PATH, and a 16-bit file named in GGUF."
+        )
+        return
+    ways, figures = [(file, flash) for file in bench.gguf_files for flash in ("on", "off")], []
+    for rows, tokens, _ in _DECODING:
+        ours, theirs = rows / bench.run(workloads.decoding(base, rows, tokens))["step"], []
+        for file, flash in ways:
+            sizes = {"rows": rows, "tokens": tokens, "threads": bench.threads, "flash": flash}
+            key = {"side": "llama.cpp", "file": str(file)} | sizes
+            theirs.append(bench.remember(key, functools.partial(_batched_bench, file, **sizes))["speed_tg"])
+        figures.append([rows, tokens, *map(round, [ours, *theirs]), f"{ours / max(theirs):.2f}"])
+    names = [f"{file.name}, flash attention {flash}" for file, flash in ways]
+    header = ["Rows", "Tokens", f"offbeat, {base.dtype}", *names, "offbeat ÷ their best"]
+    print_table("Decoded tokens a second, beside llama.cpp, which draws no tokens", header, figures)
+
+
+def stale(bench: Bench, base: Case) -> None:
+    case = base.but(steps=4, sync_interval=4)
+    _sides(
+        bench, "4 × 8 × 96, every group has signal, sync_interval 4", case, on_trl(case, tune(bench, base)[0])
     )
 
 
@@ -114,50 +223,30 @@ def growth(bench: Bench, base: Case) -> None:
         "10 prompts": small.but(prompts=10),
         "sync_interval 10, 10 steps": small.but(sync_interval=10, steps=10),
     }
-    first, rows = bench.must_run(small), []
+    first, rows = per_step(bench.run(small)), []
     for name, case in cases.items():
-        result = bench.must_run(case)
-        ratios = [result[key] / first[key] for key in ("seconds", "flops")]
-        rows.append(
-            [name, result["seconds"], *ratios, f"{result['peak_gib']:.2f}", f"{result['budget_gib']:.2f}"]
-        )
-    print_table("Growth", ["Workload", "Seconds", "Time ×", "Arithmetic ×", "Peak GiB", "Budget GiB"], rows)
+        result = bench.run(case)
+        seconds = per_step(result) * case.steps
+        rows.append([name, seconds, seconds / first, f"{result['peak_gib']:.2f}"])
+    print_table("Ten times the work", ["Workload", "Seconds", "Time ×", "Peak GiB"], rows)
 
 
-def tricks(bench: Bench, base: Case) -> None:
-    small = base.but(prompts=2, max_tokens=48)
-    # Two tricks do nothing on `small`, where every group has signal and no completion ends early.
-    usual = {"nothing": small} | dict.fromkeys(TRICKS, small) | {"the tuned path": small}
-    usual["skipping groups without signal"] = small.but(reward="math")
-    usual["dropping finished sequences"] = small.but(data="arithmetic")
-    off = {name: case.but(without=name) if name in TRICKS else case for name, case in usual.items()}
-    off["the tuned path"] = small.but(options={"speed.path": "plain"})
-
-    # Whole rounds and the best of each case, since a shared machine's speed drifts by more than most tricks gain.
-    rounds = [
-        {name: [bench.must_run(case.but(trial=trial)) for case in (usual[name], off[name])] for name in usual}
-        for trial in range(_ROUNDS)
-    ]
-    rows = []
-    for name in usual:
-        with_it, without = (min((done[name][side] for done in rounds), key=per_step) for side in (0, 1))
-        slowdown = f"{without['seconds'] / with_it['seconds']:.2f}"
-        rows.append([name, without["sampling"], without["learning"], slowdown, f"{without['peak_gib']:.2f}"])
-    print_table(
-        f"A step of 2 × 8 × 48 tokens without each trick, best of {_ROUNDS}",
-        ["Without", "Sampling", "Learning", "Time ×", "Peak GiB"],
-        rows,
+def quick(bench: Bench, base: Case) -> Rows:
+    targets = decoding(bench, base, _DECODING[:2])
+    _sides(bench, "4 × 8 × 96, every group has signal", base)
+    small, guess = base.but(**SMALL), {PASS: 8} | (PURE_BF16 if base.dtype == "bfloat16" else {})
+    _sides(
+        bench,
+        "2 × 8 × 32, every group has signal, with TRL's settings not tuned",
+        small,
+        on_trl(small, guess),
     )
+    return targets
 
 
-SECTIONS: dict[str, Callable[[Bench, Case], None]] = {
-    "tuning": tuning,
-    "signal": _versus("Every group has signal, on-policy", steps=2),
-    "stale": _versus("Every group has signal, sync_interval 4", steps=4, sync_interval=4),
-    "math": _versus("The math reward, on-policy", steps=8, reward="math"),
-    "race": race,
-    "long": _versus("1 × 8 completions of 1,024 tokens", prompts=1, max_tokens=1024, full_length=True),
-    "growth": growth,
-    "tricks": tricks,
-    "quick": quick,
+Section = Callable[[Bench, Case], Rows | None]
+SECTIONS: dict[str, Section] = {
+    one.__name__: one
+    for one in (decoding, tuning, signal, math, long, system, prompt, waiting, startup, llama)
 }
+EXTRA: dict[str, Section] = {one.__name__: one for one in (stale, growth, quick)}
