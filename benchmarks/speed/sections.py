@@ -206,6 +206,7 @@ def llama(bench: Bench, base: Case) -> None:
     names = [f"{file.name}, flash attention {flash}" for file, flash in ways]
     header = ["Rows", "Tokens", f"offbeat, {base.dtype}", *names, "offbeat ÷ their best"]
     print_table("Decoded tokens a second, beside llama.cpp, which draws no tokens", header, figures)
+    print("\nThis is fair only to a llama.cpp that was built for this CPU. A portable build may lack AVX.")
 
 
 def stale(bench: Bench, base: Case) -> None:
