@@ -1,3 +1,7 @@
+import statistics
+import threading
+import time
+
 import pytest
 import tiny
 
@@ -65,3 +69,29 @@ def test_a_failure_while_polling_waits_for_finish_and_stays():
         for _ in range(2):
             with pytest.raises(RunError, match="ZeroDivisionError"):
                 runner.finish()
+
+
+def test_a_slow_reward_runs_on_this_thread_while_sampling_goes_on_and_changes_nothing(monkeypatch):
+    calls, drew = [], threading.Event()
+
+    def reward(prompts, completions, log_metric, **_):
+        drew.clear()
+        overlapped = prompts[0] == "p1" and drew.wait(30)  # p1 ends first
+        calls.append(
+            ("".join(prompts[::2]), overlapped, threading.current_thread() is threading.main_thread())
+        )
+        log_metric("length", statistics.fmean(map(len, completions)))
+        return [len(text) for text in completions]
+
+    def on_tokens(count):
+        drew.set()
+        time.sleep(0.002)  # so that a tiny model cannot finish before the reward begins
+
+    monkeypatch.setattr("offbeat.rewards.scorer.SLOW_SECONDS", -1)
+    monkeypatch.setattr("offbeat.models.architectures.end_tokens", lambda *_: frozenset())
+    with Scorer([Reward(reward)]) as scorer:
+        runner = RolloutRunner({"policy": tiny.engine(tiny.model(), on_tokens)}, scorer)
+        whole, early = (runner.run(answers([200, 1, 200])) for _ in range(2))
+    assert calls == [("p0p1p2", False, True), ("p1", True, True), ("p0p2", False, True)]
+    assert [group for group, _ in early] == [group for group, _ in whole]
+    assert early[0][1] == pytest.approx(whole[0][1])

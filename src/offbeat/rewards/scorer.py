@@ -3,10 +3,11 @@
 import copy
 import logging
 import math
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from offbeat.config.plugins import load_plugin
 from offbeat.config.schema import BUILT_IN_REWARDS, FROM_PYTHON, Reward
@@ -18,6 +19,7 @@ from offbeat.rewards.user.reward import UserReward
 
 logger = logging.getLogger("offbeat")
 
+SLOW_SECONDS = 0.25  # of waiting in a step, past which a reward is worth overlapping with sampling
 WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count doubles
 
 # The metrics that are ours to write, besides each reward's own. docs/metrics.md defines them.
@@ -27,6 +29,12 @@ _OUR_METRICS = (
     *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds"),
 )
 _OUR_SECTIONS = ("seconds/", "eval/", "mel/")
+
+
+class _Call(NamedTuple):
+    results: dict[int, RewardResult]  # by the attempt's identity
+    metrics: dict[str, list[float]]
+    waited: float
 
 
 class Scorer:
@@ -45,22 +53,51 @@ class Scorer:
         self._renamed: set[str] = set()
         self.tokenizer = tokenizer
         self.names = _unique([reward_fn.name for reward_fn in self._reward_fns])
+        self._slow = dict.fromkeys(self.names, False)
+        self._early: dict[tuple[str, int], list[_Call]] = {}  # by reward and step
         self.needs_gold = any(reward.fn in BUILT_IN_REWARDS for reward in rewards)
 
     def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
         """Returns one score per attempt, and the mean of each metric that users' functions logged."""
         if not attempts:
             return [], {}
-        context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
         columns = []
+        logged: dict[str, list[tuple[float, float]]] = defaultdict(list)  # each value with its call's share
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            results = reward_fn(attempts, context)
+            calls = self._early.pop((name, step), [])
+            done = {key for call in calls for key in call.results}
+            if rest := [attempt for attempt in attempts if id(attempt) not in done]:
+                calls.append(self._call(reward_fn, rest, step))
+            self._slow[name] = (
+                isinstance(reward_fn, UserReward) and sum(c.waited for c in calls) > SLOW_SECONDS
+            )
+            found = {key: result for call in calls for key, result in call.results.items()}
+            columns.append(results := [found[id(attempt)] for attempt in attempts])
             if not self._evaluating:
                 self._stop_if_broken(name, attempts, results)
             self._warn_of_errors(name, attempts, results)
-            columns.append(results)
+            for call in calls:
+                for key, values in call.metrics.items():
+                    logged[self._metric_key(key)] += [(x, len(call.results) / len(found)) for x in values]
         scores = [self._combine(results) for results in zip(*columns, strict=True)]
-        return scores, {self._metric_key(name): fmean(values) for name, values in context.metrics.items()}
+        return scores, {key: fmean(*zip(*weighted, strict=True)) for key, weighted in logged.items()}
+
+    @property
+    def is_slow(self) -> bool:
+        """This is true if one of the user's rewards spent its last step waiting, as on a server."""
+        return any(self._slow.values())
+
+    def score_early(self, attempts: Sequence[Attempt], step: int) -> None:
+        """Gives the slow rewards some whole groups now, and keeps the results for the step's `score`."""
+        for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
+            if self._slow[name]:
+                self._early.setdefault((name, step), []).append(self._call(reward_fn, attempts, step))
+
+    def _call(self, reward_fn: RewardFn, attempts: Sequence[Attempt], step: int) -> _Call:
+        context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
+        started = time.perf_counter() - time.thread_time()
+        results = dict(zip(map(id, attempts), reward_fn(attempts, context), strict=True))
+        return _Call(results, context.metrics, time.perf_counter() - time.thread_time() - started)
 
     def for_evaluation(self) -> Self:
         """Returns a copy that lets a reward fail on a whole set, since some raise on every wrong answer."""

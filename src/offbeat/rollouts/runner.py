@@ -9,9 +9,11 @@ An episode is a generator. It yields what it needs, is sent the answer, and retu
 
 import functools
 import itertools
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -48,6 +50,7 @@ class RolloutRunner:
         self.seconds: dict[str, float] = defaultdict(float)  # by activity, until someone takes them out
         self._generating: dict[int, Resume] = {}
         self._grading: list[tuple[Place, Grade, Resume]] = []
+        self._graded_early = 0  # how many of those the slow rewards have had
         self._keys, self._busy_since = itertools.count(), 0.0
         self._failure: Exception | None = None
 
@@ -72,8 +75,14 @@ class RolloutRunner:
     def poll(self) -> None:
         """Make one step of progress. A failure waits for `finish`, since a learner may be in mid-update."""
         try:
-            if self._failure is None:
-                (self._generate if self._generating else self._grade)()
+            if self._failure:
+                return
+            if not self._generating:
+                self._grade()
+            elif len(self._grading) > self._graded_early and self.scorer.is_slow:
+                self._grade_early()
+            else:
+                self._generate()
         except Exception as error:
             self._failure = error
 
@@ -118,12 +127,39 @@ class RolloutRunner:
                     self.seconds["sampling"] += time.perf_counter() - self._busy_since
                 resume(samples)
 
+    def _grade_early(self) -> None:
+        """Run the slow rewards on finished groups while another thread goes on sampling.
+
+        Rewards keep this thread, since many set an alarm. No episode resumes yet, so no batch depends on a clock.
+        """
+        by_step: dict[int, list[Attempt]] = defaultdict(list)
+        done = threading.Event()
+        for _, grade, _ in self._grading[self._graded_early :]:
+            if not grade.evaluating:  # an evaluation has a group for each problem, which would be many calls
+                by_step[grade.step] += grade.attempts
+        self._graded_early = len(self._grading)
+
+        def go_on() -> None:
+            while self._generating and not done.is_set():
+                self._generate()
+
+        if by_step:
+            with ThreadPoolExecutor(1, "sampling") as pool:
+                sampling, started = pool.submit(go_on), time.perf_counter()
+                try:
+                    for step, attempts in by_step.items():
+                        self.scorer.score_early(attempts, step)
+                finally:
+                    done.set()
+                self.seconds["reward"] += time.perf_counter() - started
+                sampling.result()
+
     def _grade(self) -> None:
         """Score what is waiting, in the order that the episodes began, so that finishing order cannot matter."""
         calls = defaultdict(list)
         for _, grade, resume in sorted(self._grading, key=lambda waiting: waiting[0]):
             calls[grade.step, grade.evaluating].append((grade.attempts, resume))
-        self._grading, answers = [], []
+        self._grading, self._graded_early, answers = [], 0, []
         for (step, evaluating), parts in calls.items():
             started, scorer = time.perf_counter(), self.scorer.for_evaluation() if evaluating else self.scorer
             scores, logged = scorer.score([one for attempts, _ in parts for one in attempts], step)
