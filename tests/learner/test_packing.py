@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offbeat.learner.packing import pack, split
+from offbeat.learner.packing import pack, shared_length, split
 from offbeat.learner.row_attention import RowPlan, VarlenPlan
 from offbeat.models.attention import Layer
 
@@ -23,7 +23,15 @@ def test_each_distinct_prefix_is_in_the_row_once(sequences):
 def test_rows_hold_every_sequence_within_the_budget(sequences, budget):
     rows = split(sequences, budget)
     assert sorted(index for row in rows for index in row) == list(range(len(sequences)))
-    assert all(len(row) == 1 or len(pack([sequences[i] for i in row]).ids) <= budget for row in rows)
+    for row in ([sequences[index] for index in row] for row in rows):
+        prefix = shared_length(min(row), max(row))
+        assert len(pack(row).ids) <= budget + (prefix if 2 * prefix > budget else 0)
+
+
+def test_a_prompt_longer_than_the_budget_is_still_computed_once():
+    group = [[7] * 4000 + [index] * 32 for index in range(8)]
+    assert split([*group, [9] * 5], 750) == [list(range(8)), [8]]
+    assert split([[7] * 100 + [index] * 300 for index in range(4)], 750) == [[0, 1], [2, 3]]
 
 
 def plain_attention(layer, query, key, value):

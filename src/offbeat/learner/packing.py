@@ -63,15 +63,21 @@ def pack(sequences: Sequence[list[int]]) -> Row:
 
 
 def split(sequences: Sequence[list[int]], max_tokens: int) -> list[list[int]]:
-    """Split sequences, by index, into rows of at most `max_tokens`. A longer one gets a row to itself."""
+    """Split sequences, by index, into rows of at most `max_tokens`. A longer one gets a row to itself.
+
+    A prefix that is common to a row and fills over half of it does not count, or it would be computed again and again.
+    """
     rows: list[list[int]] = []
-    used = 0
+    used = prefix = 0
     for index, shared in _in_order(sequences):
         # Even a repeat costs something, so that a row's count of sequences is bounded too.
-        cost = max(len(sequences[index]) - shared, len(sequences[index]) // 16, 1)
-        if not rows or used + cost > max_tokens:
+        cost, prefix = (
+            max(len(sequences[index]) - shared, len(sequences[index]) // 64, 1),
+            min(prefix, shared),
+        )
+        if not rows or used + cost > max_tokens + (prefix if 2 * prefix > max_tokens else 0):
             rows.append([])
-            used, cost = 0, len(sequences[index])
+            used, cost, prefix = 0, len(sequences[index]), len(sequences[index])
         rows[-1].append(index)
         used += cost
     return rows
