@@ -6,7 +6,7 @@ import tiny
 import torch
 
 from offbeat.config import Optim
-from offbeat.learner.logprobs import token_logprobs
+from offbeat.learner.logprobs import _TokenLogprobs
 from offbeat.learner.optimiser import learning_rate
 from offbeat.models import memory
 from offbeat.records import Batch, Completion, Group, Problem, Prompt, Sample, Score, TrainSample
@@ -207,12 +207,12 @@ def test_the_learner_applies_the_temperature():
     assert learner.logprobs([TrainSample([4], [1], temperature=0.5)]) == [[pytest.approx(-0.1269, abs=1e-4)]]
 
 
-def test_token_logprobs_against_autograd():
+def test_torchs_token_logprobs_against_autograd():
     logits = torch.randn(
         3, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
     ).requires_grad_()
     ids, weights = torch.tensor([0, 4, 4]), torch.tensor([1.0, -2.0, 0.5])
-    (found,) = torch.autograd.grad((token_logprobs(logits, ids) * weights).sum(), logits)
+    (found,) = torch.autograd.grad((_TokenLogprobs.apply(logits, ids) * weights).sum(), logits)
     (expected,) = torch.autograd.grad((logits.log_softmax(-1)[range(3), ids] * weights).sum(), logits)
     torch.testing.assert_close(found, expected)
 

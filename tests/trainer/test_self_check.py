@@ -8,8 +8,8 @@ from runs_support import train
 
 from offbeat.errors import InputError
 from offbeat.inference import sampling
-from offbeat.inference.kv_cache import PagedPlan
-from offbeat.learner.row_attention import RowPlan
+from offbeat.inference.fused import FusedDecoder
+from offbeat.learner.fused import KernelRowPlan
 
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 ODD = {
@@ -22,6 +22,8 @@ ODD = {
     | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 64},
     "gpt_oss": {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 5},
     "mixtral": {"num_local_experts": 2},
+    "qwen3_moe": EXPERTS | {"num_experts": 2, "mlp_only_layers": [0]},
+    "mistral": {"sliding_window": 5},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
     "gpt2": {},
@@ -54,17 +56,18 @@ def raises(output):
 @pytest.mark.parametrize(
     ("plan", "fault", "reason"),
     [
-        (RowPlan, wrong_value, "logits"),
-        (RowPlan, wrong_gradient, "gradient"),
-        (PagedPlan, wrong_value, "between sampling and learning"),
-        (PagedPlan, raises, "no such row"),
+        (KernelRowPlan, wrong_value, "logits"),
+        (KernelRowPlan, wrong_gradient, "gradient"),
+        (FusedDecoder, wrong_value, "between sampling and learning"),
+        (FusedDecoder, raises, "no such row"),
     ],
 )
 def test_a_fault_in_any_pass_leads_to_the_plain_path(
     settings, monkeypatch, caplog, dtype, plan, fault, reason
 ):
-    attend = plan.attend
-    monkeypatch.setattr(plan, "attend", lambda *given: fault(attend(*given)))
+    name = "attend" if plan is KernelRowPlan else "__call__"
+    sound = getattr(plan, name)
+    monkeypatch.setattr(plan, name, lambda *given: fault(sound(*given)))
     run = train(settings, dtype=dtype, steps=1)
     assert [reason in record.message for record in caplog.records if "plain path" in record.message] == [True]
     assert json.loads((run.path / "run.json").read_text())["speed_path"] == "plain"
@@ -75,7 +78,7 @@ def test_a_model_that_disagrees_with_itself_is_refused(monkeypatch):
     draw = sampling.draw
     monkeypatch.setattr(sampling, "draw", lambda logits, *rest: draw(2 * logits, *rest))
     with pytest.raises(InputError, match="even on the plain path"):
-        tiny.engine(tiny.model())
+        tiny.engine(tiny.model(), speed={"path": "plain"})
 
 
 def longrope(folder, switch, short=1.0):

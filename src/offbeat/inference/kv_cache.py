@@ -16,22 +16,23 @@ _GATHERED_TOKENS = 2**18  # at a time, which bounds the copy that attention read
 class KVCache:
     """Each layer has keys [blocks, heads, size, BLOCK] and values [blocks, heads, BLOCK, size]."""
 
-    def __init__(self, size: int = 0) -> None:
-        self.size = size
+    def __init__(self, size: int = 0, zeroed: bool = True) -> None:
+        """torch's attention multiplies unwritten places by 0, so they must be finite. The kernels skip them."""
+        self.size, self._new = size, Tensor.new_zeros if zeroed else Tensor.new_empty
         self.layers: dict[int, list[Tensor]] = {}
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Return a layer's keys and values, which are allocated on first sight of its heads."""
         if index not in self.layers:
-            self.layers[index] = [
-                key.new_zeros(self.size, *key.shape[1:], BLOCK),
-                value.new_zeros(self.size, value.shape[1], BLOCK, value.shape[2]),
-            ]
+            shapes = (*key.shape[1:], BLOCK), (value.shape[1], BLOCK, value.shape[2])
+            self.layers[index] = [self._new(key, (self.size, *shape)) for shape in shapes]
         return self.layers[index]
 
     def grow(self, size: int) -> None:
         for parts in self.layers.values():
-            parts[:] = [torch.cat([old, old.new_zeros(size - self.size, *old.shape[1:])]) for old in parts]
+            for index, old in enumerate(parts):
+                parts[index] = self._new(old, (size, *old.shape[1:]))
+                parts[index][: self.size] = old
         self.size = size
 
     def copy(self, copies: list[tuple[int, int]]) -> None:

@@ -1,5 +1,6 @@
 """Lays weights out once for the CPU's matrix kernel, with any adapter merged in."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -31,3 +32,11 @@ def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
     weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
     product = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: product(inputs.to(dtype), weight, bias, "none", [], "")
+
+
+def pack_in_place(model: LanguageModel, undo: contextlib.ExitStack, only: str = "") -> None:
+    """On a CPU, have linear layers whose names start with `only` run on packed copies until `undo` closes."""
+    for name, module in model.module.named_modules() if model.device.type == "cpu" else ():
+        if is_linear(module) and name.startswith(only) and ".base_layer" not in name and ".lora_" not in name:
+            module.forward = pack(model, name)
+            undo.callback(delattr, module, "forward")

@@ -1,54 +1,66 @@
-"""Runs the model over one step's tokens."""
+"""Runs the model over one step's tokens, on the fastest path that this model and device have."""
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from offbeat import kernels
 from offbeat.inference.graphs import Graphs
 from offbeat.inference.kv_cache import KVCache, PagedPlan, StepTensors
-from offbeat.inference.packed import is_linear, pack
+from offbeat.inference.packed import pack_in_place
 from offbeat.inference.scheduler import Step
 from offbeat.models import LanguageModel, attention
+from offbeat.models.architectures import is_llama_like
 
 
 class ModelRunner:
     def __init__(self, model: LanguageModel, graphs: bool) -> None:
-        self.model, self.cache = model, KVCache()
+        self.model, self.cache = model, KVCache(zeroed=not kernels.on(model.device))
+        self.graphs = Graphs(self._on_torch, model.device) if graphs else None
         self._blocks = 0  # in use at the last step, which the next batch will likely need too
-        self.graphs = Graphs(self._forward, model.device) if graphs else None
-        self._packed: contextlib.ExitStack | None = None
+        self._decoder: Callable[[Step, KVCache], Tensor] | None = None  # built from the weights on first use
+        self._packed = contextlib.ExitStack()
+        self._layers: list[attention.Layer] = []
         model.module.config._attn_implementation = attention.NAME
 
     def forward(self, step: Step, blocks: int, capacity: int) -> Tensor:
         """Return the state of each sequence's last token. The cache must have `blocks`, of at most `capacity`."""
-        if self._packed is None:
-            self._pack()
-        self._blocks = blocks
+        self._decoder, self._blocks = self._decoder or self._build(), blocks
         if blocks >= self.cache.size:
-            self.cache.grow(min(blocks + blocks // 4 + 8, capacity) + 1)
+            self.cache.grow(min(blocks + blocks // 2 + 8, capacity) + 1)
             if self.graphs:
                 self.graphs.clear()
         self.cache.copy(step.copies)
-        if self.graphs and len(step.ids) == len(step.counts):
-            return self.graphs.replay(step)
-        states = self._forward(step, StepTensors.of(step, self.model.device))
-        return states[torch.from_numpy(step.counts.cumsum() - 1).to(states.device)]
+        if len(step.ids) == len(step.counts):
+            return self.graphs.replay(step) if self.graphs else self._decoder(step, self.cache)
+        return self._decoder(step, self.cache)[
+            torch.from_numpy(step.counts.cumsum() - 1).to(self.model.device)
+        ]
 
-    def _forward(self, step: Step, tensors: StepTensors) -> Tensor:
+    def _build(self) -> Callable[[Step, KVCache], Tensor]:
+        model = self.model
+        if not kernels.on(model.device):
+            pack_in_place(model, self._packed)
+            return lambda step, _: self._on_torch(step, StepTensors.of(step, model.device))
+        from offbeat.inference.fused import FusedDecoder, KernelPlan
+
+        if is_llama_like(model.module):
+            self._layers = self._layers or model.attention_layers()
+            pack_in_place(model, self._packed, only="lm_head")
+            return FusedDecoder(model, self._layers)
+        pack_in_place(model, self._packed)
+        return lambda step, cache: model.hidden(
+            *StepTensors.of(step, model.device)[:2], KernelPlan(cache, step)
+        )
+
+    def _on_torch(self, step: Step, tensors: StepTensors) -> Tensor:
         return self.model.hidden(tensors.ids, tensors.positions, PagedPlan(self.cache, tensors, step.counts))
-
-    def _pack(self) -> None:
-        self._packed = contextlib.ExitStack()
-        for name, module in self.model.module.named_modules() if self.model.device.type == "cpu" else ():
-            if is_linear(module) and ".base_layer" not in name and ".lora_" not in name:
-                module.forward = pack(self.model, name)
-                self._packed.callback(delattr, module, "forward")
 
     def release(self) -> None:
         """Drop all that was built from the weights."""
-        if self._packed:
-            self._packed.close()
+        self._packed.close()
         if self.graphs:
             self.graphs.clear()
-        self._packed, self.cache = None, KVCache(self._blocks + 1)
+        self._decoder, self.cache = None, KVCache(self._blocks + 1, zeroed=not kernels.on(self.model.device))

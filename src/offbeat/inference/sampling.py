@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat import kernels
 from offbeat.errors import RunError
 
 log = logging.getLogger("offbeat")
@@ -33,14 +34,17 @@ def uniforms_of(seed: int, count: int) -> np.ndarray:
 
 
 def sample_tokens(
-    logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray
+    logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray, fused: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw on the logits' device, and bring tokens and log-probs to the host in one transfer."""
-    tokens, logprobs = draw(logits, *torch.from_numpy(np.stack([temperatures, uniforms])).to(logits.device))
-    both = torch.stack([tokens.float(), logprobs]).cpu().numpy()  # fp32 holds every id below 2²⁴
-    if not np.isfinite(both[1]).all():
+    if fused and (ops := kernels.on(logits.device)):
+        tokens, logprobs = ops.draw(logits, temperatures, uniforms)
+    else:
+        drawn = draw(logits.float(), *torch.from_numpy(np.stack([temperatures, uniforms])).to(logits.device))
+        tokens, logprobs = torch.stack([part.float() for part in drawn]).cpu().numpy()  # ids are below 2²⁴
+    if not np.isfinite(logprobs).all():
         raise RunError("The model's logits are not finite. Lower optim.lr, or try dtype=float32.")
-    return both[0].astype(np.int32), both[1]
+    return tokens.astype(np.int32), logprobs
 
 
 def reached_stop(tokenizer: Any, token_ids: Any, stop: tuple[str, ...]) -> bool:

@@ -1,99 +1,145 @@
-"""RMS norms and gated MLPs that keep less for the backward pass, and recompute the cheap rest.
-
-A module is recognised by what it computes on a few random inputs, not by its name, and is left alone otherwise.
-"""
+"""Puts the CPU kernels under the learner's modules. They also keep less for the backward pass."""
 
 import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch import Tensor
 
+from offbeat.kernels import ops
 from offbeat.learner.linear import TunedLinear, linear_backward
-
-
-def _inverse_rms(inputs: Tensor, eps: float) -> Tensor:
-    length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
-    return length.square_().div_(inputs.shape[-1]).add_(eps).rsqrt_()
+from offbeat.learner.packing import Row
+from offbeat.learner.row_attention import RowPlan
+from offbeat.models import LanguageModel
+from offbeat.models.architectures import is_gated_mlp, is_llama_like, is_rms_norm
+from offbeat.models.attention import Layer
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = _inverse_rms(inputs, eps)
-        ctx.save_for_backward(inputs, weight, scale)
-        return (inputs * scale).mul_(weight)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        ctx.eps = eps
+        ctx.save_for_backward(inputs, weight)
+        return ops.rms_norm(inputs, weight, eps, dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        inputs, weight, scale = ctx.saved_tensors
-        normed = inputs * scale
-        product = gradient * normed
-        for_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = (product @ weight)[..., None] / len(weight)
-        return (gradient * weight).addcmul_(normed, along, value=-1).mul_(scale), for_weight, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        return *ops.rms_norm_backward(inputs, weight, ctx.eps, gradient), None, None
 
 
 class _GatedDown(torch.autograd.Function):
-    """down(silu(gate) · up), keeping two of its four wide tensors."""
+    """Computes down(silu(gate) · up), and keeps two of its four wide tensors."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, down: TunedLinear) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(gate, up)
-        return down(silu(gate).mul_(up))
+        return down(ops.swiglu(gate, up))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        opened = silu(gate)
-        for_product, for_weight = linear_backward(gradient, opened * up, ctx.weight)
-        for_up = opened.mul_(for_product)
-        return torch.ops.aten.silu_backward(for_product.mul_(up), gate), for_up, for_weight, None
+        for_product, for_weight = linear_backward(gradient, ops.swiglu(gate, up), ctx.weight)
+        return *ops.swiglu_backward(gate, up, for_product), for_weight, None
 
 
-def _norm(module: Any, inputs: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return _inverse_rms(inputs, module.variance_epsilon).mul(inputs).mul_(module.weight)
-    return _RmsNorm.apply(inputs, module.weight, module.variance_epsilon)
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.angles, ctx.dtype = (cos, sin), heads.dtype
+        return ops.rotary(heads, cos, sin, 1.0, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.angles
+        return ops.rotary(gradient, cos, sin, -1.0, ctx.dtype), None, None, None
+
+
+class _RowAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, row: tuple, scaling: float) -> Tensor:
+        output, lse = ops.attend_row(query, key, value, row, scaling)
+        ctx.row, ctx.scaling = row, scaling
+        ctx.save_for_backward(query, key, value, output, lse)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *qkv, output, lse = ctx.saved_tensors
+        return *ops.attend_row_backward(tuple(qkv), ctx.row, ctx.scaling, (output, gradient, lse)), None, None
+
+
+class TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, ids: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, ids, normalisers := ops.log_sum_exp(logits))
+        return logits.gather(1, ids[:, None])[:, 0] - normalisers
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logits, ids, normalisers = ctx.saved_tensors
+        return ops.logprob_backward(logits, ids, normalisers, gradient), None
+
+
+class KernelRowPlan:
+    """Attends over a packed row where it lies, with nothing gathered or padded."""
+
+    def __init__(self, row: Row, device: torch.device) -> None:
+        ends, padding = np.zeros(len(row.ids), np.int32), -len(row.ids) % ops.LANES
+        for path in row.paths:
+            ends[path.places] = np.maximum(ends[path.places], path.places[-1] + 1)
+        last_ends = np.pad(ends, (0, padding)).reshape(-1, ops.LANES).max(1)
+        self.arrays = np.pad(row.positions.astype(np.int32), (0, padding)), ends, last_ends
+        self.gathering = functools.cache(lambda: RowPlan(row, device))
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        scaling, window, cap = layer.numbers
+        if cap:  # the kernel has no soft cap
+            return self.gathering().attend(layer, query, key, value)
+        return _RowAttention.apply(query, key, value, (*self.arrays, window), scaling)
+
+
+def _norm(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    return _RmsNorm.apply(inputs, module.weight, module.variance_epsilon, dtype)
 
 
 def _mlp(module: Any, inputs: Tensor) -> Tensor:
-    gate, up, down = module.gate_proj(inputs), module.up_proj(inputs), module.down_proj
-    if not torch.is_grad_enabled():
-        return down(silu(gate).mul_(up))
-    return _GatedDown.apply(gate, up, down.weight, down)
+    down = module.down_proj
+    return _GatedDown.apply(module.gate_proj(inputs), module.up_proj(inputs), down.weight, down)
 
 
-def _candidate(module: Any) -> tuple[Callable[[Any, Tensor], Tensor], int] | None:
-    """The fused form that the module looks like, and its input's width."""
-    if hasattr(module, "variance_epsilon") and [p.ndim for p in module.parameters()] == [1]:
-        return _norm, len(module.weight)
-    down = getattr(module, "down_proj", None)
-    gated = {name for name, _ in module.named_children()} == {"gate_proj", "up_proj", "down_proj", "act_fn"}
-    return (
-        (_mlp, down.out_features) if gated and isinstance(down, TunedLinear) and down.bias is None else None
-    )
+def _attention(module: Any, layer: Layer, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
+    inputs, (cos, sin) = hidden_states.squeeze(0), (part[0] for part in given["position_embeddings"])
+    projections = module.q_proj, module.k_proj, module.v_proj
+    query, key, value = (project(inputs).view(len(inputs), -1, module.head_dim) for project in projections)
+    if hasattr(module, "q_norm"):
+        query, key = module.q_norm(query), module.k_norm(key)
+    query, key = (_Rotary.apply(part, cos, sin, value.dtype) for part in (query, key))
+    return module.o_proj(given["plan"].attend(layer, query, key, value).flatten(1)).unsqueeze(0), None
 
 
-@torch.no_grad()
-def fuse_modules(model: nn.Module, undo: contextlib.ExitStack) -> None:
-    """For fp32 arithmetic."""
-    draws = torch.Generator().manual_seed(0)
-    for module in model.modules():
-        if candidate := _candidate(module):
-            fused, width = candidate
-            # Rows small and large, so that an epsilon, a mean or a clamp of the module's own would show.
-            probe = (torch.randn(1, 3, width, generator=draws) + 1) * torch.tensor([[1e-3], [1.0], [100.0]])
-            probe = probe.to(next(module.parameters()))
-            try:
-                expected = module(probe)
-                same = ((fused(module, probe) - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all()
-            except TypeError:  # it takes more than one input
-                continue
-            if same and module.forward.__code__.co_argcount == 2:
-                module.forward = functools.partial(fused, module)
-                undo.callback(delattr, module, "forward")
+def fuse_modules(model: LanguageModel, undo: contextlib.ExitStack) -> None:
+    """Replace the forward pass of each module that we recognise, and leave every other alone."""
+    known = is_llama_like(model.module)
+    fused: dict[Any, Callable[..., Any]] = {}
+    for name, module in model.module.named_modules():
+        if is_rms_norm(module):
+            # In a decoder that we know, only matrix products read these, so they can be rounded at once.
+            dtype = model.dtype if known and "self_attn" not in name else torch.float32
+            fused[module] = functools.partial(_norm, module, dtype)
+        elif (
+            is_gated_mlp(module)
+            and isinstance(module.down_proj, TunedLinear)
+            and module.down_proj.bias is None
+        ):
+            fused[module] = functools.partial(_mlp, module)
+    for layer in model.attention_layers() if known else ():
+        module = model.module.base_model.layers[layer.index].self_attn
+        fused[module] = functools.partial(_attention, module, layer)
+    for module, forward in fused.items():
+        undo.callback(setattr, module, "forward", module.forward)
+        module.forward = forward

@@ -128,7 +128,9 @@ class Learner:
             logits = layout.logits(hidden, states, chunk)
             tokens = Tokens(
                 logp=token_logprobs(logits, layout.ids[chunk]),
-                entropy=entropy(logits.log_softmax(-1)) if self.method.algorithm.entropy_coef else None,
+                entropy=entropy(logits.float().log_softmax(-1))
+                if self.method.algorithm.entropy_coef
+                else None,
                 **{name: values[chunk] for name, values in constants.items()},
             )
             del logits

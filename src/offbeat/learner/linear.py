@@ -1,4 +1,4 @@
-"""Linear layers on the kernels that suit the hardware. The weights and their names stay as they were."""
+"""Runs the learner's linear layers on the kernels that suit the CPU. Weights and their names stay as they were."""
 
 import contextlib
 from typing import Any
@@ -6,25 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offbeat import kernels
 from offbeat.models.hardware import has_avx512, has_onednn
 
 _SMALL = 2**16  # below this many weights, the call costs more than the product
 
 
-def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute inputs @ weight.T + bias."""
+    # On AVX2, torch's own kernel is the faster one once there are enough rows to pay for its packing.
+    if has_onednn(inputs.dtype) and (has_avx512() or inputs.numel() < 256 * inputs.shape[-1]):
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return nn.functional.linear(inputs, weight, bias)
 
 
 def linear_backward(gradient: Tensor, inputs: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Gradients for the inputs and the weight. The second is added in place where it can be, and is then None."""
+    """Return the gradients of the inputs and the weight. The second is None if it could be added in place."""
     for_weight = None
     if inputs is not None and weight.requires_grad:
         rows, inputs = gradient.flatten(0, -2), inputs.flatten(0, -2)
-        if weight.grad is None:
-            for_weight = rows.T @ inputs
-        else:
+        if weight.grad is not None and weight.grad.dtype == rows.dtype:
             weight.grad.addmm_(rows.T, inputs)
-    return gradient @ weight, for_weight
+        elif weight.grad is not None and (ops := kernels.on(weight.device)):
+            ops.add_into(weight.grad, rows.T @ inputs)
+        else:
+            for_weight = rows.T @ inputs
+    wide = gradient.dtype == torch.float32 and has_avx512()
+    return _product(gradient, weight.T) if wide else gradient @ weight, for_weight
 
 
 class _CpuLinear(torch.autograd.Function):
@@ -32,21 +40,19 @@ class _CpuLinear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(inputs if weight.requires_grad else None)
-        # On AVX2, torch's own kernel is the faster one once there are enough rows to pay for its packing.
-        few_rows = inputs.numel() < 256 * inputs.shape[-1]
-        use_onednn = has_onednn(inputs.dtype) and (few_rows or has_avx512())
-        return (_onednn if use_onednn else nn.functional.linear)(inputs, weight, bias)
+        return _product(inputs, weight, None if bias is None else bias.to(weight.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        for_bias = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
+        for_bias = gradient.flatten(0, -2).sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         return *linear_backward(gradient, ctx.saved_tensors[0], ctx.weight), for_bias
 
 
 class TunedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and not torch.is_autocast_enabled("cpu"):
-            return _CpuLinear.apply(input, self.weight, self.bias)
+        # FSDP gathers the output layer in fp32 even where the model computes in bf16.
+        if input.is_cpu and (self.weight.dtype == torch.bfloat16 or not torch.is_autocast_enabled("cpu")):
+            return _CpuLinear.apply(input.to(self.weight.dtype), self.weight, self.bias)
         return super().forward(input)
 
 

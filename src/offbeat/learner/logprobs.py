@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat import kernels
 from offbeat.learner.packing import split
 from offbeat.learner.policy import HiddenStates, Policy
 from offbeat.models.memory import LOGITS_PER_CHUNK
@@ -56,12 +57,13 @@ class Layout:
 
     def distributions(self, hidden: HiddenStates) -> Iterator[Tensor]:
         for chunk in self.chunks:
-            yield self.logits(hidden, hidden.states[chunk], chunk).log_softmax(-1)
+            yield self.logits(hidden, hidden.states[chunk], chunk).log_softmax(-1, dtype=torch.float32)
 
     @torch.no_grad()
     def logprobs(self, hidden: HiddenStates) -> Tensor:
-        pairs = zip(self.chunks, self.distributions(hidden), strict=True)
-        return torch.cat([rows.gather(1, self.ids[chunk, None])[:, 0] for chunk, rows in pairs])
+        return torch.cat(
+            [token_logprobs(self.logits(hidden, hidden.states[c], c), self.ids[c]) for c in self.chunks]
+        )
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -79,4 +81,8 @@ class _TokenLogprobs(torch.autograd.Function):
 
 
 def token_logprobs(logits: Tensor, ids: Tensor) -> Tensor:
-    return _TokenLogprobs.apply(logits, ids)
+    if kernels.on(logits.device):
+        from offbeat.learner.fused import TokenLogprobs
+
+        return TokenLogprobs.apply(logits, ids)
+    return _TokenLogprobs.apply(logits.float(), ids)

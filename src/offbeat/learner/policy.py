@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from offbeat import kernels
 from offbeat.config import Config
-from offbeat.learner.fused import fuse_modules
 from offbeat.learner.linear import make_embeddings_sparse, tune_linears
-from offbeat.learner.packing import pack
+from offbeat.learner.packing import Row, pack
 from offbeat.learner.row_attention import RowPlan, VarlenPlan
 from offbeat.models import LanguageModel, attention, precision
 from offbeat.records import TrainSample
@@ -31,7 +31,8 @@ class HiddenStates:
 class Policy:
     def __init__(self, model: LanguageModel, config: Config) -> None:
         self.model, self.tuned = model, False
-        self._plan = VarlenPlan if config.speed.varlen_attention and model.device.type == "cuda" else RowPlan
+        varlen = config.speed.varlen_attention and model.device.type == "cuda"
+        self._plan: Callable[[Row, torch.device], attention.Plan] = VarlenPlan if varlen else RowPlan
         self._place()
         # The model computes with `_copies`. In bf16 they are dithered from the fp32 `parameters`, which learn.
         self.parameters = self._copies = {n: p for n, p in model.module.named_parameters() if p.requires_grad}
@@ -74,8 +75,11 @@ class Policy:
     def _install_kernels(self, undo: contextlib.ExitStack) -> None:
         tune_linears(self.model.module, undo)
         make_embeddings_sparse(self.model.module, undo)
-        if self.model.dtype == torch.float32:
-            fuse_modules(self.model.module, undo)
+        if kernels.on(self.model.device):
+            from offbeat.learner.fused import KernelRowPlan, fuse_modules
+
+            fuse_modules(self.model, undo)
+            self._plan = KernelRowPlan
 
     def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
         """Run one pass: the model's own padded one, or the tuned one over a packed row."""

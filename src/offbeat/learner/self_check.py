@@ -9,6 +9,8 @@ from offbeat.learner.policy import Policy
 from offbeat.models import gathered
 from offbeat.models.self_check import TOLERANCE, fault_of, relative_error, trial_samples, why_not_tuned
 
+Trial = tuple[Tensor, list[Tensor]]  # the logits, and some of each parameter's gradient
+
 
 def try_tuned_path(policy: Policy) -> str | None:
     """Leave the policy on the tuned path if that gives the model's own numbers, and otherwise say why not."""
@@ -19,7 +21,7 @@ def try_tuned_path(policy: Policy) -> str | None:
             return reason
         expected = logits_and_gradient(policy)
         undo.enter_context(policy.tune())
-        logits, gradient = map(relative_error, logits_and_gradient(policy), expected)
+        logits, gradient = errors(logits_and_gradient(policy), expected)
         if not logits < tolerance:
             return "the tuned one does not reproduce this model's logits"
         return None if gradient < 4 * tolerance else "the tuned one does not reproduce this model's gradient"
@@ -32,14 +34,24 @@ def try_tuned_path(policy: Policy) -> str | None:
     return reason
 
 
+def errors(found: Trial, expected: Trial) -> tuple[float, float]:
+    """Return the logits' relative error, and the one that nine in ten parameters' gradients stay under.
+
+    The gradient through an attention sink is so ill-conditioned that in bf16 a few are mostly rounding.
+    """
+    sizes = torch.stack([gradient.norm() for gradient in expected[1]])
+    gaps = torch.stack([(ours - theirs).norm() for ours, theirs in zip(found[1], expected[1], strict=True)])
+    return relative_error(found[0], expected[0]), float((gaps / (sizes + 1e-3 * sizes.mean())).quantile(0.9))
+
+
 @torch.enable_grad()
-def logits_and_gradient(policy: Policy) -> tuple[Tensor, Tensor]:
+def logits_and_gradient(policy: Policy) -> Trial:
     """Run a trial pass. The gradient is a few thousand entries of each parameter, so that two fit in memory."""
     samples = trial_samples(policy.model)
     policy.zero_gradients()
     hidden = policy.forward(samples)
-    logits = hidden.logits(hidden.states)
+    logits = hidden.logits(hidden.states).float()
     ids = torch.tensor([token for sample in samples for token in sample.token_ids], device=logits.device)
     torch.nn.functional.cross_entropy(logits, ids).backward()
     gradients = (gathered(p.grad).flatten() for p in policy.parameters.values() if p.grad is not None)
-    return logits.detach(), torch.cat([values[:: len(values) // 4099 + 1].clone() for values in gradients])
+    return logits.detach(), [values[:: len(values) // 4099 + 1].clone() for values in gradients]

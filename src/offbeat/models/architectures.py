@@ -1,5 +1,7 @@
-"""What differs between architectures, as read from a model's transformers config."""
+"""Reads what differs between architectures from a model's config and modules."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,15 +9,64 @@ from torch import Tensor
 
 from offbeat.errors import InputError
 
+# These decoders are pre-norm with RMS norms, and attend with rotary embeddings by halves over the whole head.
+DENSE_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+_LLAMA_LIKE = (*DENSE_LLAMA_LIKE, "mixtral", "qwen2_moe", "qwen3_moe")
+
+
+def is_llama_like(module: Any) -> bool:
+    """Tell whether whole layers can be fused. A short trial could not show all that a stranger's layer does."""
+    return module.config.model_type in _LLAMA_LIKE and type(module).__module__.startswith(
+        "transformers.models."
+    )
+
+
+def is_gated_mlp(module: Any) -> bool:
+    """Tell whether a module computes down(silu(gate(x)) · up(x))."""
+    parts = {name for name, _ in module.named_children()}
+    return parts == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _behaves_like(
+        lambda x: type(module).forward(_without_products(module), x),
+        lambda x: torch.nn.functional.silu(x) * x,
+        8,
+    )
+
+
+def _without_products(module: Any) -> Any:
+    bare = copy.copy(module)
+    bare._modules = module._modules | dict.fromkeys(
+        ("gate_proj", "up_proj", "down_proj"), torch.nn.Identity()
+    )
+    return bare
+
+
+def is_rms_norm(module: Any) -> bool:
+    """Tell whether a module computes weight · x / rms(x)."""
+    if not hasattr(module, "variance_epsilon") or [weight.ndim for weight in module.parameters()] != [1]:
+        return False
+    shape, eps = module.weight.shape, module.variance_epsilon
+    same = _behaves_like(module, lambda x: torch.nn.functional.rms_norm(x, shape, module.weight, eps), *shape)
+    return same and type(module).forward.__code__.co_argcount == 2
+
+
+@torch.no_grad()
+def _behaves_like(own: Callable[[Tensor], Tensor], known: Callable[[Tensor], Tensor], width: int) -> bool:
+    """Compare on rows small and large, so that an epsilon, a mean or a clamp of the module's own would show."""
+    probe = torch.randn(1, 3, width, generator=torch.Generator().manual_seed(0)) + 1
+    probe *= torch.tensor([[1e-3], [1.0], [100.0]])
+    try:
+        return bool(((own(probe) - known(probe)).norm(dim=-1) <= 1e-5 * known(probe).norm(dim=-1)).all())
+    except (TypeError, RuntimeError):  # it takes other inputs
+        return False
+
 
 def after_head(architecture: Any, logits: Tensor) -> Tensor:
     """Scale and cap raw logits, as Granite, Cohere and Gemma do: a cap of 30 turns 60 into 28.92."""
     if divisor := getattr(architecture, "logits_scaling", None):
-        logits = logits / divisor
+        logits = logits.float() / divisor
     if factor := getattr(architecture, "logit_scale", None):
-        logits = logits * factor
+        logits = logits.float() * factor
     if cap := getattr(architecture, "final_logit_softcapping", None):
-        logits = torch.tanh(logits / cap) * cap
+        logits = torch.tanh(logits.float() / cap) * cap
     return logits
 
 

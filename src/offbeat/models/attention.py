@@ -23,6 +23,11 @@ class Layer:
     window: int | None  # a token sees this many positions, its own included
     softcap: float | None
 
+    @property
+    def numbers(self) -> tuple[float, int, float]:
+        """These are the scaling, window and cap as kernels take them, with no None."""
+        return float(self.scaling), self.window or 2**30, float(self.softcap or 0)
+
     def capped(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 

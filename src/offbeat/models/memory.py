@@ -7,11 +7,12 @@ import torch
 import transformers
 
 from offbeat.config import Config
+from offbeat.models.architectures import DENSE_LLAMA_LIKE
 from offbeat.models.hardware import choose_device, choose_dtype
 
 GIB = 2**30
-LOGITS_PER_CHUNK = {"cpu": 2**23, "mps": 2**23, "cuda": 2**27}
-RECOMPUTE_ABOVE = 2  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
+LOGITS_PER_CHUNK = {"cpu": 2**24, "mps": 2**23, "cuda": 2**27}
+RECOMPUTE_ABOVE = 3  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
 
 
 def _gpu_bytes(config: Config) -> int | None:
@@ -38,23 +39,25 @@ def kv_bytes_per_token(architecture: Any, dtype: torch.dtype) -> int:
     return numbers * dtype.itemsize
 
 
-def _activation_bytes_per_token(architecture: Any) -> int:
-    """Estimate what the backward pass keeps, in fp32, since autocast keeps many values in both types."""
-    width, inner = (
-        architecture.hidden_size,
-        [getattr(x, "intermediate_size", None) for x in _by_layer(architecture)],
-    )
-    return 4 * sum(10 * width + 4 * (size if isinstance(size, int) else 4 * width) for size in inner)
+def _activation_bytes_per_token(config: Config, architecture: Any) -> int:
+    """Estimate what the backward pass keeps. Unfused, autocast keeps many values in both types."""
+    width, device = architecture.hidden_size, choose_device(config.device)
+    sizes = [getattr(layer, "intermediate_size", None) for layer in _by_layer(architecture)]
+    inner = sum(size if isinstance(size, int) else 4 * width for size in sizes)
+    fusing = device.type == "cpu" and config.speed.path == "auto" and not (config.lora or config.cluster)
+    if fusing and getattr(architecture, "model_type", None) in DENSE_LLAMA_LIKE:
+        return 8 * width * len(sizes) + choose_dtype(config.dtype, device).itemsize * (
+            6 * width * len(sizes) + 2 * inner
+        )
+    return 4 * (10 * width * len(sizes) + 4 * inner)
 
 
 def micro_batch_tokens(config: Config, architecture: Any) -> int:
     if config.optim.micro_batch_tokens:
         return config.optim.micro_batch_tokens
     gpu = _gpu_bytes(config)
-    fitting = (gpu // 4 if gpu else GIB) // _activation_bytes_per_token(architecture)
-    # On a CPU, long completions earn more room, so that two of them can still share their prompt.
-    wanted = fitting if gpu else min(max(fitting, 2 * config.rollout.max_tokens + 256), 3 * fitting)
-    return min(max(wanted, 256), 16384 if gpu else 4096)
+    fitting = (gpu // 4 if gpu else 3 * GIB // 4) // _activation_bytes_per_token(config, architecture)
+    return min(max(fitting, 256), 16384 if gpu else 4096)
 
 
 def cache_bytes(config: Config) -> int:
@@ -92,7 +95,10 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     longest = longest_prompt + rollout.max_tokens
     if config.mel:
         longest += rollout.max_tokens + config.mel.max_tokens
-    budget, per_token = micro_batch_tokens(config, architecture), _activation_bytes_per_token(architecture)
+    budget, per_token = (
+        micro_batch_tokens(config, architecture),
+        _activation_bytes_per_token(config, architecture),
+    )
     recompute = config.optim.gradient_checkpointing
     kept = max(budget, min(longest, RECOMPUTE_ABOVE * budget) if recompute == "auto" else longest)
     recomputed = max(budget, longest) * (
@@ -108,7 +114,7 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         "gradients, or the sampler's weights": max(4 * trained, weights * dtype.itemsize),
         "starting weights": dtype.itemsize * trained if config.needs_reference_model else 0,
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
-        + 6 * 4 * LOGITS_PER_CHUNK[device.type],
+        + (3 if device.type == "cpu" else 6) * 4 * LOGITS_PER_CHUNK[device.type],
         "sampler's cache": min(
             cache_bytes(config), sequences * longest * kv_bytes_per_token(architecture, dtype)
         ),

@@ -76,10 +76,25 @@ class LanguageModel:
             )
         return output.last_hidden_state.squeeze(0)
 
+    @torch.no_grad()
+    def attention_layers(self) -> list[attention.Layer]:
+        """Find each layer's settings by passing one token through the model's own code."""
+        found: list[attention.Layer] = []
+
+        class Recorder:
+            def attend(self, layer: attention.Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+                found.append(layer)
+                return query
+
+        zero = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.hidden(zero, zero, Recorder())
+        return found
+
     def logits(self, hidden: Tensor) -> Tensor:
+        """Run the output layer. In bf16 the result may be bf16 too, so widen it before any arithmetic."""
         with self.autocast():
             raw = self.module.get_output_embeddings()(hidden)
-        return architectures.after_head(self.architecture, raw.float())
+        return architectures.after_head(self.architecture, raw)
 
     def weights(self, merged: bool) -> Iterator[tuple[str, Tensor]]:
         """Yield the trained weights as the model computes with them, or all weights with adapters merged in."""

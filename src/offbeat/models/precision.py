@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from offbeat import kernels
 from offbeat.seeds import derive_seed
 
 # u repeats after this many weights, so that its table stays in the CPU's cache. A prime lines up with no row width.
@@ -41,6 +42,9 @@ def dither(weight: Tensor, name: str, start: int = 0, out: Tensor | None = None)
     if not weight.is_cpu:  # a GPU prefers a few large kernels
         noise = noise.repeat(min(weight.numel() // _PERIOD + 1, 256))
     bits, halves = weight.detach().float().flatten().view(torch.int32), out.view(-1).view(torch.int16)
+    if ops := kernels.on(weight.device):
+        ops.dither(bits, noise, halves)
+        return out
     for part, result in zip(bits.split(len(noise)), halves.split(len(noise)), strict=True):
         result.copy_((part + noise[: len(part)]).bitwise_right_shift_(16))
     return out
