@@ -19,6 +19,7 @@ PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-t
     red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel"""
 RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b"
 FLAGS = {
+    "doctor": "--json",
     **dict.fromkeys(["demo", "train", "resume", "sweep", "export"], ""),
     **dict.fromkeys(["check", "eval"], "--json"),
     "grade": "--reward",

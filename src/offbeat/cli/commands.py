@@ -135,3 +135,22 @@ def export(run: Path, folder: Path) -> None:
 
     standalone.export(Run(run), folder)
     print(printable(str(folder)))
+
+
+def doctor(as_json: bool) -> None:
+    """Check and time every fast path on this machine, without a network."""
+    from offbeat.trainer.doctor import describe_machine, run_checks
+
+    checks = []
+    print(describe_machine(), file=sys.stderr if as_json else sys.stdout, flush=True)
+    for one in run_checks():
+        checks.append(one)
+        if not as_json:
+            print(
+                printable(f"{'ok' if one['ok'] else 'FAILED':<6}  {one['name']:<36}  {one['detail']}"),
+                flush=True,
+            )
+    if as_json:
+        print(json.dumps({"checks": checks}))
+    if failed := [one["name"] for one in checks if not one["ok"]]:
+        raise RunError(f"These checks failed: {'; '.join(failed)}. speed.path=plain avoids the fast paths.")

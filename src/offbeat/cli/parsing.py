@@ -58,6 +58,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add = command("export", commands.export)
     add("run", type=Path, metavar="RUN")
     add("folder", type=Path, metavar="DIR")
+    command("doctor", commands.doctor)("--json", **_JSON)
 
 
 def run_command(words: Sequence[str]) -> None:
