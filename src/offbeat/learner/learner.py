@@ -127,7 +127,7 @@ class Learner:
             states = hidden.states[chunk].detach().requires_grad_()
             logits = layout.logits(hidden, states, chunk)
             tokens = Tokens(
-                logp=token_logprobs(logits, layout.ids[chunk]),
+                logp=token_logprobs(logits, layout.ids[chunk], layout.fused),
                 entropy=entropy(logits.float().log_softmax(-1))
                 if self.method.algorithm.entropy_coef
                 else None,

@@ -27,7 +27,7 @@ class Layout:
     """Lays a micro-batch's tokens end to end, and cuts them into chunks for the output layer."""
 
     def __init__(self, policy: Policy, samples: Sequence[TrainSample]) -> None:
-        self.device = policy.model.device
+        self.device, self.fused = policy.model.device, policy.tuned
         self.lengths = [len(sample.token_ids) for sample in samples]
         self.ids = torch.tensor(
             [token for sample in samples for token in sample.token_ids], device=self.device
@@ -62,7 +62,10 @@ class Layout:
     @torch.no_grad()
     def logprobs(self, hidden: HiddenStates) -> Tensor:
         return torch.cat(
-            [token_logprobs(self.logits(hidden, hidden.states[c], c), self.ids[c]) for c in self.chunks]
+            [
+                token_logprobs(self.logits(hidden, hidden.states[c], c), self.ids[c], self.fused)
+                for c in self.chunks
+            ]
         )
 
 
@@ -80,8 +83,8 @@ class _TokenLogprobs(torch.autograd.Function):
         return result.exp_().mul_(-gradient[:, None]).scatter_add_(1, ctx.ids, gradient[:, None]), None
 
 
-def token_logprobs(logits: Tensor, ids: Tensor) -> Tensor:
-    if kernels.on(logits.device):
+def token_logprobs(logits: Tensor, ids: Tensor, fused: bool) -> Tensor:
+    if fused and kernels.on(logits.device):
         from offbeat.learner.fused import TokenLogprobs
 
         return TokenLogprobs.apply(logits, ids)

@@ -5,6 +5,7 @@ import contextlib
 import torch
 from torch import Tensor
 
+from offbeat.learner.logprobs import token_logprobs
 from offbeat.learner.policy import Policy
 from offbeat.models import gathered
 from offbeat.models.self_check import TOLERANCE, fault_of, relative_error, trial_samples, why_not_tuned
@@ -50,8 +51,8 @@ def logits_and_gradient(policy: Policy) -> Trial:
     samples = trial_samples(policy.model)
     policy.zero_gradients()
     hidden = policy.forward(samples)
-    logits = hidden.logits(hidden.states).float()
+    logits = hidden.logits(hidden.states)
     ids = torch.tensor([token for sample in samples for token in sample.token_ids], device=logits.device)
-    torch.nn.functional.cross_entropy(logits, ids).backward()
+    token_logprobs(logits, ids, policy.tuned).mean().backward()
     gradients = (gathered(p.grad).flatten() for p in policy.parameters.values() if p.grad is not None)
-    return logits.detach(), [values[:: len(values) // 4099 + 1].clone() for values in gradients]
+    return logits.detach().float(), [values[:: len(values) // 4099 + 1].clone() for values in gradients]
