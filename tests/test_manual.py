@@ -6,6 +6,7 @@ import math
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -230,3 +231,19 @@ def test_links_and_config_keys_exist(page):
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     named = set(re.findall(rf"[`'](?:({sections})\.(\w+))", text))
     assert {f"{section}.{name}" for section, name in named if name not in ("py", "json")} <= keys
+
+
+def test_the_architecture_page_names_real_files_and_the_layers_that_are_enforced():
+    text = (ROOT / "docs/architecture.md").read_text()
+    for file in re.findall(r"`(\w+/[\w/]+\.py)`", text):
+        assert any((folder / file).is_file() for folder in (ROOT, ROOT / "src", ROOT / "src/offbeat")), file
+    table = text.partition("## Packages")[2].partition("## ")[0]
+    layers = [
+        " | ".join(re.findall(r"`(\w+)`", cell)) for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    ]
+    assert (
+        layers
+        == tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0][
+            "layers"
+        ]
+    )

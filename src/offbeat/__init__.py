@@ -1,4 +1,4 @@
-"""offbeat: off-policy reinforcement learning for language models. These five names are its whole interface."""
+"""offbeat does off-policy reinforcement learning for language models. These five names are its whole interface."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

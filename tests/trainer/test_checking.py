@@ -4,11 +4,14 @@ import json
 import sys
 
 import pytest
+import tiny
+import torch
 from transformers import AutoTokenizer, LlamaConfig
 
 from offbeat.config import load_config
 from offbeat.data import write_rows
 from offbeat.errors import InputError
+from offbeat.models.memory import kv_bytes_per_token
 from offbeat.trainer import launch
 from offbeat.trainer.check import check, describe
 
@@ -116,3 +119,15 @@ def test_check_refuses_what_train_refuses(settings, tmp_path, monkeypatch, chang
 def test_check_without_a_model_still_loads_the_method():
     with pytest.raises(InputError, match=r"no file missing\.py"):
         report_on(data={"train": ROWS}, algorithm={"mask": "missing.py:band"})
+
+
+def test_lora_targets_that_the_model_lacks_are_refused(settings):
+    check(load_config(settings, {"lora.targets": ["q_proj"]}))
+    with pytest.raises(InputError, match=r"lora\.targets .* It has .*q_proj"):
+        check(load_config(settings, {"lora.targets": ["c_attn"]}))
+
+
+def test_a_model_whose_layers_differ_in_size_has_a_memory_estimate():
+    shape = {"head_dim": 8, "global_head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}
+    architecture = tiny.model("gemma4_text", **shape, hidden_size_per_layer_input=0).config
+    assert kv_bytes_per_token(architecture, torch.float32) == 2 * 2 * (8 + 16) * 4

@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import offbeat
 from offbeat.errors import InputError, Interrupted, RunError
+from offbeat.inference.runner import ModelRunner
 from offbeat.runs import checkpoints, files, writer
 from offbeat.runs.run import is_run
 from offbeat.trainer import launch, standalone
@@ -99,6 +100,21 @@ def test_four_random_kills_for_each_kind_of_run(settings, processes, tmp_path, k
         child.join()
         assert child.exitcode == -signal.SIGKILL
         assert_same_run(launch.resume(broken["output"]) if is_run(broken["output"]) else train(broken), whole)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_prefix_that_an_evaluation_cached_makes_a_resume_differ(settings, tmp_path, monkeypatch, dtype):
+    """The unbroken run evaluates just before step 2 samples, and the extended one has done so already."""
+    passes, forward = [], ModelRunner.forward
+    monkeypatch.setattr(
+        ModelRunner, "forward", lambda *given: passes.append(len(given[1].ids)) or forward(*given)
+    )
+    settings["data"]["template"] = "a long preamble that all share. " * 3 + "{question}"
+    settings |= {"model": tiny.save(tmp_path / "wide", hidden_size=256), "dtype": dtype, "eval": {"every": 2}}
+    whole = unbroken(settings, steps=3)
+    expected, run = list(passes), train(settings, steps=2)
+    assert_same_run(launch.resume(run.path, {"steps": 3}), whole)
+    assert [size for size in passes[len(expected) :] if size > 96] == [size for size in expected if size > 96]
 
 
 def test_a_checkpoint_cut_short_is_never_used(settings):

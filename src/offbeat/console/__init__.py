@@ -1,1 +1,1 @@
-"""What a run exchanges with the terminal: progress, text that is safe to print, and Ctrl-C."""
+"""This package deals with the terminal: it makes text safe to print, and handles Ctrl-C."""

@@ -45,7 +45,9 @@ class EngineWorker(Worker):
         """Sample, after loading the weights in `buckets` if there are any."""
         if buckets:
             self.engines[role].load_weights(get_tensors(buckets))
-        return generate(self.engines[role], requests)
+        groups = generate(self.engines[role], requests)
+        self.engines[role].sleep()  # a replacement would lack the cached prefixes, and so round otherwise
+        return groups
 
 
 class EnginePool:
@@ -107,7 +109,7 @@ class RemoteEngine:
         self._waiting[key] = request
 
     def sleep(self) -> None:
-        """The workers have memory of their own."""
+        """Each worker puts its own engine to sleep after its share."""
 
     def step(self) -> dict[int, list[Sample]]:
         if self._waiting and not self._sent:

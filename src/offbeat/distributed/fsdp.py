@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class _Root(nn.Module):
-    """FSDP gathers weights when a module is called, and the tuned path never calls the model as a whole."""
+    """Wraps a pass in a module call, at which FSDP gathers weights. The tuned path never calls the whole model."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class _Root(nn.Module):
 
 
 def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
-    """A CPU refuses fp32 inputs beside the bf16 weights that FSDP gathers."""
+    """Normalise in fp32, since a CPU refuses fp32 inputs beside the bf16 weights that FSDP gathers."""
     weight, bias = (None if part is None else part.float() for part in (norm.weight, norm.bias))
     return nn.functional.layer_norm(inputs.float(), norm.normalized_shape, weight, bias, norm.eps)
 
@@ -93,7 +93,7 @@ class ShardedLearner(Learner):
         return update
 
     def _within_memory(self, samples: Sequence[TrainSample], work: Callable[[list[list[int]]], T]) -> T:
-        """One learner cannot start again alone, so running out of memory is left to the driver."""
+        """Make as many passes as the other learners. Running out of memory is left to the driver."""
         batches = micro_batches(self.policy, samples, self.max_tokens)
         passes = int(self._across_learners(len(batches), distributed.ReduceOp.MAX))
         result = work(batches + [[]] * (passes - len(batches)))

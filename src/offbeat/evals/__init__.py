@@ -1,1 +1,1 @@
-"""Evaluation: episodes that answer held-out problems, and the statistics of their scores."""
+"""This package answers held-out problems, and computes the statistics of their scores."""

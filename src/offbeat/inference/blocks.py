@@ -13,7 +13,7 @@ def block_hash(before: bytes, ids: np.ndarray) -> bytes:
 
 
 class BlockManager:
-    """Blocks are numbered from 1, and 0 stands for none."""
+    """Counts who holds each block, and remembers full ones. Blocks are numbered from 1, and 0 stands for none."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

@@ -58,10 +58,8 @@ class FusedDecoder:
         self.model, self.base, prefix = model, model.module.base_model, model.module.base_model_prefix
         self.layers = [_FusedLayer(model, f"{prefix}.layers.{one.index}", one) for one in settings]
         self.norm, self.size = _norm(self.base.norm), self.base.layers[0].self_attn.head_dim
-        self.heads, self.mlp_width = (
-            model.architecture.num_attention_heads,
-            model.architecture.intermediate_size,
-        )
+        self.heads = model.architecture.num_attention_heads
+        self.mlp_width = model.architecture.intermediate_size
         self.no_keys = torch.empty(0, model.architecture.num_key_value_heads, self.size, dtype=model.dtype)
 
     def __call__(self, step: Step, cache: KVCache) -> Tensor:

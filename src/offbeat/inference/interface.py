@@ -19,7 +19,7 @@ class Engine(Protocol):
         """Advance all requests, and return those that have finished, with one sample for each seed."""
 
     def sleep(self) -> None:
-        """Give back, until the next step, whatever memory a learner in this process could use."""
+        """Forget the cache, and give back until the next step whatever memory a learner could use."""
 
 
 def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Sample]]:

@@ -1,4 +1,4 @@
-"""Fused CPU kernels, which Numba compiles once for each machine. Each has a plain twin in torch.
+"""Numba compiles these fused CPU kernels once for each machine. Each has a plain twin in torch.
 
 Kernels read and write fp32 or bf16, and always compute in fp32.
 """

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-# Infinities stay exact, since they stand for masked scores. Without reference counts, threads share no counter.
+# With `_nrt` off, threads share no reference counts. Infinities stay exact, since they stand for masked scores.
 _OPTIONS: Any = {
     "fastmath": {"nnan", "nsz", "reassoc", "contract", "arcp"},
     "error_model": "numpy",
@@ -67,11 +67,8 @@ def _task_loop(body: Any) -> Any:
             state = inner.bitcast(worker.args[0], shared.type.as_pointer())
             threads_at, tasks_at, *rest = (cgutils.gep_inbounds(inner, state, 0, i) for i in range(5))
             thread = inner.atomic_rmw("add", threads_at, one, "monotonic")
-            count, run, given = (
-                inner.load(rest[0]),
-                inner.load(rest[1]),
-                cgutils.unpack_tuple(inner, inner.load(rest[2])),
-            )
+            count, run, packed = map(inner.load, rest)
+            given = cgutils.unpack_tuple(inner, packed)
             result = body.overloads[body_signature.args]
             context.add_linking_libs([result.library])
             inner.branch(loop := worker.append_basic_block())

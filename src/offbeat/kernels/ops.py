@@ -14,7 +14,7 @@ def array(tensor: Tensor) -> np.ndarray:
 
 
 def view(tensor: Tensor) -> np.ndarray:
-    """Do the same, a little sooner, for a contiguous tensor that has no gradient."""
+    """View a contiguous tensor that has no gradient as an array, with bf16 as uint16."""
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
@@ -132,7 +132,7 @@ def _row_inputs(query: Tensor, key: Tensor, value: Tensor, row: tuple, scaling: 
 def attend_row(
     query: Tensor, key: Tensor, value: Tensor, row: tuple, scaling: float
 ) -> tuple[Tensor, Tensor]:
-    """`row` holds the positions padded to whole tiles, each token's end, each tile's last end, and the window."""
+    """Attend over a row, given its padded positions, each token's end, each tile's last end, and the window."""
     out, lse = query.new_empty(*query.shape[:2], value.shape[2]), torch.zeros(query.shape[1], len(row[0]))
     inputs = _row_inputs(query, key, value, row, scaling)
     row_attention.forward(query.shape[1] * len(row[2]), *inputs, array(out), array(lse))
@@ -140,7 +140,7 @@ def attend_row(
 
 
 def attend_row_backward(qkv: tuple, row: tuple, scaling: float, saved: tuple) -> tuple[Tensor, ...]:
-    """`saved` holds the output, its gradient, and the log-sum-exps."""
+    """Return the gradients of q, k and v. `saved` holds the output, its gradient and the log-sum-exps."""
     query, key, value = qkv
     shares = -(-2 * torch.get_num_threads() // key.shape[1])
     for_query, sums = (

@@ -16,7 +16,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Layer:
-    """The settings with which one layer attends."""
+    """These are the settings with which one layer attends."""
 
     index: int
     scaling: float

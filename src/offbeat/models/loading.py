@@ -129,6 +129,14 @@ def base_of(name: str) -> str:
     return json.loads(adapter.read_text())["base_model_name_or_path"]
 
 
+def skeleton(config: Config, architecture: Any) -> Any:
+    """Build the model's modules with no weights."""
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            architecture, trust_remote_code=config.trust_remote_code
+        )
+
+
 def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
     """Put fp32 LoRA adapters into `model` and freeze the rest. It returns the wrapper that saves them."""
     import peft

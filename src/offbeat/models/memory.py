@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 import torch
-import transformers
 
 from offbeat.config import Config
 from offbeat.models.architectures import DENSE_LLAMA_LIKE
 from offbeat.models.hardware import choose_device, choose_dtype
+from offbeat.models.loading import skeleton
 
 GIB = 2**30
 LOGITS_PER_CHUNK = {"cpu": 2**24, "mps": 2**23, "cuda": 2**27}
@@ -69,10 +69,7 @@ def cache_bytes(config: Config) -> int:
 
 def _count_weights(config: Config, architecture: Any) -> tuple[int, int]:
     """Count all the weights, and those that learn."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            architecture, trust_remote_code=config.trust_remote_code
-        )
+    model = skeleton(config, architecture)
     weights = sum(parameter.numel() for parameter in model.parameters())
     if config.lora is None:
         return weights, weights

@@ -22,6 +22,6 @@ optim:
   micro_batch_tokens: 8192  # ours: few, long passes, since each gathers the whole model
   gradient_checkpointing: true  # ours
 eval: {samples: 8, temperature: 0.6}
-log: {kl_share: 0}  # ours: no room for a copy of the starting model
-cluster: {address: local, samplers: 2, learners: 6}  # ours
+log: {kl_share: 0}  # ours: no room for a copy of the reference model
+cluster: {address: local, samplers: 1, learners: 7}  # ours
 steps: 120

@@ -32,6 +32,7 @@ _OUR_SECTIONS = ("seconds/", "eval/", "mel/")
 
 
 class _Call(NamedTuple):
+    attempts: Sequence[Attempt]  # held, so that no later one can take an identity of theirs
     results: dict[int, RewardResult]  # by the attempt's identity
     metrics: dict[str, list[float]]
     waited: float
@@ -61,10 +62,11 @@ class Scorer:
         """Returns one score per attempt, and the mean of each metric that users' functions logged."""
         if not attempts:
             return [], {}
-        columns = []
+        columns, asked = [], set(map(id, attempts))
         logged: dict[str, list[tuple[float, float]]] = defaultdict(list)  # each value with its call's share
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            calls = self._early.pop((name, step), [])
+            # Early calls for other attempts are left from a step that a cluster abandoned.
+            calls = [call for call in self._early.pop((name, step), []) if call.results.keys() <= asked]
             done = {key for call in calls for key in call.results}
             if rest := [attempt for attempt in attempts if id(attempt) not in done]:
                 calls.append(self._call(reward_fn, rest, step))
@@ -97,7 +99,7 @@ class Scorer:
         context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
         started = time.perf_counter() - time.thread_time()
         results = dict(zip(map(id, attempts), reward_fn(attempts, context), strict=True))
-        return _Call(results, context.metrics, time.perf_counter() - time.thread_time() - started)
+        return _Call(attempts, results, context.metrics, time.perf_counter() - time.thread_time() - started)
 
     def for_evaluation(self) -> Self:
         """Returns a copy that lets a reward fail on a whole set, since some raise on every wrong answer."""

@@ -32,7 +32,7 @@ class Generate:
 
 @dataclass(frozen=True)
 class Grade:
-    """Asks for scores. All that episodes ask for one step goes to the rewards together."""
+    """Asks for scores. A quick reward gets all that is asked for one step in a single call."""
 
     attempts: list[Attempt]
     step: int

@@ -32,7 +32,7 @@ def start_backend(
     on_tokens: Callable[[int], None],
     check: Callable[[], None],
 ) -> Iterator[Backend]:
-    """`check` is called wherever the work can safely stop, and may raise to stop it."""
+    """Load the models. `check` is called wherever the work can safely stop, and may raise to stop it."""
     if config.cluster:
         from offbeat.distributed.backend import start_cluster
 

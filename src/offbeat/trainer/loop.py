@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from offbeat.console.signals import Stop
 from offbeat.errors import RunError
 from offbeat.evals.episodes import evaluate_sets
+from offbeat.records import Batch
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.trainer.backend import Backend
 from offbeat.trainer.checkpointer import Checkpointer
@@ -41,11 +42,10 @@ class Trainer:
             if steps := steps_to_sample(state.step, assigned, config.steps, config.schedule):
                 version, assigned = 0 if config.schedule.offline else state.step, steps.stop
                 self.sync(version, f"sampling {len(steps)} batches" if len(steps) > 1 else "sampling")
-                runner.start(self.setup.source.batches(steps, version, state.queue.put))
+                runner.start(self.setup.source.batches(steps, version, self.enqueue))
             # A cluster learns while later batches are sampled. One process takes turns.
             if not config.cluster or state.step >= state.queue.first_unsampled:
                 runner.finish(self.stop.check)
-                self.backend.engines["policy"].sleep()
 
             self.tell("on_activity", "learning")
             batch = state.queue.get(state.step)
@@ -72,6 +72,7 @@ class Trainer:
             episode = evaluate_sets(sets, self.setup.codec, config, state.step)
             result = self.runner.run(episode, self.stop.check)
             self.runner.seconds = seconds  # an evaluation is no part of a step
+            self.rest_engines()
             state.evals.append({"version": state.step} | result.metrics)
             self.tell("on_answers", state.step, result.answers)
             self.tell("on_eval", state.evals[-1])
@@ -84,6 +85,15 @@ class Trainer:
             weights = self.backend.learner.weights(reference=version != self.state.step)
             self.backend.engines["policy"].load_weights(weights)
         self._synced = version, self.state.step
+
+    def enqueue(self, batch: Batch) -> None:
+        self.state.queue.put(batch)
+        self.rest_engines()
+
+    def rest_engines(self) -> None:
+        """Free their memory for the learner, and their prefixes, which a run resumed from here would lack."""
+        for engine in self.backend.engines.values():
+            engine.sleep()
 
     def stop_if_diverged(self) -> None:
         latest = self.state.history[-_SKIPS_IN_A_ROW:]

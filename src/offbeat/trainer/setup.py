@@ -90,6 +90,10 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
         raise InputError(
             "model is an adapter, and lora cannot stack on it. Use `offbeat export` to merge it first."
         )
+    if config.lora and config.lora.targets != ("all-linear",):
+        models.loading.add_adapters(
+            models.loading.skeleton(config, inputs.architecture), config.lora, config.seed
+        )
     if inputs.recorded:
         source = recorded.RecordedBatches(config, inputs.recorded, inputs.tokenizer, inputs.architecture)
         if source.lacks_logprobs and method.uses_old_logprobs:
