@@ -121,6 +121,7 @@ def test_a_shared_prefix_is_computed_once_and_never_outlives_its_weights(monkeyp
 
 def test_the_graphs_fixed_shapes_change_no_draw(monkeypatch):
     recorded = []
+    monkeypatch.setattr("offbeat.kernels._load", lambda: None)  # as on a GPU
     monkeypatch.setattr(graphs, "record", lambda step: recorded.append(step) or step)  # capturing needs CUDA
     engine = tiny.engine(tiny.model("gemma2"))
     engine.runner = ModelRunner(engine.model, graphs=True)

@@ -37,7 +37,7 @@ def test_odd_architectures_train_without_a_gap(settings, tmp_path, caplog, kind,
     run = train(settings, model=tiny.save(tmp_path / kind, kind, **ODD[kind]), dtype=dtype, steps=2)
     assert all(row["sampler_gap"] < tolerance and row["grad_norm"] > 0 for row in run.metrics)
     plain = json.loads((run.path / "run.json").read_text())["speed_path"] == "plain"
-    assert caplog.text.count("Taking the plain path") == plain == (kind in ("gpt_oss", "lfm2", "bloom", "gptj"))
+    assert caplog.text.count("Taking the plain path") == plain == (kind in ("gpt_oss", "lfm2", "bloom"))
 
 
 def wrong_value(output):

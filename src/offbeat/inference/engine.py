@@ -56,7 +56,7 @@ class PagedEngine:
         """Run one pass, and draw a token for each sequence that it has brought up to date."""
         scheduler, table = self.scheduler, self.scheduler.table
         step, rows = scheduler.schedule()
-        states = self.runner.forward(step, scheduler.blocks.size, scheduler.blocks.capacity)
+        states = self.runner.forward(step, scheduler.blocks.size, scheduler.most_blocks)
         ready = np.flatnonzero(table.computed[rows] == table.length[rows])
         sources, targets = [ready], [rows[ready]]
         for index in ready[table.has_forks[rows[ready]]]:  # a prompt's last state serves all its seeds

@@ -17,13 +17,17 @@ class KernelPlan:
     """Attends over the paged cache in place, under the model's own modules."""
 
     def __init__(self, cache: KVCache, step: Step) -> None:
-        self.cache, self.attention = cache, ops.PagedAttention(step.positions, step.counts, step.tables)
+        self.cache, self.step = cache, ops.paged_step(step.positions, step.counts, step.tables)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        out = query.new_empty(*query.shape[:2], value.shape[2])
+        tokens, heads, size = key.shape
+        out = query.new_empty(tokens, query.shape[1], value.shape[2])
         cache = tuple(map(ops.view, self.cache.layer(layer.index, key, value)))
-        paged_attention.write(len(key), ops.array(key), ops.array(value), cache, self.attention.step)
-        self.attention(layer.numbers, ops.array(query), cache, ops.view(out))
+        work = ops.paged_scratch(self.step, query.shape[1] // heads, size, value.shape[2])
+        paged_attention.write(tokens * heads, ops.array(key), ops.array(value), cache, self.step)
+        paged_attention.attend(
+            tokens * heads, ops.array(query), cache, self.step, layer.numbers, work, ops.view(out)
+        )
         return out
 
 
@@ -52,38 +56,52 @@ def _norm(module: torch.nn.Module) -> tuple[np.ndarray, float]:
 
 
 class FusedDecoder:
-    """Takes four matrix products and five kernels for each layer of a Llama-like model."""
+    """Takes four matrix products and four kernels for each layer of a Llama-like model."""
 
     def __init__(self, model: LanguageModel, settings: list[Layer]) -> None:
         self.model, self.base, prefix = model, model.module.base_model, model.module.base_model_prefix
         self.layers = [_FusedLayer(model, f"{prefix}.layers.{one.index}", one) for one in settings]
         self.norm, self.size = _norm(self.base.norm), self.base.layers[0].self_attn.head_dim
-        self.heads = model.architecture.num_attention_heads
-        self.mlp_width = model.architecture.intermediate_size
-        self.no_keys = torch.empty(0, model.architecture.num_key_value_heads, self.size, dtype=model.dtype)
+        self.heads, self.key_heads = (
+            model.architecture.num_attention_heads,
+            model.architecture.num_key_value_heads,
+        )
+        self.widths = (
+            model.architecture.hidden_size,
+            self.heads * self.size,
+            model.architecture.intermediate_size,
+        )
+        self._caches: list[tuple[np.ndarray, ...]] = []
+
+    def _arrays_of(self, cache: KVCache) -> list[tuple[np.ndarray, ...]]:
+        if not self._caches or len(self._caches[0][0]) != cache.size:
+            shape = torch.empty(0, self.key_heads, self.size, dtype=self.model.dtype)
+            self._caches = [tuple(map(ops.view, cache.layer(one.index, shape, shape))) for one in self.layers]
+        return self._caches
 
     def __call__(self, step: Step, cache: KVCache) -> Tensor:
         """Return the final state of every token."""
         tokens, dtype, view = len(step.ids), self.model.dtype, ops.view
-        parts = (cache.layer(layer.index, self.no_keys, self.no_keys) for layer in self.layers)
-        caches = [(view(keys), view(values)) for keys, values in parts]
         embedded = self.base.embed_tokens(torch.from_numpy(step.ids)).float()
-        angles = self.base.rotary_emb(embedded, torch.from_numpy(step.positions)[None])
-        angles, scratch = tuple(ops.array(part[0]) for part in angles), ops.scratch(2, self.size)
-        attend = ops.PagedAttention(step.positions, step.counts, step.tables)
+        rotary = self.base.rotary_emb(embedded, torch.from_numpy(step.positions)[None])
+        angles, paged = (
+            tuple(ops.array(part[0]) for part in rotary),
+            ops.paged_step(step.positions, step.counts, step.tables),
+        )
+        work = ops.paged_scratch(paged, self.heads // self.key_heads, self.size, self.size)
+        # Where one token reads what another writes, all must write before any attends.
+        phases = [(True, True)] if step.only_decodes else [(True, False), (False, True)]
         # The layers share these buffers. Products take the tensors, and kernels the arrays that end in _.
-        widths = embedded.shape[1], self.heads * self.size, self.heads * self.size, self.mlp_width
-        normed, query, attended, gated = (torch.empty(tokens, width, dtype=dtype) for width in widths)
+        normed, attended, gated = (torch.empty(tokens, width, dtype=dtype) for width in self.widths)
         stream_, normed_, gated_ = view(embedded), view(normed), view(gated)
-        query_, attended_ = (view(part).reshape(tokens, -1, self.size) for part in (query, attended))
-        update = torch.zeros_like(normed)
-        for layer, cache_ in zip(self.layers, caches, strict=True):
+        attended_, update = view(attended).reshape(tokens, -1, self.size), torch.zeros_like(normed)
+        for layer, cache_ in zip(self.layers, self._arrays_of(cache), strict=True):
             layers.add_rms_norm(tokens, stream_, view(update), *layer.before_attention, normed_)
-            qkv_ = view(layer.qkv(normed)).reshape(tokens, -1, self.size)
-            paged_attention.rotate_and_write(
-                tokens, qkv_, layer.head_norms, angles, cache_, attend.step, scratch, query_
-            )
-            attend(layer.settings, query_, cache_, attended_)
+            inputs = view(layer.qkv(normed)).reshape(tokens, -1, self.size), layer.head_norms, angles
+            for phase in phases:
+                paged_attention.from_projection(
+                    tokens * self.key_heads, inputs, cache_, paged, layer.settings, work, attended_, phase
+                )
             layers.add_rms_norm(tokens, stream_, view(layer.output(attended)), *layer.before_mlp, normed_)
             if layer.mlp is None:
                 gate_up_ = view(layer.gate_up(normed))

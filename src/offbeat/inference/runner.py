@@ -19,21 +19,26 @@ class ModelRunner:
     def __init__(self, model: LanguageModel, graphs: bool) -> None:
         self.model, self.cache = model, KVCache(zeroed=not kernels.on(model.device))
         self.graphs = Graphs(self._on_torch, model.device) if graphs else None
-        self._blocks = 0  # in use at the last step, which the next batch will likely need too
         self._decoder: Callable[[Step, KVCache], Tensor] | None = None  # built from the weights on first use
         self._packed = contextlib.ExitStack()
         self._layers: list[attention.Layer] = []
         model.module.config._attn_implementation = attention.NAME
 
-    def forward(self, step: Step, blocks: int, capacity: int) -> Tensor:
-        """Return the state of each sequence's last token. The cache must have `blocks`, of at most `capacity`."""
-        self._decoder, self._blocks = self._decoder or self._build(), blocks
+    def forward(self, step: Step, blocks: int, most_blocks: Callable[[], int]) -> Tensor:
+        """Return the state of each sequence's last token. The cache must hold `blocks` now."""
+        self._decoder = self._decoder or self._build()
         if blocks >= self.cache.size:
-            self.cache.grow(min(blocks + blocks // 2 + 8, capacity) + 1)
+            # Room that is not zeroed takes no memory until it is written, so all of it can be reserved at once.
+            wanted = (
+                most_blocks()
+                if kernels.on(self.model.device)
+                else min(blocks + blocks // 2 + 8, most_blocks())
+            )
+            self.cache.grow(wanted + 1)
             if self.graphs:
                 self.graphs.clear()
         self.cache.copy(step.copies)
-        if len(step.ids) == len(step.counts):
+        if step.only_decodes:
             return self.graphs.replay(step) if self.graphs else self._decoder(step, self.cache)
         return self._decoder(step, self.cache)[
             torch.from_numpy(step.counts.cumsum() - 1).to(self.model.device)
@@ -63,4 +68,4 @@ class ModelRunner:
         self._packed.close()
         if self.graphs:
             self.graphs.clear()
-        self._decoder, self.cache = None, KVCache(self._blocks + 1, zeroed=not kernels.on(self.model.device))
+        self._decoder, self.cache = None, KVCache(zeroed=not kernels.on(self.model.device))

@@ -22,6 +22,7 @@ class Step:
     counts: np.ndarray  # [sequences]: how many tokens each has in this step
     tables: np.ndarray  # [sequences, blocks]
     copies: list[tuple[int, int]]  # blocks to copy first, as (source, target)
+    only_decodes: bool = False  # no token reads what another writes in this step
 
 
 class Scheduler:
@@ -51,7 +52,17 @@ class Scheduler:
         ends = table.computed[rows]
         positions = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
         tables = table.blocks[rows, : -(-ends.max() // BLOCK)]
-        return Step(table.ids[np.repeat(rows, counts), positions], positions, counts, tables, copies), rows
+        ids = table.ids[np.repeat(rows, counts), positions]
+        return Step(ids, positions, counts, tables, copies, not admitted and len(ids) == len(rows)), rows
+
+    def most_blocks(self) -> int:
+        """Count the blocks that the cache would need if every running sequence reached its limit."""
+        table, total = self.table, self.blocks.size
+        for row, sequence in table.sequences.items():
+            total += (1 + len(sequence.forks)) * int(
+                -(-table.limit[row] // BLOCK) - table.length[row] // BLOCK
+            )
+        return min(total, self.blocks.capacity)
 
     def _extend_tables(self) -> list[tuple[int, int]]:
         """Give each running sequence a block of its own for its next token."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.kernels import layers, logits, paged_attention, row_attention
+from offbeat.kernels import layers, logits, row_attention
 from offbeat.kernels.simd import LANES
 
 
@@ -85,26 +85,18 @@ def logprob_backward(rows: Tensor, ids: Tensor, normalisers: Tensor, gradient: T
     return out
 
 
-class PagedAttention:
-    """Attends over the cache for one step. Its arguments are arrays, so that a caller can keep them."""
+def paged_step(positions: np.ndarray, counts: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Give a step as the paged kernels take it: each token's position and sequence, and the block tables."""
+    return positions, np.repeat(np.arange(len(counts)), counts), np.ascontiguousarray(tables)
 
-    def __init__(self, positions: np.ndarray, counts: np.ndarray, tables: np.ndarray) -> None:
-        self.step = positions, np.repeat(np.arange(len(counts)), counts), np.ascontiguousarray(tables)
-        self._scratch: dict[tuple[int, ...], tuple[np.ndarray, ...]] = {}
 
-    def __call__(
-        self, layer: tuple[float, int, float], query: np.ndarray, cache: tuple, out: np.ndarray
-    ) -> None:
-        heads = cache[0].shape[1]
-        group, *sizes = shape = (
-            query.shape[1] // heads,
-            query.shape[2],
-            self.step[2].shape[1] * LANES,
-            out.shape[2],
-        )
-        if shape not in self._scratch:
-            self._scratch[shape] = tuple(scratch(group, size) for size in sizes)
-        paged_attention.attend(len(query) * heads, query, cache, self.step, layer, self._scratch[shape], out)
+def paged_scratch(step: tuple, group: int, size: int, value_size: int) -> tuple[np.ndarray, ...]:
+    return (
+        scratch(group, size),
+        scratch(group, step[2].shape[1] * LANES),
+        scratch(group, value_size),
+        scratch(2, size),
+    )
 
 
 def _row_inputs(query: Tensor, key: Tensor, value: Tensor, row: tuple, scaling: float) -> tuple:
