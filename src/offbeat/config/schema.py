@@ -230,7 +230,7 @@ class Optim(Section):
         None, "A pass takes this many tokens, which changes memory, not the gradient. Null is automatic."
     )
     gradient_checkpointing: Literal["auto", True, False] = setting(
-        "auto", "Layers are recomputed to save memory. `auto` does so past three times `micro_batch_tokens`."
+        "auto", "Layers are recomputed to save memory. `auto` does so past twice `micro_batch_tokens`."
     )
 
 

@@ -56,6 +56,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, -1)
 
 
+def release_idle_threads() -> None:
+    """End this thread's OpenMP workers. Beside them, another thread's would sleep between operations, not spin."""
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        pause(1)
+
+
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
     """Return all of a tensor that may be sharded over several learners, each of which must then ask."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -12,7 +12,7 @@ from offbeat.models.loading import skeleton
 
 GIB = 2**30
 LOGITS_PER_CHUNK = {"cpu": 2**24, "mps": 2**23, "cuda": 2**27}
-RECOMPUTE_ABOVE = 3  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
+RECOMPUTE_ABOVE = 2  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
 
 
 def _gpu_bytes(config: Config) -> int | None:

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from offbeat.inference import Engine
+from offbeat.models.hardware import release_idle_threads
 from offbeat.records import Attempt, Request
 from offbeat.rewards import Scorer
 
@@ -144,6 +145,7 @@ class RolloutRunner:
                 self._generate()
 
         if by_step:
+            release_idle_threads()
             with ThreadPoolExecutor(1, "sampling") as pool:
                 sampling, started = pool.submit(go_on), time.perf_counter()
                 try:
