@@ -1,4 +1,6 @@
-"""The tuned path against plain transformers, on SmolLM2-135M-Instruct in fp32."""
+"""The tuned path in fp32 against plain transformers, on SmolLM2-135M-Instruct."""
+
+import functools
 
 import pytest
 import scipy.stats
@@ -30,9 +32,17 @@ def engine(learner):
 
 @pytest.fixture(scope="module")
 def plain():
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        tiny.SMOL, dtype=torch.float32, attn_implementation="eager"
-    )
+    """In float64, since transformers' own fp32 gradient is 2e-5 from the true one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float64)
+    for norm in model.modules():
+        if hasattr(norm, "variance_epsilon"):  # its own code narrows to fp32
+            options = {
+                "normalized_shape": norm.weight.shape,
+                "weight": norm.weight,
+                "eps": norm.variance_epsilon,
+            }
+            norm.forward = functools.partial(torch.nn.functional.rms_norm, **options)
+    return model
 
 
 @pytest.fixture(scope="module")

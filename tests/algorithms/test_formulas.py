@@ -145,7 +145,9 @@ def test_skipped_completions_still_count_in_n():
 
 
 def test_truncated_completions_can_be_left_out():
-    targets = method(skip_truncated=True).targets([group([1, 0, 0, 0], [1, 2, 4, 4], {2, 3})], 4, 1.0, 0)
+    targets = method(skip_truncated=True).train_samples(
+        [group([1, 0, 0, 0], [1, 2, 4, 4], {2, 3})], 4, 1.0, 0
+    )
     assert [(target.advantage, target.scale) for target in targets] == [(0.75, 1 / 3), (-0.25, 1 / 3)]
 
 

@@ -153,8 +153,8 @@ def test_the_live_display(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "120")
     display = Display()
-    display.start(0, 4)
-    display.step({"step": 0, "reward": 0.5, "tokens": 300, "seconds": 2.0})
+    display.on_start(0, 4)
+    display.on_step({"step": 0, "reward": 0.5, "tokens": 300, "seconds": 2.0})
     display.close()
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("1/4", "reward 0.500", "150 tokens/s", "left"))
