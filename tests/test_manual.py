@@ -160,7 +160,13 @@ def check_report(words, printed, new_runs):
 
 
 # An example of a command that is missing here fails, so that none goes unchecked.
+def check_doctor(words, printed, new_runs):
+    rows = printed.splitlines()[1:]
+    assert len(rows) >= 8 and all(row.startswith("ok ") for row in rows)
+
+
 CHECKS = {
+    "doctor": check_doctor,
     "train": check_train,
     "resume": check_resume,
     "check": check_check,
