@@ -44,6 +44,8 @@ class Request:
     max_tokens: int
     temperature: float
     stop: tuple[str, ...] = ()
+    # Requests with one key share a prompt or extend each other, so their cache is kept, and on one worker.
+    cache_key: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +60,29 @@ class Sample:
     @property
     def length(self) -> int:
         return len(written(self.token_ids, self.loss_mask))
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A row is one unbroken sequence, in which each token was sampled after exactly those before it."""
+
+    prompt_ids: list[int]
+    sample: Sample
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """A transcript is what an episode of several turns adds to a completion, whose sample is its first row."""
+
+    prompt: str | list[Message]  # with what `reset` added
+    prompt_ids: list[int]
+    messages: list[Message]  # those after the prompt
+    stop_reason: str
+    turns: int
+    calls: int = 0
+    errors: int = 0  # calls that were answered with an error
+    other_rows: list[Row] = field(default_factory=list)
+    seed: int = 0  # of the state that it started from
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,12 @@ class Engine(Protocol):
     def step(self) -> dict[int, list[Sample]]:
         """Advance all requests, and return those that have finished, with one sample for each seed."""
 
+    def drawn(self, key: int) -> list[int]:
+        """Give the tokens that an unfinished request's first seed has so far, or as many of them as are known."""
+
+    def abort(self, key: int) -> None:
+        """Drop an unfinished request and free its cache. No step will return it."""
+
     def sleep(self) -> None:
         """Forget the cache, and give back until the next step whatever memory a learner could use."""
 

@@ -25,6 +25,12 @@ class PlainEngine:
     def add(self, key: int, request: Request) -> None:
         self._waiting.append((key, request))
 
+    def drawn(self, key: int) -> list[int]:
+        return []  # a request runs whole within one step
+
+    def abort(self, key: int) -> None:
+        self._waiting = deque(entry for entry in self._waiting if entry[0] != key)
+
     def sleep(self) -> None:
         """Nothing is kept between steps."""
 

@@ -13,6 +13,7 @@ import transformers
 
 from offbeat.config import Config, Lora
 from offbeat.errors import InputError
+from offbeat.models.architectures import end_tokens
 from offbeat.models.hardware import gathered
 from offbeat.seeds import derive_seed
 
@@ -68,6 +69,14 @@ def load_architecture(config: Config) -> Any:
 def load_tokenizer(config: Config) -> Any:
     with _opening(config) as name:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=config.trust_remote_code)
+
+
+def load_end_tokens(config: Config, tokenizer: Any) -> frozenset[int]:
+    """Find the tokens that stop sampling, without loading any weights."""
+    sources = [tokenizer, load_architecture(config)]
+    with _opening(config) as name, contextlib.suppress(OSError):  # many models have no generation config
+        sources.append(transformers.GenerationConfig.from_pretrained(base_of(name)))
+    return end_tokens(*sources)
 
 
 def load_module(config: Config, dtype: torch.dtype) -> Any:
