@@ -34,6 +34,9 @@ class PlainEngine:
     def sleep(self) -> None:
         """Nothing is kept between steps."""
 
+    def close(self) -> None:
+        """Its memory goes with the object."""
+
     def step(self) -> dict[int, list[Sample]]:
         """Run the oldest request to its end."""
         if not self._waiting:

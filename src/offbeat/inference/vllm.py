@@ -19,7 +19,11 @@ class VllmEngine:
     tuned = True
 
     def __init__(
-        self, config: Config, gpu_share: float, on_tokens: Callable[[int], None] = lambda _: None
+        self,
+        config: Config,
+        gpu_share: float,
+        on_tokens: Callable[[int], None] = lambda _: None,
+        tensor_parallel: int = 1,
     ) -> None:
         # With its engine in this process, vLLM takes our tensors as they are, without serialising them.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -47,7 +51,8 @@ class VllmEngine:
             enable_prefix_caching=True,
             # As much as the cache can hold, but not so much that vLLM turns to longrope's other positions.
             max_model_len=position_switch(load_architecture(config)) or -1,
-            distributed_executor_backend="uni",
+            tensor_parallel_size=tensor_parallel,
+            distributed_executor_backend="uni" if tensor_parallel == 1 else "mp",
             gpu_memory_utilization=gpu_share,
             kv_cache_memory_bytes=int(cache * 2**30) if cache else None,
         )
@@ -63,6 +68,9 @@ class VllmEngine:
 
     def sleep(self) -> None:
         """vLLM keeps its share of the GPU."""
+
+    def close(self) -> None:
+        self.llm.llm_engine.engine_core.shutdown()
 
     def step(self) -> dict[int, list[Sample]]:
         """Run all the requests that have come, which vLLM batches by itself."""
