@@ -8,12 +8,12 @@ BLOCK = 32  # tokens
 
 
 def block_hash(before: bytes, ids: np.ndarray) -> bytes:
-    """Name a full block by its tokens and by the hash of the block before it."""
+    """Name a block by its tokens and by the hash of the block before it."""
     return hashlib.blake2b(before + ids.tobytes(), digest_size=16).digest()
 
 
 class BlockManager:
-    """Counts who holds each block, and remembers full ones. Blocks are numbered from 1, and 0 stands for none."""
+    """Counts who holds each block, and remembers written ones. Blocks are numbered from 1, and 0 stands for none."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -22,16 +22,19 @@ class BlockManager:
         self.hashes: dict[int, bytes] = {0: b""}
         self._by_hash: dict[bytes, int] = {}
         self._empty: list[int] = []
-        self._unused: dict[int, None] = {}  # full blocks that nobody holds, oldest first
+        # Nobody holds these, and they can still be found. Each has the oldest first.
+        self._unused: dict[int, None] = {}
+        self._awaited: dict[int, None] = {}  # an episode's next turn will want them, so they go last
 
     @property
     def available(self) -> int:
-        return self.capacity - self.size + len(self._empty) + len(self._unused)
+        return self.capacity - self.size + len(self._empty) + len(self._unused) + len(self._awaited)
 
     def allocate(self) -> int:
         # Old prefixes are kept, but in no more room than the live ones take.
         if not self._empty and (self.size == self.capacity or 2 * len(self._unused) > self.size):
-            del self._unused[oldest := next(iter(self._unused))]
+            idle = self._unused or self._awaited
+            del idle[oldest := next(iter(idle))]
             del self._by_hash[self.hashes.pop(oldest)]
             self._empty.append(oldest)
         if not self._empty:
@@ -51,8 +54,15 @@ class BlockManager:
             found.append(self._by_hash[name])
         return found
 
+    def find_part(self, previous: int, ids: np.ndarray) -> tuple[int, int]:
+        """Return the part-filled block after `previous` with which these tokens begin, and its length, or zeros."""
+        for length in range(min(len(ids), BLOCK - 1), 0, -1) if self._awaited else ():
+            if block := self._by_hash.get(block_hash(self.hashes[previous], ids[:length])):
+                return block, length
+        return 0, 0
+
     def register(self, block: int, previous: int, ids: np.ndarray) -> None:
-        """Let `find` return a block that these tokens have filled, after the block `previous`."""
+        """Let a block be found by the tokens that it holds after the block `previous`."""
         self.hashes[block] = block_hash(self.hashes[previous], ids)
         self._by_hash.setdefault(self.hashes[block], block)
 
@@ -60,13 +70,14 @@ class BlockManager:
         self.references[blocks] += 1
         for block in blocks:
             self._unused.pop(block, None)
+            self._awaited.pop(block, None)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], awaited: bool = False) -> None:
         self.references[blocks] -= 1
         for block in reversed(blocks):  # so that a prefix outlives what follows it
             if self.references[block] == 0:
                 if self._by_hash.get(self.hashes.get(block, b"")) == block:
-                    self._unused[block] = None
+                    (self._awaited if awaited else self._unused)[block] = None
                 else:
                     self.hashes.pop(block, None)
                     self._empty.append(block)

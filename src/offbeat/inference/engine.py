@@ -40,6 +40,17 @@ class PagedEngine:
         self.scheduler.add(key, request)
         self._samples[key] = {}
 
+    def drawn(self, key: int) -> list[int]:
+        table = self.scheduler.table
+        for row, sequence in table.sequences.items():
+            if (sequence.key, sequence.index) == (key, 0):
+                return table.ids[row, len(sequence.request.prompt_ids) : table.length[row]].tolist()
+        return []
+
+    def abort(self, key: int) -> None:
+        self.scheduler.abort(key)
+        self._samples.pop(key, None)
+
     def step(self) -> dict[int, list[Sample]]:
         if not self._samples:
             return {}
@@ -79,7 +90,7 @@ class PagedEngine:
             drawn = table.ids[row, len(request.prompt_ids) : table.length[row]]
             ended[index] = reached_stop(self.model.tokenizer, drawn, request.stop)
         for index in np.flatnonzero(ended | (table.length[rows] == table.limit[rows])):
-            sequence = self.scheduler.finish(int(rows[index]))
+            sequence = self.scheduler.retire(int(rows[index]))
             samples = self._samples[sequence.key]
             samples[sequence.index] = Sample(
                 sequence.token_ids, sequence.logprobs, truncated=not ended[index]

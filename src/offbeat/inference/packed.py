@@ -31,7 +31,14 @@ def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
         return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
     weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
     product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: product(inputs.to(dtype), weight, bias, "none", [], "")
+
+    def linear(inputs: Tensor) -> Tensor:
+        if inputs.numel() != inputs.shape[-1]:
+            return product(inputs.to(dtype), weight, bias, "none", [], "")
+        # oneDNN sums a lone row in another order. Doubled, it gets the same bits as in any other batch.
+        return linear(inputs.reshape(1, -1).repeat(2, 1))[0].view(*inputs.shape[:-1], -1)
+
+    return linear
 
 
 def pack_in_place(model: LanguageModel, undo: contextlib.ExitStack, only: str = "") -> None:

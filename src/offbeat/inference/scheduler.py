@@ -30,21 +30,42 @@ class Scheduler:
         self.blocks, self.table = BlockManager(capacity), SequenceTable()
         self.waiting: deque[Sequence] = deque()
         self.max_rows = self.max_prefill = 2048
+        self._new_turns: dict[
+            tuple[int, ...], Sequence
+        ] = {}  # added since the last step, by limit and prompt
 
     def add(self, key: int, request: Request) -> None:
         first, *others = (Sequence(key, request, index) for index in range(len(request.seeds)))
+        if request.cache_key is not None:  # a group's episodes ask one by one, and still share their prompt
+            twin = self._new_turns.setdefault((request.max_tokens, *request.prompt_ids), first)
+            if twin is not first:
+                twin.forks += [first, *others]
+                return
         first.forks = others
         self.waiting.append(first)
+
+    def abort(self, key: int) -> None:
+        """Drop a request. Other requests that waited on its prompt go back to the queue."""
+        self._new_turns.clear()
+        for row, sequence in reversed(list(self.table.sequences.items())):
+            if any(one.key == key for one in (sequence, *sequence.forks)):
+                self.waiting.appendleft(self.finish(row))
+        families = [[one for one in (first, *first.forks) if one.key != key] for first in self.waiting]
+        self.waiting.clear()
+        for first, *others in filter(None, families):
+            first.forks = others
+            self.waiting.append(first)
 
     def schedule(self) -> tuple[Step, np.ndarray]:
         """Plan a step, and return it with its sequences' rows."""
         table, copies = self.table, self._extend_tables()
+        self._new_turns.clear()
         rows = table.rows
         counts = np.minimum(table.length[rows] - table.computed[rows], self.max_prefill)
         self._advance(rows, counts)
         budget, admitted = self.max_prefill - int(counts[counts > 1].sum()), []
         taken = sum(1 + len(one.forks) for one in table.sequences.values()) if self.waiting else 0
-        while self.waiting and budget > 0 and (row := self._admit(taken)) is not None:
+        while self.waiting and budget > 0 and (row := self._admit(taken, copies)) is not None:
             admitted.append(min(table.length[row] - table.computed[row], budget))
             self._advance(np.array([row]), np.array(admitted[-1:]))
             budget, taken = budget - admitted[-1], taken + 1 + len(table.sequences[row].forks)
@@ -81,7 +102,7 @@ class Scheduler:
                     self.blocks.release([shared])
         return list(copies.values())
 
-    def _admit(self, taken: int) -> int | None:
+    def _admit(self, taken: int, copies: list[tuple[int, int]]) -> int | None:
         """Start the first waiting sequence if there is room for it and its forks, beside `taken` others."""
         sequence, blocks = self.waiting[0], self.blocks
         ids = np.array(sequence.request.prompt_ids + sequence.token_ids, np.int32)
@@ -100,7 +121,11 @@ class Scheduler:
             sequence.forks, rest[0].forks = sequence.forks[: room - 1], rest[1:]
             self.waiting.appendleft(rest[0])
         blocks.share(cached)
-        return self.table.add(sequence, cached + [blocks.allocate() for _ in range(new)], len(cached) * BLOCK)
+        part, length = blocks.find_part(cached[-1] if cached else 0, ids[len(cached) * BLOCK : -1])
+        own = [blocks.allocate() for _ in range(new)]
+        if part:  # copies come first in a step, so it may already have been handed out again
+            copies.append((part, own[0]))
+        return self.table.add(sequence, cached + own, len(cached) * BLOCK + length)
 
     def _advance(self, rows: np.ndarray, counts: np.ndarray) -> None:
         """Count tokens as computed. Each layer writes before it reads, so this very step can reuse them."""
@@ -120,6 +145,18 @@ class Scheduler:
             rows.append(self.table.add(other, blocks, int(self.table.computed[row])))
         sequence.forks, self.table.has_forks[row] = [], False
         return rows
+
+    def retire(self, row: int) -> Sequence:
+        """Take out a sequence that has ended. All that a turn computed stays, for the next turn to find."""
+        table, blocks = self.table, self.table.blocks_of(row)
+        if table.sequences[row].request.cache_key is None:
+            return self.finish(row)
+        place, length = divmod(int(table.computed[row]), BLOCK)
+        if length and self.blocks.references[blocks[place]] == 1:
+            ids = table.ids[row, place * BLOCK : place * BLOCK + length]
+            self.blocks.register(blocks[place], blocks[place - 1] if place else 0, ids)
+        self.blocks.release(blocks, awaited=True)
+        return table.remove(row)
 
     def finish(self, row: int) -> Sequence:
         self.blocks.release(self.table.blocks_of(row))
