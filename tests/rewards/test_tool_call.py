@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from offbeat.config.schema import Reward
 from offbeat.errors import RunError
@@ -21,6 +23,8 @@ def reward(response, gold):
 
 
 RIGHT = call("f", a=1, b="x")
+QWEN3_5 = tagged("<function=f><parameter=a>1</parameter><parameter=b>x</parameter></function>")
+MISTRAL = '[TOOL_CALLS]f[ARGS]{"a": 1, "b": "x"}'
 OPENAI = {"type": "function", "function": {"name": "f", "arguments": '{"a": 1, "b": "x"}'}}
 
 
@@ -33,12 +37,16 @@ OPENAI = {"type": "function", "function": {"name": "f", "arguments": '{"a": 1, "
         json.dumps([OPENAI]),
         json.dumps({"tool_calls": [OPENAI]}),
         '[{"f": {"a": [1], "b": ["x"]}}]',
+        QWEN3_5,
+        MISTRAL,
     ],
 )
 @pytest.mark.parametrize(
     ("response", "expected"),
     [
         (tagged(RIGHT), 1),
+        (QWEN3_5, 1),
+        (MISTRAL, 1),
         (f"<tool_call>[{RIGHT}]", 1),
         (f"Sure:\n```json\n{RIGHT}\n```", 1),
         ("[f(a=1.0, b='x')]", 1),
@@ -88,3 +96,32 @@ def test_endless_nesting_scores_nothing():
 def test_a_gold_that_is_no_call_is_an_error():
     with pytest.raises(RunError, match="not tool calls"):
         reward("No call.", "42")
+
+
+def test_a_bare_value_is_typed_by_the_tools_or_else_by_the_gold():
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}]
+    gold = call("f", a="1", b="x")
+    attempts = [Attempt(Problem("?", gold, tools=given), QWEN3_5) for given in (tools, None)]
+    assert [score.reward for score in Scorer([Reward(fn="tool_call")]).score(attempts)[0]] == [0.75, 1]
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        (MISTRAL, 1),
+        ('<|tool_call>call:f{a:1,b:<|"|>x<|"|>}<tool_call|>', 1),
+        (f"[THINK]{RIGHT}[/THINK]No.", 0),
+        ("[f(a=1, b='x')]", 1),
+    ],
+)
+def test_markers_that_are_special_tokens_are_read_from_the_ids(response, expected):
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+    letters.decoder = decoders.Fuse()
+    letters.add_special_tokens(
+        ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call>", "<tool_call|>", '<|"|>', "<stop>"]
+    )
+    scorer = Scorer([Reward(fn="tool_call")])
+    scorer.tokenizer = tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters)
+    ids = tokenizer.encode(response + "<stop>")
+    attempt = Attempt(Problem("?", RIGHT), tokenizer.decode(ids, skip_special_tokens=True), ids)
+    assert scorer.score([attempt])[0][0].reward == expected

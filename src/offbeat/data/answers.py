@@ -8,6 +8,7 @@ from typing import Any
 
 from offbeat.data.rows import is_blank
 from offbeat.text.boxed import box_content
+from offbeat.text.calls import has_call_marker
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 # Such as "9 (apples)".
@@ -63,7 +64,7 @@ def _is_flat_list(value: Any) -> bool:
 
 
 def _holds_calls(text: str) -> bool:
-    return "<tool_call>" in text or "<response>" in text or text.startswith(('{"', '[{"'))
+    return has_call_marker(text) or "<response>" in text or text.startswith(('{"', '[{"'))
 
 
 def _final_answer(solution: str) -> str:

@@ -10,6 +10,7 @@ from offbeat.rewards.maths.numbers import NUMBER_IN_TEXT, read_number
 from offbeat.rewards.maths.prose import LIST_NUMBERING
 from offbeat.rewards.maths.words import drop_words
 from offbeat.rewards.tools.parsing import UnreadableGold, gold_calls
+from offbeat.text.calls import has_call_marker
 
 MAX_MATH_WORDS, MAX_EXACT_WORDS = 3, 20
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")
@@ -28,7 +29,7 @@ def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
         except UnreadableGold as error:
             return str(error)
         return None
-    if "<tool_call>" in gold or "<response>" in gold or re.match(r'\s*\[?\s*\{\s*"', gold):
+    if has_call_marker(gold) or "<response>" in gold or re.match(r'\s*\[?\s*\{\s*"', gold):
         return "the gold looks like a tool call; try reward=tool_call"
     words = _WORD.findall(re.sub(r"\\(?:begin|end)\{\w+\}", "", gold))
     if reward.fn == "exact":

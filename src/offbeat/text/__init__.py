@@ -1,1 +1,1 @@
-"""This package holds the text parsing that both the data readers and the rewards need."""
+"""This package holds the text parsing that the data readers, the rewards and the episodes share."""

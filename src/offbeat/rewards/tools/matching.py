@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from offbeat.rewards.tools.parsing import Call, OneOf, gold_calls, predicted_calls
+from offbeat.rewards.tools.parsing import OneOf, Tools, gold_calls, implied_tools, predicted_calls
+from offbeat.text.calls import Call
 
 
-def tool_call_reward(response: str, gold: str) -> float:
+def tool_call_reward(response: str, gold: str, tools: Tools = None) -> float:
     """Divides the best pairing's total by the larger number of calls: one right call of two expected gives 0.5."""
-    expected, predicted = gold_calls(gold), predicted_calls(response)
+    expected = gold_calls(gold, tools)
+    predicted = predicted_calls(response, tools or implied_tools(expected))
     if not expected or not predicted:
         return float(not expected and not predicted)
     scores = [[_call_score(call, wanted) for call in predicted] for wanted in expected]
@@ -43,7 +45,7 @@ def _matches(value: Any, wanted: Any, loose: bool) -> bool:
     if isinstance(wanted, dict):
         return isinstance(value, dict) and _share_right(value, wanted, loose) == 1
     if isinstance(wanted, list):
-        same_length = isinstance(value, list | tuple) and len(value) == len(wanted)
+        same_length = isinstance(value, list) and len(value) == len(wanted)
         return same_length and all(_matches(a, b, loose) for a, b in zip(value, wanted, strict=True))
     if loose and isinstance(value, str) and isinstance(wanted, str):
         return "".join(value.casefold().split()) == "".join(wanted.casefold().split())

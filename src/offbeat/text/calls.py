@@ -1,0 +1,228 @@
+"""This module splits a model's turn into its thinking, its tool calls and the rest.
+
+Tools and the `tool_call` reward share it. It takes linear time, never raises, and never runs what it reads.
+To add a family, write its reader in `call_forms.py` and give it a row in `FORMS`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from offbeat.text import call_forms as forms
+from offbeat.text.call_forms import Call, Schemas
+from offbeat.text.literals import UNREADABLE, json_end
+
+# Each marker that opens a call has its closer and its reader. Without a closer, a call ends with its JSON.
+FORMS: dict[str, tuple[str | None, Callable[[str, Schemas], list[Call]]]] = {
+    "<tool_call>": ("</tool_call>", forms.tagged_calls),
+    "<function=": ("</function>", forms.function_calls),
+    "<|python_tag|>": (None, forms.literal_calls),
+    "<|tool_call>": ("<tool_call|>", forms.gemma_calls),
+    "[TOOL_CALLS]": (None, forms.mistral_calls),
+    "<|tool_call_start|>": ("<|tool_call_end|>", forms.literal_calls),
+    "<｜tool▁call▁begin｜>": ("<｜tool▁call▁end｜>", forms.deepseek_calls),
+    '<｜DSML｜invoke name="': ("</｜DSML｜invoke>", forms.dsml_calls),
+    '<｜DSML｜ invoke name="': ("</｜DSML｜ invoke>", forms.dsml_calls),
+}
+THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+STOP_TOKENS = (
+    *("<|im_end|>", "<|endoftext|>", "</s>", "<|eot_id|>", "<|eom_id|>", "<|call|>", "<|return|>"),
+    *("<|tool_response>", "<turn|>", "<|observation|>", "<|user|>", "<｜end▁of▁sentence｜>"),
+)
+
+_MARKER = re.compile("|".join(map(re.escape, [*FORMS, *THINKING, *THINKING.values()])))
+_WRAPPER = re.compile(r"</tool_call>|<｜tool▁calls▁(?:begin|end)｜>|</?｜DSML｜ ?(?:function_|tool_)?calls>")
+_JSON_BODY = re.compile(r'\s*+[\[{](?:[^"<\\]++|"(?:[^"\\\n]|\\.)*+")*+')
+_BARE_CALL = re.compile(
+    r'(?:\[\s*+)?\{\s*+(?:"type"\s*+:\s*+"function"\s*+,\s*+)?"name"\s*+:\s*+"[^"]*+"\s*+,\s*+"(?:parameters|arguments)"'
+)
+_CALL_KEYS = {"name", "parameters", "arguments", "type", "id"}
+_SEPARATOR = re.compile(r"[\s;,]*+")
+_HARMONY = re.compile(r"\s*+(?:<\|start\|>assistant|to=functions\.|(?:to=[^\s<]++\s*+)?<\|channel\|>)")
+_HARMONY_BREAK = re.compile(r"<\|(?:start|end|call|return)\|>")
+_HARMONY_OPENED = re.compile(r"<\|channel\|>\w++<\|message\|>\Z")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]*)")
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply is one turn of the model. Its content is the text outside its thinking and its calls."""
+
+    content: str
+    thinking: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+def parse_reply(text: str, tools: Sequence[Mapping[str, Any]] | None = None, opened: str = "") -> Reply:
+    """Reads one turn, decoded with its special tokens.
+
+    `tools` are JSON schemas, which type the values that a form writes as bare text. `opened` is the end of the
+    context, in which the chat template may have opened the thinking.
+    """
+    schemas = {str(tool.get("name")): _parameters(tool) for tool in tools or []}
+    text = _open_marker(opened) + _without_stop_token(text)
+    reply = _harmony_reply(text) if _HARMONY.match(text) else _marked_reply(text, schemas)
+    if not reply.calls and (calls := _bare_calls(reply.content, schemas)):
+        return Reply("", reply.thinking, calls)
+    return reply
+
+
+def has_markers(text: str) -> bool:
+    """Says whether the text holds any family's marker of a call or of thinking."""
+    return bool(_MARKER.search(text) or _HARMONY.match(text))
+
+
+def has_call_marker(text: str) -> bool:
+    """Says whether the text holds any family's marker of a call."""
+    return any(marker in text for marker in FORMS) or bool(_HARMONY.match(text) and _RECIPIENT.search(text))
+
+
+def _parameters(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    parameters = tool.get("parameters")
+    # xLAM's files list the parameters with no "properties" around them.
+    properties = parameters.get("properties", parameters) if isinstance(parameters, Mapping) else None
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def _open_marker(context: str) -> str:
+    """Returns the marker that the context ends on. One further back may only be mentioned in a message."""
+    context = context.rstrip()
+    if channel := _HARMONY_OPENED.search(context):
+        return channel[0]
+    return next((marker for marker in THINKING if context.endswith(marker)), "")
+
+
+def _without_stop_token(text: str) -> str:
+    text = text.rstrip()
+    return next((text.removesuffix(token) for token in STOP_TOKENS if text.endswith(token)), text)
+
+
+def _marked_reply(text: str, schemas: Schemas) -> Reply:
+    content: list[str] = []
+    thinking: list[str] = []
+    calls: list[Call] = []
+    position = thought_until = 0
+    while marker := _MARKER.search(text, position):
+        content.append(text[position : marker.start()])
+        if marker[0] in FORMS:
+            found, position = _calls_at(text, marker, schemas)
+            calls += found
+        elif closer := THINKING.get(marker[0]):
+            end = _find(text, closer, marker.end())
+            thinking.append(text[marker.end() : end])
+            position = thought_until = end + len(closer)
+        else:  # a closer alone shows that the text before it was thinking
+            thinking.append(text[thought_until : marker.start()])
+            content, calls = [], []
+            position = thought_until = marker.end()
+    content.append(text[position:])
+    return Reply(_WRAPPER.sub("", "".join(content)).strip(), _joined(thinking), calls)
+
+
+def _calls_at(text: str, opener: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
+    """Returns the calls that a marker opens, and where the text goes on after them."""
+    closer, read = FORMS[opener[0]]
+    start = opener.end()
+    if closer is None:
+        body = text[start : _find(text, opener[0], start)]
+        length = _unmarked_length(opener[0], body)
+        end = after = start + (length or len(body))
+        closed = length is not None or end < len(text)
+    else:
+        end = _closer_after_json(text, start, closer) or _body_end(text, opener, closer)
+        after = end + len(closer) * text.startswith(closer, end)
+        closed = end < len(text)
+    calls = read(text[start:end], schemas)
+    return calls if closed else _left_open(calls), after
+
+
+def _unmarked_length(opener: str, body: str) -> int | None:
+    """Returns the length of a call that has no closer, or None if it is incomplete."""
+    if opener == "[TOOL_CALLS]":
+        _, marker, arguments = body.partition("[ARGS]")
+        if marker:
+            return json_end(body, len(body) - len(arguments))
+        return None if "[CALL_ID]" in body else json_end(body)
+    complete = body.rstrip().endswith(("}", "]", ")")) and json_end(f"[{body}]") is not None
+    return len(body) if complete else None
+
+
+def _closer_after_json(text: str, start: int, closer: str) -> int | None:
+    """Finds the closer that follows valid JSON, whose strings may hold the same tag."""
+    body = _JSON_BODY.match(text, start)
+    if body is None or not text.startswith(closer, body.end()):
+        return None
+    try:
+        json.loads(body[0])
+    except UNREADABLE:
+        return None
+    return body.end()
+
+
+def _body_end(text: str, opener: re.Match[str], closer: str) -> int:
+    """Finds the closer, or the next call if the model forgot to close this one."""
+    limit = _find(text, opener[0], opener.end())
+    end = text.find(closer, opener.end(), limit)
+    return limit if end < 0 else end
+
+
+def _harmony_reply(text: str) -> Reply:
+    """Reads gpt-oss's messages, whose headers name a channel and, for a call, a recipient."""
+    content, thinking, calls = [], [], []
+    messages = _HARMONY_BREAK.split(text)
+    for index, message in enumerate(messages, 1):
+        header, _, body = message.partition("<|message|>")
+        if recipient := _RECIPIENT.search(header):
+            closed = index < len(messages) or json_end(body) is not None
+            calls.append(replace(forms.checked_call(recipient[1], body), closed=closed))
+        elif "<|channel|>analysis" in header:
+            thinking.append(body)
+        else:
+            content.append(body)
+    return Reply(_joined(content), _joined(thinking), calls)
+
+
+def _bare_calls(text: str, schemas: Schemas) -> list[Call]:
+    """Reads a turn that is nothing but calls without markers, as Llama 3 writes them."""
+    if text.startswith("[") and (calls := forms.python_calls(text)):
+        return calls if all(call.name in schemas for call in calls) else []
+    calls, position = [], 0
+    while position < len(text):
+        end = json_end(text, position) if text[position] in "[{" else position
+        found = _bare_json_calls(text[position:end])
+        if not found:
+            return []
+        if end is None:
+            return calls + _left_open(found)
+        calls += found
+        position = separator.end() if (separator := _SEPARATOR.match(text, end)) else end
+    return calls
+
+
+def _bare_json_calls(text: str) -> list[Call]:
+    try:
+        values = forms.listed(json.loads(text))
+    except UNREADABLE:
+        return forms.literal_calls(text, {}) if _BARE_CALL.match(text) else []
+    return list(map(forms.as_call, values)) if all(map(_has_call_shape, values)) else []
+
+
+def _has_call_shape(value: Any) -> bool:
+    if not isinstance(value, dict) or not value.keys() <= _CALL_KEYS:
+        return False
+    return "name" in value and ("parameters" in value or "arguments" in value)
+
+
+def _left_open(calls: list[Call]) -> list[Call]:
+    return [*calls[:-1], replace(calls[-1], closed=False)]
+
+
+def _find(text: str, marker: str, start: int) -> int:
+    found = text.find(marker, start)
+    return len(text) if found < 0 else found
+
+
+def _joined(parts: list[str]) -> str:
+    return "\n".join(filter(None, map(str.strip, parts)))
