@@ -1,53 +1,31 @@
-"""Runs engines on the cluster. They hold nothing that cannot be sent again, so a lost one is simply replaced."""
+"""Runs engines on the cluster. They hold nothing that cannot be sent again, so a lost one is simply replaced.
 
-import dataclasses
+Single turns go out in shares, each of which runs alone on an empty cache, so that no result depends on a clock.
+Requests with a `cache_key` are streamed: each joins the worker that has its key, and comes back when it ends.
+"""
+
+import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from offbeat.config import Config
 from offbeat.distributed.balancing import balance
-from offbeat.distributed.transfer import ModelFiles, get_tensors
-from offbeat.distributed.workers import POLL_SECONDS, Worker, WorkerGroup, last_line
+from offbeat.distributed.engine_worker import EngineWorker
+from offbeat.distributed.workers import WorkerGroup, last_line
 from offbeat.errors import LearnerLost, RunError
-from offbeat.inference import Engine, analyst_config, generate, load_engine
-from offbeat.inference.vllm import VllmEngine
-from offbeat.models import load_model, load_tokenizer
+from offbeat.inference import analyst_config
 from offbeat.records import Request, Sample
 
 log = logging.getLogger("offbeat")
 
-_REPLACEMENTS = 3  # for one share of one batch
-
-
-class EngineWorker(Worker):
-    def __init__(self, threads: int) -> None:
-        super().__init__(threads)
-        self.engines: dict[str, Engine] = {}
-
-    def load(self, role: str, config: Config, files: ModelFiles) -> bool:
-        """Load a model, and return whether its engine is on the tuned path."""
-        with files.opened() as name:
-            config = dataclasses.replace(config, model=name)
-            if config.rollout.engine == "vllm":
-                self.engines[role] = VllmEngine(config, gpu_share=0.5 if analyst_config(config) else 0.85)
-            else:
-                self.engines[role] = load_engine(
-                    load_model(config, load_tokenizer(config), trainable=False), config
-                )
-        return role == "analyst" or self.engines[role].tuned
-
-    def generate(
-        self, role: str, requests: list[Request], buckets: list[ray.ObjectRef]
-    ) -> list[list[Sample]]:
-        """Sample, after loading the weights in `buckets` if there are any."""
-        if buckets:
-            self.engines[role].load_weights(get_tensors(buckets))
-        groups = generate(self.engines[role], requests)
-        self.engines[role].sleep()  # a replacement would lack the cached prefixes, and so round otherwise
-        return groups
+_REPLACEMENTS = 3  # of one sampler, with nothing finished in between
+_WAIT_SECONDS = 0.004  # in a step with nothing ready, since the driver has tools to look after too
+_SLICES_AHEAD = 2  # so that a worker has its next call while the answer to the last one travels
 
 
 class EnginePool:
@@ -83,67 +61,144 @@ class EnginePool:
             raise RunError(f"The new sampler was lost too: {last_line(error)}") from error
 
 
-@dataclasses.dataclass(frozen=True)
-class _Share:
-    index: int  # of its worker
+@dataclass
+class _Sampler:
+    """This is what the driver knows of one worker's engine. Requests are known there by their tickets."""
+
     worker: Any
-    requests: dict[int, Request]
-    losses: int
+    losses: int = 0
+    has_weights: bool = False
+    in_share: bool = False
+    requests: dict[int, Request] = field(default_factory=dict)  # sent, and unfinished
+    replies: deque[ray.ObjectRef] = field(default_factory=deque)
+
+
+def _cost(request: Request) -> int:
+    return len(request.prompt_ids) + len(request.seeds) * request.max_tokens
 
 
 class RemoteEngine:
-    """Shares requests out among a pool. Those that come meanwhile go out together once all shares are back."""
+    """Offers one role of a pool's workers as one engine."""
 
     def __init__(self, pool: EnginePool, role: str, on_tokens: Callable[[int], None]) -> None:
         self.pool, self.role, self.on_tokens, self.tuned = pool, role, on_tokens, pool.tuned
+        self._samplers = [_Sampler(worker) for worker in pool.workers]
+        # A key may be used again as soon as it is aborted, while its old answer is on the way. A ticket is not.
+        self._tickets = itertools.count()
+        self._keys: dict[int, int] = {}  # by ticket
+        self._ticket_of: dict[int, int] = {}  # by key
         self._waiting: dict[int, Request] = {}
-        self._sent: dict[ray.ObjectRef, _Share] = {}
-        self.load_weights([])
+        self._drawn: dict[int, list[int]] = {}  # of the requests that someone has asked about
+        self._homes: dict[int, int] = {}  # the sampler of each cache key
+        self._weights: list[ray.ObjectRef] = []  # kept until the next sync, for a replacement
 
     def load_weights(self, weights: list[ray.ObjectRef]) -> None:
-        """Each worker fetches the weights with its next share, so the learners need not wait for that."""
-        self._buckets = weights  # kept until the next sync, for a replacement
-        self._up_to_date: set[Any] = set()
+        """Each worker fetches the weights with its next requests, so the learners need not wait for that."""
+        self._weights = weights
+        for sampler in self._samplers:
+            sampler.has_weights = False
 
     def add(self, key: int, request: Request) -> None:
-        self._waiting[key] = request
+        ticket = self._ticket_of[key] = next(self._tickets)
+        self._keys[ticket], self._waiting[ticket] = key, request
+
+    def drawn(self, key: int) -> list[int]:
+        return self._drawn.setdefault(self._ticket_of[key], [])
+
+    def abort(self, key: int) -> None:
+        ticket = self._ticket_of[key]
+        self._retire(ticket)
+        self._waiting.pop(ticket, None)
+        for sampler in self._samplers:
+            if sampler.requests.pop(ticket, None):
+                self._call(sampler, "abort", ticket)
 
     def sleep(self) -> None:
-        """Each worker puts its own engine to sleep after its share."""
+        if self._homes:  # a share leaves no cache behind
+            for sampler in self._samplers:
+                self._call(sampler, "forget_cache")
+        if not self._keys:
+            self._homes.clear()
 
     def step(self) -> dict[int, list[Sample]]:
-        if self._waiting and not self._sent:
-            waiting, self._waiting = list(self._waiting.items()), {}
-            costs = [
-                len(request.prompt_ids) + len(request.seeds) * request.max_tokens for _, request in waiting
-            ]
-            for index, share in enumerate(balance(costs, len(self.pool.workers))):
-                if share:
-                    self._send(index, dict(waiting[i] for i in share), losses=0)
-        done = ray.wait(list(self._sent), timeout=POLL_SECONDS)[0] if self._sent else []
-        return self._receive(done[0]) if done else {}
+        if self._homes or any(request.cache_key is not None for request in self._waiting.values()):
+            self._stream()
+        elif self._waiting and not any(sampler.requests for sampler in self._samplers):
+            self._share_out()
+        finished: dict[int, list[Sample]] = {}
+        patience = _WAIT_SECONDS
+        while oldest := {one.replies[0]: index for index, one in enumerate(self._samplers) if one.replies}:
+            ready = ray.wait(list(oldest), timeout=patience)[0]
+            if not ready:
+                break
+            finished |= self._receive(oldest[ready[0]])
+            patience = 0
+        self.on_tokens(sum(len(sample.token_ids) for group in finished.values() for sample in group))
+        return finished
 
-    def _send(self, index: int, requests: dict[int, Request], losses: int) -> None:
-        worker = self.pool.workers[index]
-        buckets = [] if worker in self._up_to_date else self._buckets
-        self._up_to_date.add(worker)
-        reply = worker.call.remote("generate", self.role, list(requests.values()), buckets)
-        self._sent[reply] = _Share(index, worker, requests, losses)
+    def _share_out(self) -> None:
+        waiting, self._waiting = list(self._waiting.items()), {}
+        shares = balance([_cost(request) for _, request in waiting], len(self._samplers))
+        for sampler, share in zip(self._samplers, shares, strict=True):
+            if share:
+                self._send(sampler, dict(waiting[index] for index in share), in_share=True)
 
-    def _receive(self, reply: ray.ObjectRef) -> dict[int, list[Sample]]:
-        share = self._sent.pop(reply)
+    def _stream(self) -> None:
+        """Send each waiting request to the home of its key, where a new key's is the least busy sampler."""
+        added: list[dict[int, Request]] = [{} for _ in self._samplers]
+        loads = [sum(map(_cost, one.requests.values())) for one in self._samplers] if self._waiting else []
+        for ticket, request in self._waiting.items():
+            index = loads.index(min(loads))
+            if request.cache_key is not None:
+                index = self._homes.setdefault(request.cache_key, index)
+            added[index][ticket] = request
+            loads[index] += _cost(request)
+        self._waiting = {}
+        for sampler, requests in zip(self._samplers, added, strict=True):
+            if requests or (sampler.requests and len(sampler.replies) < _SLICES_AHEAD):
+                self._send(sampler, requests, in_share=False)
+
+    def _send(self, sampler: _Sampler, requests: dict[int, Request], in_share: bool) -> None:
+        if self._weights and not sampler.has_weights:
+            self._call(sampler, "load_weights", self._weights)
+        sampler.has_weights, sampler.in_share = True, in_share
+        sampler.requests |= requests
+        if in_share:
+            self._call(sampler, "generate", requests)
+        else:
+            self._call(sampler, "advance", requests, set(self._drawn))
+
+    def _call(self, sampler: _Sampler, method: str, *arguments: Any) -> None:
+        sampler.replies.append(sampler.worker.call.remote(method, self.role, *arguments))
+
+    def _receive(self, index: int) -> dict[int, list[Sample]]:
+        sampler, finished = self._samplers[index], {}
         try:
-            groups = self.pool.group.result(reply)
+            groups, drawn = self.pool.group.result(sampler.replies.popleft()) or ({}, {})
         except ray.exceptions.ObjectLostError as error:
             raise LearnerLost("A learner was lost, with the weights that it was sending.") from error
         except ray.exceptions.RayActorError as error:
-            if share.losses == _REPLACEMENTS:
-                raise RunError(
-                    f"A sampler was lost {share.losses + 1} times on one batch: {last_line(error)}"
-                ) from None
-            if self.pool.workers[share.index] is share.worker:
-                self.pool.replace(share.index)
-            self._send(share.index, share.requests, share.losses + 1)
+            self._replace(index, error)
             return {}
-        self.on_tokens(sum(len(sample.token_ids) for group in groups for sample in group))
-        return dict(zip(share.requests, groups, strict=True))
+        for ticket in drawn.keys() & self._drawn.keys():  # a replacement starts again from nothing
+            self._drawn[ticket] = max(self._drawn[ticket], drawn[ticket], key=len)
+        for ticket, group in groups.items():
+            if sampler.requests.pop(ticket, None):
+                finished[self._retire(ticket)], sampler.losses = group, 0
+        return finished
+
+    def _retire(self, ticket: int) -> int:
+        """Forget a request, and return its key."""
+        self._drawn.pop(ticket, None)
+        del self._ticket_of[self._keys[ticket]]
+        return self._keys.pop(ticket)
+
+    def _replace(self, index: int, error: Exception) -> None:
+        lost = self._samplers[index]
+        if lost.losses == _REPLACEMENTS:
+            raise RunError(f"A sampler was lost {lost.losses + 1} times on one batch: {last_line(error)}")
+        if self.pool.workers[index] is lost.worker:  # unless the other role has noticed first
+            self.pool.replace(index)
+        self._samplers[index] = _Sampler(self.pool.workers[index], lost.losses + 1)
+        if lost.requests:
+            self._send(self._samplers[index], lost.requests, lost.in_share)

@@ -1,0 +1,75 @@
+"""An engine worker is the remote process around the policy's engine, and any analyst's."""
+
+import dataclasses
+import time
+from collections import defaultdict
+
+import ray
+
+from offbeat.config import Config
+from offbeat.distributed.transfer import ModelFiles, get_tensors
+from offbeat.distributed.workers import Worker
+from offbeat.inference import Engine, analyst_config, generate, load_engine
+from offbeat.inference.engine import PagedEngine
+from offbeat.inference.vllm import VllmEngine
+from offbeat.models import load_model, load_tokenizer
+from offbeat.records import Request, Sample
+
+_SLICE_SECONDS = 0.025  # of sampling, between two looks at what the driver has sent
+
+Progress = tuple[
+    dict[int, list[Sample]], dict[int, list[int]]
+]  # finished requests, and tokens of watched ones
+
+
+class EngineWorker(Worker):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.engines: dict[str, Engine] = {}
+        self._unfinished: dict[str, set[int]] = defaultdict(set)
+
+    def load(self, role: str, config: Config, files: ModelFiles) -> bool:
+        """Load a model, and return whether its engine is on the tuned path."""
+        with files.opened() as name:
+            config = dataclasses.replace(config, model=name)
+            if config.rollout.engine == "vllm":
+                self.engines[role] = VllmEngine(config, gpu_share=0.5 if analyst_config(config) else 0.85)
+            else:
+                self.engines[role] = load_engine(
+                    load_model(config, load_tokenizer(config), trainable=False), config
+                )
+        return role == "analyst" or self.engines[role].tuned
+
+    def load_weights(self, role: str, buckets: list[ray.ObjectRef]) -> None:
+        self.engines[role].load_weights(get_tensors(buckets))
+
+    def generate(self, role: str, requests: dict[int, Request]) -> Progress:
+        """Run requests to their end with nothing beside them, so that the result depends on them alone."""
+        groups = generate(self.engines[role], list(requests.values()))
+        self.forget_cache(role)  # a replacement would lack the cached prefixes, and so round otherwise
+        return dict(zip(requests, groups, strict=True)), {}
+
+    def advance(self, role: str, added: dict[int, Request], watched: set[int]) -> Progress:
+        """Add requests to those under way, and sample for a moment."""
+        engine, unfinished, finished = self.engines[role], self._unfinished[role], {}
+        for key, request in added.items():
+            engine.add(key, request)
+        unfinished.update(added)
+        deadline = time.monotonic() + _SLICE_SECONDS
+        while len(finished) < len(unfinished) and time.monotonic() < deadline:
+            finished |= engine.step()
+        unfinished.difference_update(finished)
+        return finished, {key: engine.drawn(key) for key in watched & unfinished}
+
+    def abort(self, role: str, key: int) -> None:
+        if key in self._unfinished[role]:  # it may have finished meanwhile
+            self._unfinished[role].remove(key)
+            self.engines[role].abort(key)
+
+    def forget_cache(self, role: str) -> None:
+        """Empty the cache. Our engine keeps its packed weights, since no learner wants the memory."""
+        engine = self.engines[role]
+        if isinstance(engine, PagedEngine):
+            engine.scheduler.forget_cache()
+        else:
+            engine.sleep()
