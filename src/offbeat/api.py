@@ -6,6 +6,7 @@ from typing import Any
 
 from offbeat.config import Config, load_config, merge
 from offbeat.config.plugins import fresh_plugins
+from offbeat.config.schema import EPISODE_KEYS
 from offbeat.console.signals import Stop
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
@@ -50,5 +51,6 @@ def _finished(run: Run, config: Config) -> Run:
     }
     if any(callable(reward.fn) for reward in config.reward):
         run._functions["reward"] = config.reward
+    run._functions |= {key: getattr(config, key) for key in EPISODE_KEYS if getattr(config, key)}
     write_run_report(run)
     return run

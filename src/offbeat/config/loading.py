@@ -12,7 +12,8 @@ from typing import Any
 import yaml
 
 from offbeat.config.fields import Section, shown, suggest, walk
-from offbeat.config.schema import FROM_PYTHON, Config, Schedule
+from offbeat.config.plugins import map_code
+from offbeat.config.schema import EPISODE_KEYS, FROM_PYTHON, Config, Schedule
 from offbeat.errors import InputError
 
 FORMAT_VERSION = 1
@@ -107,10 +108,17 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads a YAML file, or the recipe of that name if there is no such file."""
     recipes = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
     if not Path(source).is_file() and str(source) in recipes:
-        return read_yaml(recipes[str(source)])
+        return _with_recipes_code(read_yaml(recipes[str(source)]))
     if not Path(source).exists() and re.fullmatch(r"[\w-]+", str(source)):
         raise InputError(f"There is no file or recipe called {source}. {suggest(source, recipes)}")
     return _without_derived(read_yaml(source), Path(source))
+
+
+def _with_recipes_code(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Points a recipe at the Python files that lie beside it."""
+    return recipe | {
+        key: map_code(lambda name: str(RECIPES / name), recipe[key]) for key in EPISODE_KEYS if key in recipe
+    }
 
 
 def _without_derived(content: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -204,7 +212,10 @@ def to_plain(value: Any, keep_functions: bool = False) -> Any:
     """Returns a config as dicts and lists, with every default written out."""
     if isinstance(value, Section):
         fields = dataclasses.fields(value)
-        return {field.name: to_plain(getattr(value, field.name), keep_functions) for field in fields}
+        plain = {field.name: to_plain(getattr(value, field.name), keep_functions) for field in fields}
+        if isinstance(value, Config):
+            plain["environment"] = map_code(lambda code: to_plain(code, keep_functions), value.environment)
+        return plain
     if isinstance(value, tuple):
         return [to_plain(item, keep_functions) for item in value]
     if callable(value) and not keep_functions:

@@ -42,6 +42,15 @@ def split_plugin(spec: object) -> tuple[Path, str] | None:
     return (Path(file).expanduser(), name) if file.endswith(".py") and name.isidentifier() else None
 
 
+def map_code(change: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `change` to each function or class of a key that holds none, one, a list or a mapping of them."""
+    if isinstance(value, dict):
+        return {name: change(code) for name, code in value.items()}
+    if isinstance(value, list | tuple):
+        return [change(code) for code in value]
+    return None if value is None else change(value)
+
+
 def load_plugin(spec: str, key: str) -> Callable[..., Any]:
     """Imports the function that `spec` names. `key` is the config key that holds it, for error messages."""
     parts = split_plugin(spec)
@@ -52,7 +61,7 @@ def load_plugin(spec: str, key: str) -> Callable[..., Any]:
         raise InputError(f"{key}: there is no file {path}. Paths start from the current folder.")
     function = getattr(_import_file(path.resolve(), key), name, None)
     if not callable(function):
-        raise InputError(f"{key}: {path} defines no function called {name}.")
+        raise InputError(f"{key}: {path} defines no function or class called {name}.")
     return function
 
 

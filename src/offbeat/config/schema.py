@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import InitVar, dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
@@ -20,6 +20,7 @@ Source = str | dict[str, str] | list[dict[str, Any]]
 # How config.yaml records a function that was passed in from Python, and so cannot be loaded again.
 FROM_PYTHON = "python:"
 
+EPISODE_KEYS = ("tools", "environment", "gym", "agent")  # each names the user's code
 BUILT_IN_REWARDS = ("math", "exact", "tool_call")
 _ADVANTAGES = ("mean", "standardised", "leave-one-out", "batch-standardised", "red-weight", "red-drop")
 
@@ -41,6 +42,13 @@ def _name_or_function(doc: str, *names: str) -> Any:
         )
 
     return setting(names[0], doc.format(", ".join(f"`{name}`" for name in names)), parse)
+
+
+def is_built_in_task(name: str) -> bool:
+    """Tells whether a source names a task of ours. Data of the user's that is called `lookup` comes first."""
+    return name == "arithmetic" or (
+        name == "lookup" and (not Path(name).exists() or Path(name, "run.json").exists())
+    )
 
 
 def _is_hub_set(value: Mapping[str, Any]) -> bool:
@@ -95,7 +103,7 @@ class Data(Section):
     KEY = "data."
     train: Source | None = setting(
         None,
-        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, or rows.",
+        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, or rows.",
         parse=_parse_source,
     )
     eval: dict[str, Source] = setting(
@@ -124,11 +132,31 @@ class Reward(Section):
     timeout: PositiveFloat = setting(300.0, "One call of your own function may take this many seconds.")
 
 
-def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...]:
+def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...] | None:
+    if value is None or (isinstance(value, tuple) and all(isinstance(item, Reward) for item in value)):
+        return value
     items = value if isinstance(value, list | tuple) else [value]
-    if not items:
-        raise InputError(f"{key} is an empty list. Name at least one, such as math.")
     return tuple(Reward.parse(item if isinstance(item, Mapping | Reward) else {"fn": item}) for item in items)
+
+
+def _parse_code(value: Any, key: str) -> Any:
+    if value is None or callable(value) or split_plugin(value) or str(value).startswith(FROM_PYTHON):
+        return value
+    raise InputError(
+        f"{key} is {shown(value)}, but must be my_file.py:name, or in Python a function or class."
+    )
+
+
+def _parse_tools(value: Any, key: str) -> tuple[NameOrFunction, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(_parse_code(item, key) for item in items if item is not None)
+
+
+def _parse_environment(value: Any, key: str) -> Any:
+    if isinstance(value, Mapping):
+        named = {str(name): _parse_code(item, f"{key}.{name}") for name, item in value.items()}
+        return {name: item for name, item in named.items() if item is not None} or None
+    return _parse_code(value, key)
 
 
 @dataclass(frozen=True)
@@ -204,11 +232,22 @@ class Rollout(Section):
     KEY = "rollout."
     prompts: PositiveInt = setting(8, "Each step takes this many prompts.")
     group_size: PositiveInt = setting(8, "Each prompt gets this many completions.")
-    max_tokens: PositiveInt = setting(512, "This caps a completion's length, end token included.")
+    max_tokens: PositiveInt = setting(
+        512, "This caps all that follows the prompt, with the end token and any tools' results."
+    )
     temperature: PositiveFloat = setting(1.0, "It applies to sampling and to the trained log-probs.")
     stop: tuple[str, ...] = setting((), "Any of these texts ends a completion.")
     engine: Literal["offbeat", "vllm"] = setting("offbeat", "This engine samples. `vllm` needs its extra.")
     cache_gib: PositiveFloat | None = setting(None, "This sizes the sampler's cache. Null is automatic.")
+    turn_tokens: PositiveInt | None = setting(None, "This caps one of the model's turns in an episode.")
+    max_turns: PositiveInt = setting(
+        8, "An episode ends after this many turns. The last one's calls still run."
+    )
+    tool_timeout: PositiveFloat = setting(
+        60.0, "One call of a tool or environment may take this many seconds."
+    )
+    tool_tokens: PositiveInt = setting(1024, "A longer result or observation loses its middle.")
+    concurrency: PositiveInt = setting(256, "At most this many episodes of several turns run at a time.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -320,7 +359,21 @@ class Config(Section):
     model: str | None = setting(None, "The model is a hub id or a folder.")
     trust_remote_code: bool = setting(False, "This lets the Python code that comes with the model run.")
     data: Data = setting(Data, "These keys say where the problems come from.")
-    reward: tuple[Reward, ...] = setting("math", "It is one reward, or a list to sum.", parse=_parse_rewards)
+    reward: tuple[Reward, ...] = setting(
+        None,
+        "It is one reward, or a list to sum. Null means `math`, unless a `gym` or `environment` gives its own.",
+        parse=_parse_rewards,
+    )
+    tools: tuple[NameOrFunction, ...] = setting((), "The model may call these functions.", parse=_parse_tools)
+    environment: NameOrFunction | dict[str, NameOrFunction] | None = setting(
+        None, "It is a class whose methods are tools, or `{name: class}`.", parse=_parse_environment
+    )
+    gym: NameOrFunction | None = setting(
+        None, "It makes a text game with `reset` and `step`.", parse=_parse_code
+    )
+    agent: NameOrFunction | None = setting(
+        None, "It is `run(row, base_url, api_key)`, a program that uses an OpenAI client.", parse=_parse_code
+    )
     correct_at: float = setting(1.0, "An answer is right when the first reward is at least this.")
     algorithm: Algorithm = setting(dict, "It is a preset's name, or its name and the fields to change.")
     schedule: Schedule = setting(Schedule, "These keys say which weights sample which step.")
@@ -347,6 +400,7 @@ class Config(Section):
     def __post_init__(self, _derived: dict[str, tuple[Any, Any]] | None) -> None:
         super().__post_init__()
         values: dict[str, Any] = {"optim.lr": self.optim.lr, "mel": self.mel, "schedule": self.schedule}
+        values["reward"] = self.reward
         # By identity, since an equal value that the user passed is the user's.
         values |= {key: given for key, (given, made) in (_derived or {}).items() if values[key] is made}
         derived: dict[str, Any] = {}
@@ -354,6 +408,8 @@ class Config(Section):
             derived["optim.lr"] = 1e-5 if self.lora else 1e-6
         if values["mel"] is None and self.algorithm.name == "mel":
             derived["mel"] = Mel()
+        if values["reward"] is None:
+            derived["reward"] = () if self.gym or self.environment else (Reward(),)
         if self.data.rollouts:
             derived["schedule"] = Schedule(offline=True)
         object.__setattr__(self, "_derived", {key: (values[key], made) for key, made in derived.items()})
@@ -361,10 +417,24 @@ class Config(Section):
         values["optim"] = dataclasses.replace(self.optim, lr=values.pop("optim.lr"))
         for name, value in values.items():
             object.__setattr__(self, name, value)
+        if not self.reward and not self.has_own_program:
+            raise InputError("reward is an empty list. Name at least one, such as math.")
+        ways = [key for key in EPISODE_KEYS if getattr(self, key)]
+        if len(ways) > 1 and ways != ["tools", "environment"]:
+            raise InputError(f"{ways[0]} and {ways[-1]} cannot be combined. Keep one of them.")
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
         if self.cluster and self.device == "mps":
             raise InputError("A cluster's workers cannot use device=mps. Use cpu or cuda, or remove cluster.")
+
+    @property
+    def has_own_program(self) -> bool:
+        """This is true when the user's code starts each episode, and so may supply its prompt and its reward."""
+        return bool(self.environment or self.gym or self.agent)
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.tools) or self.has_own_program
 
     @property
     def needs_reference_model(self) -> bool:

@@ -11,6 +11,7 @@ import ray
 
 from offbeat.algorithms import Method
 from offbeat.config import Config, Data, load_config, to_plain
+from offbeat.config.schema import EPISODE_KEYS
 from offbeat.distributed.engines import EnginePool, RemoteEngine
 from offbeat.distributed.learners import RemoteLearner
 from offbeat.distributed.placement import worker_needs
@@ -54,6 +55,7 @@ def _for_workers(config: Config, device: str) -> Config:
     """Drop the data and the user's functions, and make paths mean the same in any working folder."""
     functions = {"algorithm.advantage": "mean", "algorithm.mask": "none", "algorithm.weight": "one"}
     changes = functions | {"reward": "math", "device": device, "model": absolute(config.model)}
+    changes |= dict.fromkeys(EPISODE_KEYS)
     changes["schedule"] = to_plain(config.schedule)  # which `data.rollouts` may have decided
     if config.mel:
         changes["mel.analyst"] = absolute(config.mel.analyst)

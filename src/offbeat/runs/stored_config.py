@@ -6,7 +6,8 @@ from typing import Any
 
 from offbeat.config import Config, flatten, to_plain
 from offbeat.config.loading import dump_config
-from offbeat.config.plugins import split_plugin
+from offbeat.config.plugins import map_code, split_plugin
+from offbeat.config.schema import EPISODE_KEYS, is_built_in_task
 from offbeat.runs.files import sha256, write_file
 
 Flat = dict[str, Any]  # dotted key to value
@@ -17,7 +18,7 @@ OWN_FUNCTIONS = ("advantage", "mask", "weight")
 def absolute(value: Any) -> Any:
     if plugin := split_plugin(value):
         return f"{plugin[0].resolve()}:{plugin[1]}"
-    if isinstance(value, str) and value != "arithmetic" and Path(value).expanduser().exists():
+    if isinstance(value, str) and not is_built_in_task(value) and Path(value).expanduser().exists():
         return str(Path(value).expanduser().resolve())
     if isinstance(value, dict):
         return value | {"path": absolute(value["path"])}
@@ -42,7 +43,7 @@ def stored_form(config: Config) -> dict[str, Any]:
     functions += [(plain["algorithm"], key) for key in OWN_FUNCTIONS]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
         section[key] = absolute(section[key])
-    return plain | {"output": str(output)}
+    return plain | {key: map_code(absolute, plain[key]) for key in EPISODE_KEYS} | {"output": str(output)}
 
 
 def write_config(config: Config, folder: Path) -> None:

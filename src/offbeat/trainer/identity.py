@@ -11,6 +11,7 @@ from typing import Any
 from offbeat.config import Config, flatten, load_config
 from offbeat.config.fields import shown
 from offbeat.config.plugins import split_plugin
+from offbeat.config.schema import EPISODE_KEYS
 from offbeat.errors import InputError
 from offbeat.runs import Run
 from offbeat.runs.files import sha256, to_json
@@ -30,6 +31,7 @@ log = logging.getLogger("offbeat")
 _MAY_CHANGE = (
     *("steps", "model", "reward", "data.train", "data.eval", "data.rollouts", "checkpoint", "log.trackers"),
     *("device", "cluster", "speed", "rollout.engine", "rollout.cache_gib"),
+    *(*EPISODE_KEYS, "rollout.tool_timeout", "rollout.concurrency"),
     *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
 )
 _MODEL_FILES = (
