@@ -1,5 +1,6 @@
 """Two Ray nodes on loopback, neither of which can see the driver's files."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,12 @@ import tiny
 from runs_support import assert_close_runs, train
 
 from offbeat.distributed import placement
+from offbeat.distributed.engines import EnginePool, RemoteEngine
 from offbeat.distributed.session import loopback_only
+from offbeat.distributed.workers import WorkerGroup
 from offbeat.errors import InputError, RunError
+from offbeat.inference import generate
+from offbeat.records import Request
 
 HEAD = """
 import sys
@@ -75,6 +80,53 @@ def test_a_stale_run_with_mel_finishes_and_equals_one_process(address, settings,
     assert len(workers) == 4
     watch.seen = set(workers)  # the user's own Ray must stay
     watch.assert_nothing_left()
+
+
+def cached_blocks(actor):
+    return actor.engines["policy"].scheduler.blocks.size
+
+
+def test_turns_stay_with_their_cache_and_outlive_a_sampler(address, tmp_path):
+    model = tiny.model(max_position_embeddings=8192)
+    model.lm_head.weight.data[tiny.END] = 0  # never the likeliest, so a greedy answer goes on and on
+    for part in (model, tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    config, alone = tiny.config(model=str(tmp_path), cluster={"samplers": 2}), tiny.engine(model)
+
+    def run_until(*keys):
+        finished = {}
+        while not finished.keys() >= set(keys):
+            finished |= engine.step()
+        return finished
+
+    def blocks():
+        return ray.get([worker.__ray_call__.remote(cached_blocks) for worker in pool.workers])
+
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    with ray.init(address, log_to_driver=False), contextlib.closing(WorkerGroup({"CPU": 1})) as group:
+        pool = EnginePool(group, config)
+        group.results(pool.load(pool.workers))
+        engine, prompt = RemoteEngine(pool, "policy", lambda _: None), list(range(3, 40)) * 3
+        turns = [Request(prompt + [4] * turn, [turn], 6, 1.0, cache_key=7) for turn in range(4)]
+        expected = [group[0].token_ids for group in generate(alone, turns)]
+        assert [group[0].token_ids for group in generate(engine, turns)] == expected
+        held = blocks()
+        assert held[0] > 3 and held[1] <= 1  # all on one worker, and still there
+        engine.sleep()
+        assert max(blocks()) <= 1
+
+        engine.add(0, Request([5, 6, 7], [0], 8000, 0.0, cache_key=7))
+        while not engine.drawn(0):
+            assert not engine.step()
+        engine.add(1, turns[1])  # joins the long one, and comes back without it
+        assert list(run_until(1)) == [1]
+        engine.abort(0)
+        engine.add(0, turns[0])
+        ray.kill(pool.workers[0])
+        engine.add(2, turns[2])
+        assert {key: group[0].token_ids for key, group in run_until(0, 2).items()} == {
+            key: expected[key] for key in (0, 2)
+        }
 
 
 def test_more_workers_than_there_is_room_for_fail_fast(address, settings, monkeypatch):
