@@ -103,6 +103,7 @@ def test_without_markers_only_a_whole_turn_is_a_call(text, count):
         ("<function=f>n=3</function>", "own tags"),
         ("[f(3)]", "name=value"),
         ("[f(n=open('x'))]", "literal"),
+        pytest.param(f"[f(n={10**400}+1j)]", "literal", id="overflow"),
     ],
 )
 def test_an_attempt_that_cannot_be_read_says_why(body, error):

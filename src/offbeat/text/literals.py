@@ -7,7 +7,12 @@ import re
 import warnings
 from typing import Any
 
-UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)  # what json and ast raise
+# These are the errors that json and ast raise on text that they cannot read.
+UNREADABLE = (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError)
+
+# An escape such as "\d" would warn on the terminal, and `catch_warnings` is not safe in the rewards' threads.
+_SOURCE = "<tool call>"
+warnings.filterwarnings("ignore", module=_SOURCE)
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
@@ -33,12 +38,11 @@ def json_end(text: str, start: int = 0) -> int | None:
 
 def python_expression(text: str) -> ast.expr:
     """Parses Python without running it. LFM2 leaves line breaks in its strings, so a second try escapes them."""
-    with warnings.catch_warnings(action="ignore"):  # an escape such as "\d" would warn on the terminal
-        try:
-            return ast.parse(text, mode="eval").body
-        except SyntaxError:
-            escaped = _PYTHON_STRING.sub(lambda string: string[0].replace("\n", "\\n"), text)
-            return ast.parse(escaped, mode="eval").body
+    try:
+        return ast.parse(text, _SOURCE, mode="eval").body
+    except SyntaxError:
+        escaped = _PYTHON_STRING.sub(lambda string: string[0].replace("\n", "\\n"), text)
+        return ast.parse(escaped, _SOURCE, mode="eval").body
 
 
 def python_value(node: ast.expr) -> Any:
