@@ -56,6 +56,34 @@ def test_completions_and_lessons_can_be_browsed_as_text(browser, make_run, tmp_p
     assert all(text in page.inner_text("body") for text in ("reward 0.25", "reward none", "failed replay"))
 
 
+def test_an_episode_is_shown_turn_by_turn_with_the_models_tokens_marked(browser, make_run, tmp_path):
+    call = {"type": "function", "function": {"name": MARKUP, "arguments": {"a": 3}}}
+    messages = [
+        {"role": "assistant", "content": "", "reasoning_content": MARKUP, "tool_calls": [call]},
+        {"role": "tool", "name": MARKUP, "content": "\n" + MARKUP},
+        {"role": MARKUP, "content": "Go on."},
+        {"role": "assistant", "content": MARKUP},
+    ]
+    spans = [["\n" + MARKUP, True], ["</mark><|im_end|>\n", False], ["6", True]]
+    row = {"group": 0, "prompt": messages, "completion": MARKUP, "reward": 1, "messages": messages}
+    row |= {"turns": 2, "stop_reason": MARKUP, "error": MARKUP, "spans": spans, "other_rows": [{}]}
+    run = make_run("a", files={"rollouts/000000.jsonl": [row]})
+    page = open_cleanly(browser, write_report([run], tmp_path / "r.html")[0])
+    own = [MARKUP, MARKUP + '({"a": 3})', MARKUP]
+    assert page.locator(".model").all_text_contents() == own  # and none of the prompt's
+    assert page.locator(".episode .turns pre").all_text_contents() == [
+        *own[:2],
+        "\n" + MARKUP,
+        "Go on.",
+        MARKUP,
+    ]
+    labels = page.locator(".episode .turns span").all_text_contents()
+    assert (labels[:2], labels[-1]) == (["turn 1 · thinking", "turn 1 · call"], "turn 2")
+    page.get_by_text("the first of 2 rows").click()
+    assert page.locator(".tokens").inner_text() == "".join(text for text, _ in spans)
+    assert page.locator(".tokens mark").all_text_contents() == [text for text, own in spans if own]
+
+
 def test_a_comparison_shows_its_labels_as_text(browser, make_run, tmp_path):
     make_run("a", algorithm="grpo")
     make_run("b", algorithm="dapo")

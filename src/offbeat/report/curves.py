@@ -34,9 +34,15 @@ def is_eval_reward(metric: str) -> bool:
     return is_eval(metric) and short_name(metric).startswith("reward/")
 
 
+def is_stop_reason(metric: str) -> bool:
+    return metric.startswith("stop/")
+
+
 def series(trial: Trial, metric: str) -> Series:
     """Returns one metric of a run by step. An evaluation of the weights after v updates is placed at step v."""
     rows, position = (trial.evals, "version") if is_eval(metric) else (trial.metrics, "step")
+    if is_stop_reason(metric):  # a step that logs only other reasons has none of this one
+        rows = [{metric: 0.0} | row for row in rows if any(map(is_stop_reason, row))]
     return {row[position]: row[metric] for row in rows if _is_number(row.get(metric))}
 
 

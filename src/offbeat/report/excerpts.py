@@ -36,6 +36,10 @@ class StepExcerpt:
     lessons: list[Row]
     verdicts: Counter[str]  # of all its lessons
 
+    @property
+    def has_episodes(self) -> bool:
+        return any(row.get("messages") is not None for group in self.groups for row in group.completions)
+
 
 def excerpts(run: Run, steps: Sequence[int]) -> list[StepExcerpt]:
     found = []
@@ -74,8 +78,11 @@ def readable(value: Any) -> str:
     """Returns text or chat messages as text. A long one loses its middle, since the answer comes last."""
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         value = "\n\n".join(f"[{message.get('role')}] {message.get('content')}" for message in value)
-    text = "" if value is None else str(value)
-    if len(text) <= CHARACTERS:
+    return shortened("" if value is None else str(value), CHARACTERS)
+
+
+def shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
         return text
-    half = CHARACTERS // 2
-    return f"{text[:half]}\n[… {len(text) - CHARACTERS:,} characters left out …]\n{text[-half:]}"
+    half = limit // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"

@@ -22,7 +22,15 @@ Curves = Mapping[str, Mapping[Pool, Curve]]  # by metric
 # Okabe and Ito's palette, which colour-blind readers can tell apart, with darker tones for its yellow.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#7B52AB", "#8C6D31")
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (3, 1, 1, 1, 1, 1)))
-_TITLES = {"kl": "KL from start", "reward": "Training reward", "lr": "Learning rate", "mel/nll": "MEL NLL"}
+_TITLES = {
+    "kl": "KL from start",
+    "reward": "Training reward",
+    "lr": "Learning rate",
+    "mel/nll": "MEL NLL",
+    "turns": "Turns per episode",
+    "tools/calls": "Tool calls per episode",
+    "tools/errors": "Tool errors per episode",
+}
 _PANEL_INCHES = (2.5, 1.75)
 _STYLE: Any = {
     "font.size": 8.5,

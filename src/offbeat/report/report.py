@@ -12,8 +12,16 @@ import yaml
 from offbeat.config import to_plain
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError
-from offbeat.report import figures, scores, spreadsheet
-from offbeat.report.curves import curve, is_eval_reward, logged_metrics, matching, require
+from offbeat.report import figures, scores, spreadsheet, transcripts
+from offbeat.report.curves import (
+    curve,
+    is_eval_reward,
+    is_stop_reason,
+    logged_metrics,
+    matching,
+    require,
+    series,
+)
 from offbeat.report.excerpts import excerpts, readable
 from offbeat.report.options import Goal, Options
 from offbeat.report.pooling import Pool, Trial, find_runs, pool_runs
@@ -78,7 +86,8 @@ def analyse(runs: Sequence[Run], options: Options) -> Study:
     pools = pool_runs(trials, options)
     logged = logged_metrics(trials)
     usual_rows = matching(_ROWS_OF_ONE_RUN if len(runs) == 1 else _ROWS_TO_COMPARE, logged)
-    rows = require(options.rows, logged, "--rows") or [*usual_rows, *filter(is_eval_reward, logged)]
+    usual_rows += [*filter(is_eval_reward, logged), *_episode_rows(trials, logged)]
+    rows = require(options.rows, logged, "--rows") or usual_rows
     log = require(options.log, logged, "--log")
     if undrawn := [name for name in options.log if not matching([name], rows)]:
         raise InputError(f"--log names {undrawn[0]}, which is not drawn. Add it to --rows.")
@@ -87,6 +96,15 @@ def analyse(runs: Sequence[Run], options: Options) -> Study:
     goal = _named_goal(options.target, logged) if options.target else scores.default_goal(pools)
     metrics = scores.score_metrics(logged)
     return Study(pools, curves, log, smooth, metrics, goal, scores.tabulate(pools, metrics, goal))
+
+
+def _episode_rows(trials: Sequence[Trial], logged: Sequence[str]) -> list[str]:
+    """Returns the rows that episodes of several turns add, with each reason for which one has stopped."""
+    reasons = sorted(filter(is_stop_reason, logged))
+    if not reasons:  # a single-turn run may have a user's metric named "turns"
+        return []
+    seen = [reason for reason in reasons if any(any(series(trial, reason).values()) for trial in trials)]
+    return [name for name in ("turns", "tools/errors") if name in logged] + seen
 
 
 def _named_goal(goal: Goal, logged: Sequence[str]) -> Goal:
@@ -104,6 +122,7 @@ def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     environment.filters.update(
         readable=readable, metric_title=figures.title, number=_format_number, counted=scores.counted
     )
+    environment.filters.update(turns=transcripts.turns, spans=transcripts.spans)
     return environment.get_template("report.html.jinja").render(
         name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
         study=study,
