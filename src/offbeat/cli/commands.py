@@ -128,12 +128,12 @@ def report(paths: list[Path], output: Path, target: str | None, **choices: Any) 
     print(*write_report(paths, output, options), sep="\n")
 
 
-def export(run: Path, folder: Path) -> None:
+def export(run: Path, folder: Path, dtype: str) -> None:
     """Write a run's newest weights as a plain model folder, with any adapter merged in."""
     from offbeat.runs import Run
     from offbeat.trainer import standalone
 
-    standalone.export(Run(run), folder)
+    standalone.export(Run(run), folder, dtype)
     print(printable(str(folder)))
 
 

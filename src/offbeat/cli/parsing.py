@@ -58,6 +58,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add = command("export", commands.export)
     add("run", type=Path, metavar="RUN")
     add("folder", type=Path, metavar="DIR")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 is dithered")
     command("doctor", commands.doctor)("--json", **_JSON)
 
 

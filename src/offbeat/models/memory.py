@@ -69,7 +69,7 @@ def cache_bytes(config: Config) -> int:
 
 def _count_weights(config: Config, architecture: Any) -> tuple[int, int]:
     """Count all the weights, and those that learn."""
-    model = skeleton(config, architecture)
+    model = skeleton(config)
     weights = sum(parameter.numel() for parameter in model.parameters())
     if config.lora is None:
         return weights, weights

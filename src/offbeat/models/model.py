@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.config import Config
-from offbeat.models import architectures, attention, loading, precision
+from offbeat.models import adapters, architectures, attention, loading, precision, saving, wrappers
 from offbeat.models.hardware import choose_device, choose_dtype, gathered, keep_freed_memory
 from offbeat.records import TrainSample
 
@@ -19,10 +19,14 @@ class LanguageModel:
         """A trainable model is left in main memory with its trained weights in fp32, for the learner to place."""
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device)
-        self.adapters = loading.add_adapters(module, config.lora, config.seed) if config.lora else None
+        self.adapters = adapters.add_adapters(module, config) if config.lora else None
         self.module, self.tokenizer, self.name = module, tokenizer, config.model
         self.architecture = module.config.get_text_config()
-        self.end_tokens = architectures.end_tokens(tokenizer, self.architecture, module.generation_config)
+        self.decoder_name, self.published = wrappers.decoder_name(module), saving.Published()
+        self.end_tokens = loading.end_tokens_of(config, tokenizer, module.config, module.generation_config)
+        text = wrappers.text_parameters(module)
+        for name, weight in module.named_parameters():
+            weight.requires_grad_(weight.requires_grad and name in text)
         self.trained = [name for name, weight in module.named_parameters() if weight.requires_grad]
         if not trainable:
             module.requires_grad_(False)
@@ -32,8 +36,14 @@ class LanguageModel:
         if not trainable:
             module.to(self.device)
 
+    @property
+    def decoder(self) -> Any:
+        """This is the text model without its output layer, and without any vision tower around it."""
+        return self.module.get_submodule(self.decoder_name)
+
     def narrow_frozen(self) -> None:
-        for name, weight in self.module.named_parameters():
+        """Cast the frozen weights to bf16, but for a vision tower's, which must be saved as they came."""
+        for name, weight in wrappers.text_parameters(self.module).items():
             if not weight.requires_grad:
                 precision.narrow(weight, name)
 
@@ -71,7 +81,7 @@ class LanguageModel:
     def hidden(self, ids: Tensor, positions: Tensor, plan: attention.Plan) -> Tensor:
         """Run all but the output layer on [tokens]. The model must be on `attention.NAME`."""
         with self.autocast():
-            output = self.module.base_model(
+            output = self.decoder(
                 input_ids=ids[None], position_ids=positions[None], use_cache=False, plan=plan
             )
         return output.last_hidden_state.squeeze(0)
@@ -98,13 +108,13 @@ class LanguageModel:
 
     def weights(self, merged: bool) -> Iterator[tuple[str, Tensor]]:
         """Yield the trained weights as the model computes with them, or all weights with adapters merged in."""
+        adapted = adapters.adapted_weights(self.module) if merged else {}
         for name, weight in self.module.named_parameters():
             if ".lora_" not in name if merged else name in self.trained:
                 whole = gathered(weight.detach().to(self.dtype))  # exact, since it is dithered already
-                layer, adapted, kind = name.partition(".base_layer.")
-                if adapted and kind == "weight":
-                    whole = whole + loading.lora_update(self.module.get_submodule(layer))
-                yield name.replace(".base_layer.", "."), precision.cast(whole, name, self.dtype)
+                if layer := adapted.get(adapters.plain_name(name)):
+                    whole = whole + adapters.lora_update(layer)
+                yield adapters.plain_name(name), precision.cast(whole, name, self.dtype)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take the trained weights of another copy of this model, without copying those that already fit."""
@@ -112,14 +122,22 @@ class LanguageModel:
         for name, weight in weights:
             parameters[name].data = weight.to(parameters[name])
 
-    def save(self, folder: Path, weights: dict[str, Tensor], merged: bool = False) -> None:
+    def save(
+        self,
+        folder: Path,
+        weights: dict[str, Tensor],
+        merged: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         """Write a model folder, or under LoRA the adapter, with these weights. `merged` uses the model up."""
-        loading.make_saveable(self.module.generation_config)
         parameters = dict(self.module.named_parameters())
         with precision.holding({parameters[name]: weight.data for name, weight in weights.items()}):
-            adapted = self.adapters and (self.adapters.merge_and_unload() if merged else self.adapters)
-            (adapted or self.module).save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+            if self.adapters and not merged:
+                self.adapters.save_pretrained(folder)
+            else:
+                whole = self.adapters.merge_and_unload() if self.adapters else self.module
+                saving.save_weights(whole, folder, self.published, dtype)
+        saving.save_companions(self.tokenizer, folder, self.published)
 
 
 def load_model(config: Config, tokenizer: Any, trainable: bool = True) -> LanguageModel:
@@ -128,4 +146,6 @@ def load_model(config: Config, tokenizer: Any, trainable: bool = True) -> Langua
         keep_freed_memory()
     # Weights that learn stay fp32: at lr 1e-6, bf16 would round every update away.
     dtype = torch.float32 if trainable and not config.lora else choose_dtype(config.dtype, device)
-    return LanguageModel(loading.load_module(config, dtype), tokenizer, config, trainable)
+    model = LanguageModel(loading.load_module(config, dtype), tokenizer, config, trainable)
+    model.published = saving.read_published(config, model.module, loading.load_published_config(config))
+    return model

@@ -37,7 +37,7 @@ def dither(weight: Tensor, name: str, start: int = 0, out: Tensor | None = None)
     u depends only on the name and on the index in the whole tensor, which for a shard begins at `start`.
     """
     out = torch.empty(weight.shape, dtype=torch.bfloat16, device=weight.device) if out is None else out
-    offset = (derive_seed("dither", name.replace(".base_layer.", ".")) + start) % _PERIOD
+    offset = (derive_seed("dither", name.replace(".base_layer", "")) + start) % _PERIOD
     noise = _noise(weight.device)[offset : offset + _PERIOD]
     if not weight.is_cpu:  # a GPU prefers a few large kernels
         noise = noise.repeat(min(weight.numel() // _PERIOD + 1, 256))

@@ -5,7 +5,6 @@ import importlib.util
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from offbeat.config import Config
@@ -86,14 +85,8 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
         from offbeat.distributed.session import check_reachable
 
         check_reachable(config.cluster.address)
-    if config.lora and models.base_of(model := str(Path(str(config.model)).expanduser())) != model:
-        raise InputError(
-            "model is an adapter, and lora cannot stack on it. Use `offbeat export` to merge it first."
-        )
-    if config.lora and config.lora.targets != ("all-linear",):
-        models.loading.add_adapters(
-            models.loading.skeleton(config, inputs.architecture), config.lora, config.seed
-        )
+    if config.lora:
+        models.adapters.check_adapters(models.loading.skeleton(config), config)
     if inputs.recorded:
         source = recorded.RecordedBatches(config, inputs.recorded, inputs.tokenizer, inputs.architecture)
         if source.lacks_logprobs and method.uses_old_logprobs:

@@ -127,12 +127,12 @@ def sample(config: Config, file: Path) -> None:
             runner.run(source.batches(range(config.steps), 0, write))
 
 
-def export(run: Run, folder: Path) -> None:
+def export(run: Run, folder: Path, dtype: str = "float32") -> None:
     """Write a run's newest weights as a plain model folder, with any adapter merged in."""
     refuse_existing(folder)
-    from offbeat.models import load_tokenizer
+    from offbeat.models import hardware, load_tokenizer
 
     config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
     model = _model_of(run, config, load_tokenizer(config))
     with replacing(folder) as partial:
-        model.save(partial, {}, merged=True)
+        model.save(partial, {}, merged=True, dtype=hardware.choose_dtype(dtype, model.device))

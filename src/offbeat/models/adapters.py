@@ -1,0 +1,222 @@
+"""Puts LoRA adapters into a model's text decoder, new or from a folder, and computes their updates."""
+
+import contextlib
+import functools
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from offbeat.config import Config, Lora
+from offbeat.errors import InputError
+from offbeat.models import precision
+from offbeat.models.hardware import gathered
+from offbeat.models.sources import adapter_of, opening, refuse_lacking
+from offbeat.models.wrappers import decoder_name, text_parameters
+from offbeat.seeds import derive_seed
+
+log = logging.getLogger("offbeat")
+
+# With any of these, an adapter is more than a sum B·A, which is all that the engine merges.
+_VARIANTS = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication")
+_VARIANTS += (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "use_qalora",
+    "use_bdlora",
+    "velora_config",
+    "kasa_config",
+)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
+        yield
+
+
+def add_adapters(model: Any, config: Config) -> Any:
+    """Put fp32 adapters into `model` and freeze the rest. It returns the wrapper that saves them.
+
+    They are the config's model if that is an adapter, and otherwise new.
+    """
+    assert config.lora is not None
+    if adapter_of(config):
+        with opening(config) as folder:
+            adapted = load_adapter(model, folder)
+    else:
+        adapted = _new_adapters(model, config.lora, config.seed)
+    for name, layer in adapted_weights(model).items():
+        if hasattr(layer, "parameter_name"):
+            layer.forward = functools.partial(_with_merged_weight, layer, name)
+    return adapted.eval()
+
+
+def _new_adapters(model: Any, lora: Lora, seed: int) -> Any:
+    import peft
+
+    everything = lora.targets == ("all-linear",)
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules="all-linear" if everything else list(lora.targets),
+        target_parameters=[
+            name for name in _fused_experts(model) if everything or _is_targeted(name, lora.targets)
+        ]
+        or None,
+        exclude_modules=_excluded(model),
+        task_type="CAUSAL_LM",
+    )
+    try:
+        with seeded(seed):
+            return peft.get_peft_model(model, settings)
+    except ValueError as error:
+        layers = {
+            name.split(".")[-2 if name.endswith(".weight") else -1]
+            for name, weight in text_parameters(model).items()
+            if weight.ndim > 1 and ".lora_" not in name and not name.endswith("bias")
+        }
+        raise InputError(
+            f"lora.targets {list(lora.targets)} do not fit this model. It has {sorted(layers)}."
+        ) from error
+
+
+def _fused_experts(model: Any) -> list[str]:
+    """Name the weights that stack a matrix for each expert, which are no linear layers: `experts.down_proj`."""
+    stacks = (name for name, weight in text_parameters(model).items() if weight.ndim == 3)
+    return sorted({found[0] for name in stacks if (found := re.search(r"\w*experts\.\w+$", name))})
+
+
+def _is_targeted(stack: str, targets: tuple[str, ...]) -> bool:
+    halves = stack.endswith(".gate_up_proj") and {"gate_proj", "up_proj"} <= set(targets)
+    return halves or any(f".{stack}".endswith(f".{target}") for target in targets)
+
+
+def _excluded(model: Any) -> str | None:
+    """Match a vision tower, and a router such as Llama 4's, which is a linear layer that returns a pair."""
+    patterns = []
+    if len(text_parameters(model)) < len(list(model.parameters())):
+        patterns.append(rf"(?!{re.escape(decoder_name(model))}\.|(.*\.)?lm_head$).*")
+    if any(isinstance(m, nn.Linear) and type(m).__name__.endswith("Router") for m in model.modules()):
+        patterns.append(r".*\.router")
+    return "|".join(patterns) or None
+
+
+def load_adapter(model: Any, folder: str) -> Any:
+    """Put a saved PEFT adapter into its base model, and return their wrapper."""
+    import peft
+
+    settings = peft.PeftConfig.from_pretrained(folder)
+    settings.inference_mode = False
+    with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
+        names, prefix = file.offset_keys(), decoder_name(model)
+    # An adapter that was trained on the text-only class of a vision model knows nothing of the wrapper.
+    bare = prefix != "model" and any(name.startswith("base_model.model.model.layers.") for name in names)
+    if bare and hasattr(settings, "exclude_modules"):
+        settings.exclude_modules = settings.exclude_modules or _excluded(model)
+    adapted = peft.PeftModel(model, settings)
+    renaming = {"key_mapping": {r"^model\.": f"{prefix}."}} if bare else {}
+    refuse_lacking(adapted.load_adapter(folder, "default", is_trainable=True, **renaming).missing_keys)
+    return adapted
+
+
+def check_adapters(model: Any, config: Config) -> None:
+    """Try `lora` on a model without weights. Refuse what cannot train, and say what large part stays frozen."""
+    assert config.lora is not None
+    if folder := adapter_of(config):
+        return _check_saved(folder, config.lora)
+    ends = {id(getattr(model.get_output_embeddings(), "weight", None))}
+    ends |= {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    matrices = {n: p.numel() for n, p in text_parameters(model).items() if p.ndim > 1 and id(p) not in ends}
+    add_adapters(model, config)
+    adapted = adapted_weights(model)
+    left = {name: size for name, size in matrices.items() if name not in adapted}
+    if (
+        config.lora.targets == ("all-linear",)
+        and (share := sum(left.values()) / sum(matrices.values())) > 0.05
+    ):
+        kinds = ", ".join(sorted({re.sub(r".*\.\d+\.", "", name) for name in left}))
+        log.warning(
+            "LoRA leaves these frozen, which are %.0f%% of the layers' weights: %s.", 100 * share, kinds
+        )
+    return None
+
+
+def _check_saved(folder: str, lora: Lora) -> None:
+    saved = json.loads(Path(folder, "adapter_config.json").read_bytes())
+    unknown = [key for key in _VARIANTS if saved.get(key)] + ["bias"] * (saved.get("bias", "none") != "none")
+    if saved.get("peft_type") != "LORA" or unknown:
+        raise InputError(
+            f"The adapter {folder} uses {', '.join(unknown) or saved.get('peft_type')}, and only plain LoRA can go "
+            "on training. Merge it into its base first, or leave lora out to train every weight."
+        )
+    for key, own in (("rank", saved["r"]), ("alpha", saved["lora_alpha"])):
+        if getattr(lora, key) not in (own, getattr(Lora(), key)):
+            raise InputError(
+                f"lora.{key} is {getattr(lora, key):g}, but the adapter {folder} goes on training with its own, "
+                f"{own:g}. Leave lora.{key} out, or merge the adapter first with `offbeat export`."
+            )
+
+
+def plain_name(name: str) -> str:
+    """Name a parameter as the model without adapters does."""
+    return name.replace(".base_layer", "")
+
+
+def adapted_weights(model: Any) -> dict[str, Any]:
+    """Give each adapter layer by the plain name of the weight that it changes."""
+    return {
+        f"{plain_name(name)}.{getattr(layer, 'parameter_name', 'weight')}": layer
+        for name, layer in model.named_modules()
+        if hasattr(layer, "lora_A")
+    }
+
+
+def lora_update(layer: Any) -> Tensor:
+    """Return B·A · alpha / rank in fp32, laid out as the layer's own weight is."""
+    if "default" not in layer.lora_A or hasattr(layer, "parameter_name"):  # an embedding, or experts
+        return gathered(layer.get_delta_weight("default").detach()).float()
+    a, b = (gathered(side["default"].weight.detach()).float() for side in (layer.lora_A, layer.lora_B))
+    return (a.T @ b.T if layer.fan_in_fan_out else b @ a) * layer.scaling["default"]
+
+
+class _Merge(torch.autograd.Function):
+    """Adds an update to a frozen weight. In bf16 the sum is dithered, since rounding would hide the update."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, update: Tensor, name: str) -> Tensor:
+        return precision.cast(weight.float() + update, name, weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        return None, gradient, None
+
+
+def _merged_weight(layer: Any, name: str) -> Tensor:
+    return _Merge.apply(layer.get_param(), layer.get_delta_weight("default"), name)
+
+
+def _with_merged_weight(layer: Any, name: str, *arguments: Any, **options: Any) -> Any:
+    """Run a module that reads its weight itself, as experts do, with the update added to that weight."""
+    weights, own = layer.get_base_layer()._parameters, layer.get_param()
+    kept = vars(layer).get("kept_weight")
+    weights[layer.parameter_name] = _merged_weight(layer, name) if kept is None else kept
+    try:
+        return layer.base_layer(*arguments, **options)
+    finally:
+        weights[layer.parameter_name] = own
+
+
+def merge_experts_once(model: Any, undo: contextlib.ExitStack) -> None:
+    """Keep the experts' merged weights until `undo` closes, so that decoding does not merge them for each token."""
+    for name, layer in adapted_weights(model).items():
+        if hasattr(layer, "parameter_name"):
+            layer.kept_weight = _merged_weight(layer, name)
+            undo.callback(delattr, layer, "kept_weight")

@@ -1,0 +1,85 @@
+"""Writes a model back in the form in which it was published."""
+
+import copy
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from offbeat.config import Config
+from offbeat.models import precision
+from offbeat.models.sources import base_of, find_file, opening
+from offbeat.models.templates import TEXT_AS_PARTS
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class Published:
+    """These parts of a checkpoint take no part in training, and are handed back unchanged."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)  # mapped from the disk, so they take no memory
+
+
+def read_published(config: Config, model: Any, published: Any) -> Published:
+    """Read them now, since the source may be gone by the end of a run. `published` is its transformers config."""
+    with opening(config) as name:
+        wanted = ["generation_config.json"]
+        if published.get_text_config() is not published:
+            wanted += _PROCESSOR_FILES
+            wanted += ["chat_template.json"] * (find_file(name, "chat_template.jinja") is None)
+        found = {file: find_file(name, file) or find_file(base_of(name), file) for file in wanted}
+        quantised = getattr(published, "quantization_config", None)
+        return Published(
+            {file: path.read_bytes() for file, path in found.items() if path},
+            {} if quantised else _unread_weights(base_of(name), model),
+        )
+
+
+def _unread_weights(name: str, model: Any) -> dict[str, Tensor]:
+    """Find the weights that transformers skips but others use, such as Qwen3.5's multi-token prediction layer."""
+    skipped, own = "|".join(model._keys_to_ignore_on_load_unexpected or ()), model.state_dict()
+    if not skipped:
+        return {}
+    index, weights = find_file(name, "model.safetensors.index.json"), {}
+    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
+    for path in filter(None, (find_file(name, file) for file in sorted(files))):
+        with safe_open(path, "pt") as stored:
+            unread = (key for key in stored.offset_keys() if re.search(skipped, key) and key not in own)
+            weights |= {key: stored.get_tensor(key) for key in unread}
+    return weights
+
+
+def save_weights(model: Any, folder: Path, published: Published, dtype: torch.dtype) -> None:
+    """Write a whole model, with the dithered cast if `dtype` is bf16."""
+    _make_saveable(model.generation_config)
+    for part in filter(None, (getattr(model.config, key, None) for key in model.config.sub_configs)):
+        part.dtype = dtype
+    with precision.holding({p: precision.cast(p, name, dtype) for name, p in model.named_parameters()}):
+        model.save_pretrained(folder, state_dict=model.state_dict() | published.weights)
+
+
+def _make_saveable(generation: Any) -> None:
+    """Clear the contradictory defaults, such as top_k without do_sample, that transformers refuses to save."""
+    try:
+        generation.validate(strict=True)
+    except ValueError as error:
+        for name in re.findall(r"^- `(\w+)`", str(error), re.MULTILINE):
+            setattr(generation, name, None)
+
+
+def save_companions(tokenizer: Any, folder: Path, published: Published) -> None:
+    """Write the tokenizer, the chat template, the processor and the generation config."""
+    if isinstance(template := tokenizer.chat_template, str) and template.startswith(TEXT_AS_PARTS):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = template.removeprefix(TEXT_AS_PARTS)
+    # A processor would prefer chat_template.jinja, with the tokenizer's template, to its own.
+    tokenizer.save_pretrained(folder, save_jinja_files="chat_template.json" not in published.files)
+    for file, content in published.files.items():
+        (folder / file).write_bytes(content)
