@@ -20,6 +20,7 @@ from offbeat.inference.scheduler import Step
 from offbeat.kernels import ops
 from offbeat.learner import fused
 from offbeat.learner.packing import pack
+from offbeat.learner.row_attention import RowPlan
 from offbeat.models.attention import Layer
 from offbeat.models.precision import dither
 
@@ -130,7 +131,9 @@ def plain_attention(layer, query, key, value):
     behind = torch.arange(len(key))[:, None] - torch.arange(len(key))
     scores = layer.capped(torch.einsum("qhd,khd->hqk", query, key) * layer.scaling)
     scores = scores.masked_fill((behind < 0) | (behind >= (layer.window or len(key))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(key), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
 
 
 # Query heads, key heads, the size of keys and of values; then the window.
@@ -164,11 +167,37 @@ def test_attention_over_a_packed_row(dtype, branches, heads, window):
 
 
 @DTYPES
+@pytest.mark.parametrize("plan", [fused.KernelRowPlan, RowPlan])
+@pytest.mark.parametrize("window", [None, 5])
+def test_attention_sinks_over_a_packed_row(dtype, plan, window):
+    row = pack([[0] * 40 + [1] * 3, [0] * 40 + [2] * 4, [3] * 200])
+
+    def plain(sinks, *parts):
+        result, layer = torch.zeros(len(row.ids), 4, 16).double(), Layer(0, 0.3, window, None, sinks)
+        for path in row.paths:
+            result[path.places] = plain_attention(layer, *(part[path.places] for part in parts))
+        return result
+
+    def ours(sinks, *parts):
+        return plan(row, CPU).attend(Layer(0, 0.3, window, None, sinks), *parts)
+
+    parts = [torch.randn(len(row.ids), heads, 16).to(dtype) for heads in (4, 2, 2)]
+    assert_same_function(ours, plain, [torch.tensor([-1.0, 0.3, 2.1, 4.7]), *parts], dtype)
+
+
+@DTYPES
 @pytest.mark.parametrize("kernel", [True, False])
 @settings(max_examples=20)
-@given(st.lists(st.integers(1, 50), min_size=1, max_size=3), HEADS, WINDOWS, st.sampled_from([None, 2.0]))
-def test_attention_over_the_paged_cache(dtype, kernel, chunks, heads, window, cap):
-    layer, (queries, keys, size, width), cache = Layer(0, 0.2, window, cap), heads, KVCache(12)
+@given(
+    st.lists(st.integers(1, 50), min_size=1, max_size=3),
+    HEADS,
+    WINDOWS,
+    st.sampled_from(["", "cap", "sinks"]),
+)
+def test_attention_over_the_paged_cache(dtype, kernel, chunks, heads, window, extra):
+    (queries, keys, size, width), cache = heads, KVCache(12)
+    sinks = 2 * torch.randn(queries) if extra == "sinks" else None
+    layer = Layer(0, 0.2, window, 2.0 if extra == "cap" else None, sinks)
     shapes = (queries, size), (keys, size), (keys, width)
     parts = [torch.randn(2, sum(chunks) + 1, *shape).to(dtype) for shape in shapes]
     tables, start, found = np.array([[7, 2, 9, 4, 1], [3, 11, 5, 10, 6]], np.int32), 0, []

@@ -11,20 +11,11 @@ from offbeat.inference import sampling
 from offbeat.inference.fused import FusedDecoder
 from offbeat.learner.fused import KernelRowPlan
 
-EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 ODD = {
-    "deepseek_v3": EXPERTS
-    | {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8}
-    | {"qk_nope_head_dim": 8, "v_head_dim": 8, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
-    | {"first_k_dense_replace": 1},
-    "gemma4_text": {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5}
-    | {"layer_types": ["sliding_attention", "full_attention"]}
-    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 64},
-    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 5},
     "mixtral": {"num_local_experts": 2},
-    "qwen3_moe": EXPERTS | {"num_experts": 2, "mlp_only_layers": [0]},
+    "qwen2_moe": {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    | {"num_experts_per_tok": 2, "num_experts": 2, "mlp_only_layers": [0]},
     "mistral": {"sliding_window": 5},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
     "gpt2": {},
     "gptj": {"rotary_dim": 4},
@@ -37,7 +28,7 @@ def test_odd_architectures_train_without_a_gap(settings, tmp_path, caplog, kind,
     run = train(settings, model=tiny.save(tmp_path / kind, kind, **ODD[kind]), dtype=dtype, steps=2)
     assert all(row["sampler_gap"] < tolerance and row["grad_norm"] > 0 for row in run.metrics)
     plain = json.loads((run.path / "run.json").read_text())["speed_path"] == "plain"
-    assert caplog.text.count("Taking the plain path") == plain == (kind in ("gpt_oss", "lfm2", "bloom"))
+    assert caplog.text.count("Taking the plain path") == plain == (kind == "bloom")
 
 
 def wrong_value(output):

@@ -10,9 +10,10 @@ from offbeat.config import Config
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens
-from offbeat.inference.scheduler import Scheduler
+from offbeat.inference.scheduler import MAX_ROWS, Scheduler
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, kv_bytes_per_token
+from offbeat.models.recurrent_layers import state_bytes
 from offbeat.records import Request, Sample
 
 
@@ -21,9 +22,10 @@ class PagedEngine:
 
     def __init__(self, model: LanguageModel, config: Config, on_tokens: Callable[[int], None]) -> None:
         self.model, self.on_tokens = model, on_tokens
-        self.scheduler = Scheduler(
-            cache_bytes(config) // (BLOCK * kv_bytes_per_token(model.architecture, model.dtype))
-        )
+        budget, state = cache_bytes(config), state_bytes(model.architecture)
+        slots = min(max(budget // (2 * state), 1), MAX_ROWS) if state else 0  # in up to half of the cache
+        block = BLOCK * max(kv_bytes_per_token(model.architecture, model.dtype), 1)
+        self.scheduler = Scheduler(max(budget - slots * state, 0) // block, slots)
         self.runner = ModelRunner(model, graphs=config.speed.cuda_graphs and model.device.type == "cuda")
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
@@ -106,4 +108,5 @@ class PagedEngine:
         scheduler.max_rows = halved(sum(1 + len(one.forks) for one in scheduler.table.sequences.values()))
         scheduler.max_prefill = max(scheduler.max_prefill // 2, BLOCK)
         scheduler.blocks.capacity = scheduler.blocks.size
+        scheduler.slots.capacity = min(scheduler.slots.capacity, scheduler.max_rows)
         self.sleep()

@@ -7,10 +7,16 @@ from torch import Tensor
 from offbeat.inference.kv_cache import KVCache
 from offbeat.inference.packed import is_linear, pack
 from offbeat.inference.scheduler import Step
+from offbeat.inference.states import SlotRecurrence, StateCache
 from offbeat.kernels import layers, ops, paged_attention
 from offbeat.models import LanguageModel
 from offbeat.models.architectures import is_gated_mlp
 from offbeat.models.attention import Layer
+from offbeat.models.recurrence import DeltaInputs
+
+
+def _settings(layer: Layer) -> tuple:
+    return *layer.numbers, np.zeros(0, np.float32) if layer.sinks is None else ops.array(layer.sinks.float())
 
 
 class KernelPlan:
@@ -26,15 +32,26 @@ class KernelPlan:
         work = ops.paged_scratch(self.step, query.shape[1] // heads, size, value.shape[2])
         paged_attention.write(tokens * heads, ops.array(key), ops.array(value), cache, self.step)
         paged_attention.attend(
-            tokens * heads, ops.array(query), cache, self.step, layer.numbers, work, ops.view(out)
+            tokens * heads, ops.array(query), cache, self.step, _settings(layer), work, ops.view(out)
         )
         return out
+
+
+class KernelRecurrence(SlotRecurrence):
+    """Advances the delta rule's matrices where they lie, since a copy of them costs more than the rule."""
+
+    def __init__(self, cache: StateCache, slots: Tensor, counts: np.ndarray) -> None:
+        super().__init__(cache, slots, counts)
+        self.counts = counts
+
+    def delta_rule(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        return ops.advance_states(inputs, self.slots.numpy(), self.counts, self.matrices(layer, inputs))
 
 
 class _FusedLayer:
     def __init__(self, model: LanguageModel, name: str, settings: Layer) -> None:
         module = model.module.get_submodule(name)
-        attention, self.index, self.settings = module.self_attn, settings.index, settings.numbers
+        attention, self.index, self.settings = module.self_attn, settings.index, _settings(settings)
         self.before_attention, self.before_mlp = map(
             _norm, (module.input_layernorm, module.post_attention_layernorm)
         )

@@ -12,7 +12,7 @@ from offbeat.inference.scheduler import Step
 
 
 def padded(step: Step) -> Step:
-    """Round a step's shape up to powers of two. The added sequences write to block 0, which nobody reads."""
+    """Round a step's shape up to powers of two. The added sequences write to block 0 and slot 0."""
     rows, blocks = ((1 << (max(size, 8) - 1).bit_length()) - size for size in step.tables.shape)
     return dataclasses.replace(
         step,
@@ -20,6 +20,7 @@ def padded(step: Step) -> Step:
         positions=np.pad(step.positions, (0, rows)),
         counts=np.pad(step.counts, (0, rows), constant_values=1),
         tables=np.pad(step.tables, ((0, rows), (0, blocks))),
+        slots=np.pad(step.slots, (0, rows)),
     )
 
 
@@ -33,7 +34,9 @@ class Graphs:
         bucket = padded(step)
         inputs = StepTensors.of(bucket, self.device)
         if bucket.tables.shape not in self._recorded:
-            self._recorded[bucket.tables.shape] = inputs, record(lambda: self.forward(bucket, inputs))
+            # Recording runs the step once more, which must not advance any sequence's recurrent state.
+            fixed = inputs._replace(slots=torch.zeros_like(inputs.slots))
+            self._recorded[bucket.tables.shape] = fixed, record(lambda: self.forward(bucket, fixed))
         recorded_inputs, replay = self._recorded[bucket.tables.shape]
         for recorded, new in zip(recorded_inputs, inputs, strict=True):
             recorded.copy_(new)

@@ -36,7 +36,7 @@ class KVCache:
         self.size = size
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
-        if copies:
+        if copies and self.layers:
             parts = [part for both in self.layers.values() for part in both]
             sources, targets = torch.tensor(copies, device=parts[0].device).T
             for part in parts:
@@ -50,11 +50,12 @@ class StepTensors(NamedTuple):
     positions: Tensor
     owners: Tensor  # each token's sequence
     tables: Tensor
+    slots: Tensor
 
     @classmethod
     def of(cls, step: Step, device: torch.device) -> "StepTensors":
         arrays = step.ids, step.positions, np.repeat(np.arange(len(step.counts)), step.counts), step.tables
-        return cls(*(torch.from_numpy(array).to(device, torch.int64) for array in arrays))
+        return cls(*(torch.from_numpy(array).to(device, torch.int64) for array in (*arrays, step.slots)))
 
 
 class PagedPlan:

@@ -12,7 +12,14 @@ from offbeat.inference.interface import Engine, generate
 from offbeat.inference.plain import PlainEngine
 from offbeat.inference.vllm import VllmEngine
 from offbeat.models import LanguageModel
-from offbeat.models.self_check import TOLERANCE, fault_of, trial_samples, warn_of_plain_path, why_not_tuned
+from offbeat.models.self_check import (
+    TOLERANCE,
+    fault_of,
+    fixed_experts,
+    trial_samples,
+    warn_of_plain_path,
+    why_not_tuned,
+)
 from offbeat.records import Request, TrainSample
 
 
@@ -37,13 +44,14 @@ def load_engine(
 
 
 @torch.no_grad()
-def decoding_fault(engine: Engine, model: LanguageModel) -> str | None:
+def decoding_fault(engine: PagedEngine | PlainEngine, model: LanguageModel) -> str | None:
     """Sample a few tokens, score them again with the model's own forward pass, and describe any gap."""
     requests = [Request(sample.prompt_ids, [0, 1], 5, 1.0) for sample in trial_samples(model)[1:]]
-    pairs = zip(requests, generate(engine, requests), strict=True)
-    engine.sleep()
-    samples = [TrainSample(r.prompt_ids, s.token_ids, s.logprobs) for r, group in pairs for s in group]
-    logits = model.plain_logits(samples).float().cpu()
+    with fixed_experts(engine.model, model):
+        pairs = zip(requests, generate(engine, requests), strict=True)
+        engine.sleep()
+        samples = [TrainSample(r.prompt_ids, s.token_ids, s.logprobs) for r, group in pairs for s in group]
+        logits = model.plain_logits(samples).float().cpu()
     ids = [token for sample in samples for token in sample.token_ids]
     sampled = torch.tensor([value for sample in samples for value in sample.old_logprobs or ()])
     gap = float((logits.log_softmax(-1)[range(len(ids)), ids] - sampled).abs().mean())

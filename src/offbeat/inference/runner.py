@@ -11,8 +11,10 @@ from offbeat.inference.graphs import Graphs
 from offbeat.inference.kv_cache import KVCache, PagedPlan, StepTensors
 from offbeat.inference.packed import pack_in_place
 from offbeat.inference.scheduler import Step
+from offbeat.inference.states import SlotRecurrence, StateCache
 from offbeat.models import LanguageModel, attention
 from offbeat.models.architectures import is_llama_like
+from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
 
 
 class ModelRunner:
@@ -22,7 +24,9 @@ class ModelRunner:
         self._decoder: Callable[[Step, KVCache], Tensor] | None = None  # built from the weights on first use
         self._packed = contextlib.ExitStack()
         self._layers: list[attention.Layer] = []
+        self.states, self._hybrid = StateCache(), bool(family_of(model.architecture))
         model.module.config._attn_implementation = attention.NAME
+        follow_plans(model.module, contextlib.ExitStack())
 
     def forward(self, step: Step, blocks: int, most_blocks: Callable[[], int]) -> Tensor:
         """Return the state of each sequence's last token. The cache must hold `blocks` now."""
@@ -38,30 +42,46 @@ class ModelRunner:
             if self.graphs:
                 self.graphs.clear()
         self.cache.copy(step.copies)
+        if self._hybrid:
+            self._prepare_states(step)
         if step.only_decodes:
             return self.graphs.replay(step) if self.graphs else self._decoder(step, self.cache)
         return self._decoder(step, self.cache)[
             torch.from_numpy(step.counts.cumsum() - 1).to(self.model.device)
         ]
 
+    def _prepare_states(self, step: Step) -> None:
+        if (highest := int(step.slots.max())) >= self.states.size:
+            self.states.grow(highest + highest // 8 + 1)
+            if self.graphs:
+                self.graphs.clear()
+        self.states.copy(step.slot_copies)
+
     def _build(self) -> Callable[[Step, KVCache], Tensor]:
         model = self.model
         if not kernels.on(model.device):
             pack_in_place(model, self._packed)
             return lambda step, _: self._on_torch(step, StepTensors.of(step, model.device))
-        from offbeat.inference.fused import FusedDecoder, KernelPlan
+        from offbeat.inference.fused import FusedDecoder, KernelPlan, KernelRecurrence
 
         if is_llama_like(model.module):
             self._layers = self._layers or model.attention_layers()
             pack_in_place(model, self._packed, only="lm_head")
             return FusedDecoder(model, self._layers)
         pack_in_place(model, self._packed)
-        return lambda step, cache: model.hidden(
-            *StepTensors.of(step, model.device)[:2], KernelPlan(cache, step)
+        return lambda step, cache: self._run(
+            step, StepTensors.of(step, model.device), KernelPlan(cache, step), KernelRecurrence
         )
 
     def _on_torch(self, step: Step, tensors: StepTensors) -> Tensor:
-        return self.model.hidden(tensors.ids, tensors.positions, PagedPlan(self.cache, tensors, step.counts))
+        return self._run(step, tensors, PagedPlan(self.cache, tensors, step.counts), SlotRecurrence)
+
+    def _run(
+        self, step: Step, tensors: StepTensors, plan: attention.Plan, kind: type[SlotRecurrence]
+    ) -> Tensor:
+        if self._hybrid:
+            plan = HybridPlan(plan.attend, kind(self.states, tensors.slots, step.counts))
+        return self.model.hidden(tensors.ids, tensors.positions, plan)
 
     def release(self) -> None:
         """Drop all that was built from the weights."""
@@ -69,3 +89,4 @@ class ModelRunner:
         if self.graphs:
             self.graphs.clear()
         self._decoder, self.cache = None, KVCache(zeroed=not kernels.on(self.model.device))
+        self.states = StateCache()

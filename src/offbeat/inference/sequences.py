@@ -31,6 +31,8 @@ class SequenceTable:
         self.blocks = np.zeros((0, 0), np.int32)  # each row's block table
         # These are [rows]: the tokens that exist, those in the cache, and the most that there may be.
         self.length, self.computed, self.limit = np.zeros((3, 0), np.int64)
+        # Only recurrent layers need these: the slot of each row's state, and a position at which to keep it.
+        self.slot, self.pause = np.zeros((2, 0), np.int64)
         self.temperature = np.zeros(0, np.float32)
         self.has_stop, self.has_forks = np.zeros((2, 0), bool)
 
@@ -38,7 +40,7 @@ class SequenceTable:
     def rows(self) -> np.ndarray:
         return np.fromiter(self.sequences, np.int64, len(self.sequences))
 
-    def add(self, sequence: Sequence, blocks: list[int], computed: int) -> int:
+    def add(self, sequence: Sequence, blocks: list[int], computed: int, slot: int) -> int:
         request = sequence.request
         start, ids = len(request.prompt_ids), request.prompt_ids + sequence.token_ids
         limit = start + request.max_tokens
@@ -48,6 +50,7 @@ class SequenceTable:
         self.uniforms[row, start:limit] = uniforms_of(request.seeds[sequence.index], request.max_tokens)
         self.blocks[row, : len(blocks)] = blocks
         self.length[row], self.computed[row], self.limit[row] = len(ids), computed, limit
+        self.slot[row], self.pause[row] = slot, limit
         self.temperature[row], self.has_stop[row] = request.temperature, bool(request.stop)
         self.has_forks[row] = bool(sequence.forks)
         return row
@@ -71,6 +74,15 @@ class SequenceTable:
             for name in ("ids", "logprobs", "uniforms", "blocks"):
                 columns = wider // BLOCK if name == "blocks" else wider
                 setattr(self, name, np.pad(getattr(self, name), ((0, more), (0, columns))))
-            for name in ("length", "computed", "limit", "temperature", "has_stop", "has_forks"):
+            for name in (
+                "length",
+                "computed",
+                "limit",
+                "slot",
+                "pause",
+                "temperature",
+                "has_stop",
+                "has_forks",
+            ):
                 setattr(self, name, np.pad(getattr(self, name), (0, more)))
             self._free += range(rows, rows + more)

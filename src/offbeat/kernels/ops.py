@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.kernels import layers, logits, row_attention
+from offbeat.kernels import delta_rule, layers, logits, row_attention
 from offbeat.kernels.simd import LANES
 
 
@@ -97,6 +97,18 @@ def paged_scratch(step: tuple, group: int, size: int, value_size: int) -> tuple[
         scratch(group, value_size),
         scratch(2, size),
     )
+
+
+def advance_states(inputs: tuple, slots: np.ndarray, counts: np.ndarray, states: Tensor) -> Tensor:
+    """Apply the gated delta rule to sequences of `counts` tokens, whose states lie in `slots`."""
+    query, key, value, decay, rate = inputs
+    arrays, step = (
+        tuple(map(array, (query, key, value, decay.exp(), rate))),
+        (slots, np.r_[0, counts.cumsum()]),
+    )
+    work, out = scratch(value.shape[2]), _empty(value)
+    delta_rule.advance(len(slots) * key.shape[1], arrays, step, view(states), work, view(out))
+    return out
 
 
 def _row_inputs(query: Tensor, key: Tensor, value: Tensor, row: tuple, scaling: float) -> tuple:

@@ -47,8 +47,8 @@ def _rotate_and_store(
 
 
 @inline
-def _softmax(row: Array, start: int, end: int, cap: float) -> f32:
-    """Turn scores into weights, with zeros outside [start, end), and return their sum."""
+def _softmax(row: Array, start: int, end: int, cap: float, sink: f32) -> f32:
+    """Turn scores into weights, with zeros outside [start, end), and return their sum with the sink's."""
     if cap:
         for j in range(len(row)):
             row[j] = f32(cap) - f32(2 * cap) / (f32(1) + exp(min(row[j] * f32(2 / cap), f32(80))))
@@ -56,20 +56,20 @@ def _softmax(row: Array, start: int, end: int, cap: float) -> f32:
         row[j] = -np.inf
     for j in range(end, len(row)):
         row[j] = -np.inf
-    top, total = f32(-np.inf), f32(0)
+    top, total = sink, f32(0)
     for j in range(len(row)):
         top = larger(top, row[j])
     for j in range(len(row)):
         row[j] = exp(row[j] - top)
         total += row[j]
-    return total
+    return total + exp(sink - top)
 
 
 @inline
 def _attend(
     token: int, head: int, query: Array, cache: tuple, step: tuple, layer: tuple, work: tuple, out: Array
 ) -> None:
-    (keys, values), (positions, owners, tables), (scaling, window, cap) = cache, step, layer
+    (keys, values), (positions, owners, tables), (scaling, window, cap, sinks) = cache, step, layer
     (queries, scores, sums), group = work, query.shape[1] // keys.shape[1]
     for g in range(group):
         source, target = query[token, head * group + g], queries[g]
@@ -89,8 +89,9 @@ def _attend(
             scores[:, block * LANES : (block + 1) * LANES], queries, keys[table[block], head], False, ahead
         )
     for g in range(group):  # the queries are used up, and can hold the sums
+        sink = sinks[head * group + g] if len(sinks) else f32(-1e30)
         queries[g, 0] = _softmax(
-            scores[g, first * LANES : last * LANES], start % LANES, end - first * LANES, cap
+            scores[g, first * LANES : last * LANES], start % LANES, end - first * LANES, cap, sink
         )
     for block in range(first, last):
         ahead = (later[min(block + lead, last - 1)] - table[block]) * values.strides[0]

@@ -61,16 +61,27 @@ class _Rotary(torch.autograd.Function):
 
 class _RowAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, row: tuple, scaling: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, row: tuple, scaling: float
+    ) -> Tensor:
         output, lse = ops.attend_row(query, key, value, row, scaling)
+        if (
+            sinks is not None
+        ):  # a sink only enlarges the softmax's sum, so the backward kernel serves as it is
+            output *= (lse - sinks[:, None]).sigmoid().T[: len(query), :, None]
+            lse = lse.logaddexp(sinks.float()[:, None])
         ctx.row, ctx.scaling = row, scaling
-        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.save_for_backward(query, key, value, sinks, output, lse)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *qkv, output, lse = ctx.saved_tensors
-        return *ops.attend_row_backward(tuple(qkv), ctx.row, ctx.scaling, (output, gradient, lse)), None, None
+        *qkv, sinks, output, lse = ctx.saved_tensors
+        for_qkv = ops.attend_row_backward(tuple(qkv), ctx.row, ctx.scaling, (output, gradient, lse))
+        if sinks is None:
+            return *for_qkv, None, None, None
+        shares = (sinks - lse.T[: len(output)]).exp()
+        return *for_qkv, -(shares * (output.float() * gradient).sum(-1)).sum(0), None, None
 
 
 class TokenLogprobs(torch.autograd.Function):
@@ -100,7 +111,7 @@ class KernelRowPlan:
         scaling, window, cap = layer.numbers
         if cap:  # the kernel has no soft cap
             return self.gathering().attend(layer, query, key, value)
-        return _RowAttention.apply(query, key, value, (*self.arrays, window), scaling)
+        return _RowAttention.apply(query, key, value, layer.sinks, (*self.arrays, window), scaling)
 
 
 def _norm(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:

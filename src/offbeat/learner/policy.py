@@ -16,7 +16,9 @@ from offbeat.config import Config
 from offbeat.learner.linear import make_embeddings_sparse, tune_linears
 from offbeat.learner.packing import Row, pack
 from offbeat.learner.row_attention import RowPlan, VarlenPlan
+from offbeat.learner.row_recurrence import RowRecurrence
 from offbeat.models import LanguageModel, attention, precision
+from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
 from offbeat.records import TrainSample
 
 
@@ -69,6 +71,7 @@ class Policy:
         undo.callback(setattr, settings, "_attn_implementation", settings._attn_implementation)
         undo.callback(setattr, self, "tuned", False)
         settings._attn_implementation, self.tuned = attention.NAME, True
+        follow_plans(self.model.module, undo)
         self._install_kernels(undo)
         return undo
 
@@ -90,7 +93,10 @@ class Policy:
         places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(row.paths, samples, strict=True)]
         arrays = row.ids, row.positions, np.concatenate(places)
         ids, positions, wanted = (torch.from_numpy(array).to(model.device) for array in arrays)
-        states = model.hidden(ids, positions, self._plan(row, model.device))
+        plan = self._plan(row, model.device)
+        if family_of(model.architecture):
+            plan = HybridPlan(plan.attend, RowRecurrence(row, model.device))
+        states = model.hidden(ids, positions, plan)
         return HiddenStates(states.index_select(0, wanted), model.logits)
 
     def release(self) -> None:

@@ -1,5 +1,6 @@
 """Attends over a packed row one sequence at a time, since a dense mask over the row would be mostly zeros."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -91,10 +92,13 @@ class VarlenPlan:
             torch.tensor([0, *itertools.accumulate(side)], dtype=torch.int32, device=device)
             for side in lengths
         ]
+        self.gathering = functools.cache(lambda: RowPlan(row, device))
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         from torch.nn.attention import varlen
 
+        if layer.softcap or layer.sinks is not None:  # the kernel has neither
+            return self.gathering().attend(layer, query, key, value)
         repeats = query.shape[1] // key.shape[1]
         key, value = (part.index_select(0, self.keys).repeat_interleave(repeats, 1) for part in (key, value))
         window = (layer.window - 1 if layer.window else -1, 0)  # counted back from the last key

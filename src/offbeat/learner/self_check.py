@@ -8,7 +8,14 @@ from torch import Tensor
 from offbeat.learner.logprobs import token_logprobs
 from offbeat.learner.policy import Policy
 from offbeat.models import gathered
-from offbeat.models.self_check import TOLERANCE, fault_of, relative_error, trial_samples, why_not_tuned
+from offbeat.models.self_check import (
+    TOLERANCE,
+    fault_of,
+    fixed_experts,
+    relative_error,
+    trial_samples,
+    why_not_tuned,
+)
 
 Trial = tuple[Tensor, list[Tensor]]  # the logits, and some of each parameter's gradient
 
@@ -27,7 +34,8 @@ def try_tuned_path(policy: Policy) -> str | None:
             return "the tuned one does not reproduce this model's logits"
         return None if gradient < 4 * tolerance else "the tuned one does not reproduce this model's gradient"
 
-    reason = fault_of(compare)
+    with fixed_experts(policy.model):
+        reason = fault_of(compare)
     policy.release()
     policy.drop_gradients()
     if reason:

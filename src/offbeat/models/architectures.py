@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offbeat.errors import InputError
+from offbeat.models.recurrent_layers import family_of
 
 # These decoders are pre-norm with RMS norms, and attend with rotary embeddings by halves over the whole head.
 DENSE_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
@@ -70,9 +71,20 @@ def after_head(architecture: Any, logits: Tensor) -> Tensor:
     return logits
 
 
+def key_layer(attention: Any) -> int:
+    """Name the layer whose keys an attention module reads. Gemma 4's last layers reuse the latest of their type."""
+    if not getattr(attention, "is_kv_shared_layer", False):
+        return attention.layer_idx
+    kinds = attention.config.layer_types
+    with_keys = range(len(kinds) - attention.config.num_kv_shared_layers)
+    return max(index for index in with_keys if kinds[index] == kinds[attention.layer_idx])
+
+
 def unsupported_feature(architecture: Any) -> str | None:
     """Name a feature that the tuned path lacks, and that a short trial would miss or show too faintly."""
     kinds = set(getattr(architecture, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if family := family_of(architecture):
+        kinds.discard(family.layer_type)
     if kinds:
         return f"this model has {min(kinds)} layers"
     rope = str(getattr(architecture, "rope_parameters", ""))

@@ -1,5 +1,6 @@
 """Holds what the engine's and the learner's start-up checks share. Both compare with the model's own forward pass."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 
@@ -21,6 +22,27 @@ def trial_samples(model: LanguageModel) -> list[TrainSample]:
     prompt = ids[: max(min(30, (context_length(model.architecture) or 99) - 7), 1)]
     pairs = (prompt, ids[30:34]), (prompt, ids[34:38]), (ids[40:43], ids[43:48])
     return [TrainSample(*pair) for pair in pairs]
+
+
+def fixed_experts(*models: LanguageModel) -> contextlib.ExitStack:
+    """In bf16, send every token to the first experts until the result closes, with its own weights in order.
+
+    Rounding can tip a router's choice either way on either path, which would look like a fault.
+    """
+
+    def reroute(module: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if len(inputs) != 3 or inputs[1].is_floating_point():
+            return None
+        states, chosen, weights = inputs
+        first = torch.arange(chosen.shape[-1], device=chosen.device).expand_as(chosen).contiguous()
+        return states, first, weights.sort(-1).values
+
+    hooks = contextlib.ExitStack()
+    for model in models:
+        for module in model.module.modules() if model.dtype == torch.bfloat16 else ():
+            if type(module).__name__.endswith("Experts"):
+                hooks.enter_context(module.register_forward_pre_hook(reroute))
+    return hooks
 
 
 def fault_of(check: Callable[[], str | None]) -> str | None:
