@@ -1,5 +1,14 @@
 """Defines the failures that reach users as a message instead of a traceback."""
 
+import traceback
+from pathlib import Path
+
+
+def describe_error(error: BaseException) -> str:
+    """Say in a line what a user's code raised, and where: "KeyError: 'a' (mine.py:7)"."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {str(error)[:300]} ({Path(frame.filename).name}:{frame.lineno})"
+
 
 class InputError(ValueError):
     """The input is bad. The message names the file, row or key, and the fix. The command exits with 2."""

@@ -1,11 +1,13 @@
 """Defines the records that travel between the parts, in the order that a step makes them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 Message = dict[str, Any]  # {"role": ..., "content": ...}
+STOP_REASONS = ("answered", "done", "max_turns", "max_tokens", "turn_tokens", "error")
 
 
 def written(per_token: Sequence[T], loss_mask: Sequence[bool] | None) -> Sequence[T]:
@@ -83,15 +85,32 @@ class Transcript:
     errors: int = 0  # calls that were answered with an error
     other_rows: list[Row] = field(default_factory=list)
     seed: int = 0  # of the state that it started from
+    spans: list[tuple[str, bool]] = field(
+        default_factory=list
+    )  # the first row's text, and if the model wrote it
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """An outcome is what rewards may know of an episode of several turns."""
+
+    messages: list[Message]
+    token_ids: list[int]  # all that followed the prompt
+    source: str  # the name under which `reward` is logged: "gym", "agent" or the environment's class
+    reward: float | None = None  # its own
+    is_final: bool = False  # no other reward is asked
+    failure: str | None = None  # why the user's code broke, which leaves the episode with no reward
+    environment: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """An attempt is what a reward looks at."""
+    """An attempt is what a reward looks at. Of an episode of several turns, the text and ids are the last turn's."""
 
     problem: Problem
     text: str
     token_ids: list[int] = field(default_factory=list)
+    outcome: Outcome | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +129,32 @@ class Completion:
     sample: Sample
     text: str
     score: Score
+    transcript: Transcript | None = None
+
+    @property
+    def length(self) -> int:
+        others = self.transcript.other_rows if self.transcript else ()
+        return self.sample.length + sum(row.sample.length for row in others)
+
+    def rows(self, prompt: Prompt) -> list[Row]:
+        """List the sequences to learn from. An episode that broke before its first turn has none."""
+        if self.transcript is None:
+            return [Row(prompt.ids, self.sample)]
+        rows = [Row(self.transcript.prompt_ids, self.sample), *self.transcript.other_rows]
+        return [row for row in rows if row.sample.length]
+
+
+def as_text(completion: Completion) -> str:
+    """Write a completion out for a reader. An episode gets a line such as "Tool: 42" for each text and call."""
+    if completion.transcript is None:
+        return completion.text
+    lines = []
+    for message in completion.transcript.messages:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        texts = [message.get("reasoning_content"), message["content"]]
+        lines += [f"{message['role'].title()}: {text}" for text in texts if text]
+        lines += [f"Assistant calls: {call}" for call in calls]
+    return "\n".join(lines)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from offbeat.rewards import Scorer
 from offbeat.rollouts.mel import LessonGenerator, lesson_metrics, lesson_samples, load_prompts
 from offbeat.rollouts.mel.lessons import draw_pairs
 from offbeat.rollouts.runner import RolloutRunner
-from offbeat.rollouts.single_turn import Codec
+from offbeat.rollouts.single_turn import Codec, SingleTurn
 
 MEL = {"max_tokens": 6}
 
@@ -41,8 +41,9 @@ class Scripted:
 
 def study(groups, engine, context=1024, **mel):
     config = tiny.config(mel={"max_tokens": 20} | mel, reward="exact", rollout={"max_tokens": 8})
+    codec = Codec(tiny.tokenizer(), context)
     generator = LessonGenerator(
-        config, config.mel, load_prompts(config.mel.prompts), Codec(tiny.tokenizer(), context)
+        config, config.mel, load_prompts(config.mel.prompts), codec, SingleTurn(codec)
     )
     with Scorer(config.reward) as scorer:
         return RolloutRunner({"policy": engine}, scorer).run(generator.lessons([Batch(0, 0, groups)]))[0]

@@ -11,7 +11,7 @@ from offbeat.inference import generate
 from offbeat.records import Problem, Prompt, Request
 from offbeat.rewards import Scorer
 from offbeat.rollouts.runner import Generate, RolloutRunner
-from offbeat.rollouts.single_turn import Codec, answer
+from offbeat.rollouts.single_turn import Codec, SingleTurn
 
 
 def turns(prompt, count):
@@ -42,7 +42,7 @@ def answers(lengths, step=0):
     prompts = [Prompt(Problem(f"p{index}"), [4]) for index in range(len(lengths))]
     requests = [Request([4], [0, 1], length, 1.0) for length in lengths]
     return together(
-        answer(*pair, Codec(tiny.tokenizer()), step) for pair in zip(prompts, requests, strict=True)
+        SingleTurn(Codec(tiny.tokenizer())).play(*pair, step) for pair in zip(prompts, requests, strict=True)
     )
 
 

@@ -89,21 +89,22 @@ class Method:
             for completion, advantage in zip(group.completions, values, strict=True)
             if not (self.algorithm.skip_truncated and completion.sample.truncated)
         ]
-        lengths = [completion.sample.length for _, completion, _ in counted]
+        lengths = [completion.length for _, completion, _ in counted]
         return [
             TrainSample(
-                group.prompt.ids,
-                completion.sample.token_ids,
-                completion.sample.logprobs,
+                row.prompt_ids,
+                row.sample.token_ids,
+                row.sample.logprobs,
                 advantage,
                 scale=1 / max(divisor, 1),
                 temperature=temperature,
-                loss_mask=completion.sample.loss_mask,
+                loss_mask=row.sample.loss_mask,
             )
             for (group, completion, advantage), divisor in zip(
                 counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True
             )
             if advantage != 0 or self.algorithm.regularised
+            for row in completion.rows(group.prompt)
         ]
 
 

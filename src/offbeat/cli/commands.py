@@ -100,6 +100,15 @@ def sample(words: list[str], output: Path) -> None:
     print(printable(str(output)))
 
 
+def serve(model_or_run: str, words: list[str], port: int) -> None:
+    """Serve a model or a run on this machine alone, behind OpenAI's chat API."""
+    overrides = merge({}, *parse_overrides(words))
+    load_config(overrides)
+    from offbeat.trainer import standalone
+
+    standalone.serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True))
+
+
 def sweep(file: Path, words: list[str]) -> None:
     """Train every setting of a grid with every seed, and report on them. Run it again to carry on."""
     from offbeat.sweeps.grid import load_sweep

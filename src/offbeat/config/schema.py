@@ -433,6 +433,10 @@ class Config(Section):
         return bool(self.environment or self.gym or self.agent)
 
     @property
+    def makes_own_problems(self) -> bool:
+        return self.has_own_program and self.data.train is None and not isinstance(self.environment, dict)
+
+    @property
     def has_turns(self) -> bool:
         return bool(self.tools) or self.has_own_program
 

@@ -24,13 +24,14 @@ class Dataset:
     fingerprint: str  # of the content, not of where it came from
 
 
-def load_data(data: Data, seed: int) -> Dataset:
-    return build_dataset([] if data.train is None else load_problems(data.train, data, "train"), data, seed)
+def load_data(data: Data, seed: int, for_program: bool = False) -> Dataset:
+    train = [] if data.train is None else load_problems(data.train, data, "train", for_program)
+    return build_dataset(train, data, seed, for_program)
 
 
-def build_dataset(train: list[Problem], data: Data, seed: int) -> Dataset:
+def build_dataset(train: list[Problem], data: Data, seed: int, for_program: bool = False) -> Dataset:
     """Does what `load_data` does, for a caller that has read `data.train` already."""
-    sets = {name: load_problems(source, data, "eval") for name, source in data.eval.items()}
+    sets = {name: load_problems(source, data, "eval", for_program) for name, source in data.eval.items()}
     if data.holdout:
         if data.train is None:
             raise InputError(
@@ -40,15 +41,17 @@ def build_dataset(train: list[Problem], data: Data, seed: int) -> Dataset:
             raise InputError(
                 "data.holdout makes an eval set called holdout, and data.eval has one. Rename it."
             )
-        train, sets["holdout"] = _hold_out(train, data.holdout, seed)
+        train, sets["holdout"] = _hold_out(train, data.holdout, seed, for_program)
     return Dataset(train, sets, _fingerprint(train, sets))
 
 
-def _hold_out(problems: Sequence[Problem], share: float, seed: int) -> tuple[list[Problem], list[Problem]]:
+def _hold_out(
+    problems: Sequence[Problem], share: float, seed: int, for_program: bool
+) -> tuple[list[Problem], list[Problem]]:
     """Splits off a share of the problems, shuffled for `eval.limit`. Repeats of a prompt stay together."""
     repeats = defaultdict(list)
     for at, problem in enumerate(problems):
-        repeats[prompt_identity(problem.prompt)].append(at)
+        repeats[problem_identity(problem, for_program)].append(at)
     if len(repeats) < 2:
         raise InputError(
             "data.holdout needs two different prompts or more in data.train. Add rows, or set it to 0."
@@ -61,6 +64,13 @@ def _hold_out(problems: Sequence[Problem], share: float, seed: int) -> tuple[lis
         held += repeats[prompt]
     taken = set(held)
     return [problem for at, problem in enumerate(problems) if at not in taken], [problems[at] for at in held]
+
+
+def problem_identity(problem: Problem, for_program: bool) -> str:
+    """Returns a key that is equal for repeats. A program reads the whole row, so rows with one prompt can differ."""
+    if for_program:
+        return json.dumps(problem.columns, sort_keys=True, default=_stable_text)
+    return prompt_identity(problem.prompt)
 
 
 def _fingerprint(train: Sequence[Problem], sets: Mapping[str, Sequence[Problem]]) -> str:

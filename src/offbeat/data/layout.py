@@ -140,6 +140,12 @@ def _instruction(instruction: Column, given: Column) -> PromptLayout:
     return PromptLayout(read, [instruction, given])
 
 
+def lacks_prompt(columns: Columns, data: Data) -> bool:
+    return not (
+        data.template or data.prompt_key or any(columns.is_filled(columns.find(*names)) for names in _PROMPTS)
+    )
+
+
 def prompt_layout(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
     if not (template := data.template):
         return _untemplated(columns, data, lenient)

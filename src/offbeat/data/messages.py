@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from offbeat.config.fields import shown
@@ -72,6 +73,19 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     if not system or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system}, *messages]
+
+
+def call_and_results(argument: str, results: Sequence[tuple[str, str]]) -> list[Message]:
+    """Makes up a turn that calls each named tool with this argument, and follows it with the given results."""
+    calls = [
+        {"id": f"{index:09d}", "type": "function", "function": {"name": name, "arguments": {"a": argument}}}
+        for index, (name, _) in enumerate(results)  # Mistral's templates want ids of nine characters
+    ]
+    answers = [
+        {"role": "tool", "name": name, "content": content, "tool_call_id": call["id"]}
+        for call, (name, content) in zip(calls, results, strict=True)
+    ]
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *answers]
 
 
 def prompt_identity(prompt: str | list[Message]) -> str:

@@ -7,7 +7,7 @@ from offbeat.config import Data, Source
 from offbeat.config.fields import shown
 from offbeat.data.answers import answer_text, gold_answer
 from offbeat.data.columns import Column, Columns
-from offbeat.data.layout import PromptLayout, answer_column, prompt_layout
+from offbeat.data.layout import PromptLayout, answer_column, lacks_prompt, prompt_layout
 from offbeat.data.messages import as_messages, as_prompt, decoded, is_empty, with_system
 from offbeat.data.rows import Row
 from offbeat.data.sources import read_rows
@@ -16,7 +16,8 @@ from offbeat.errors import InputError
 from offbeat.records import Message, Problem
 
 
-def load_problems(source: Source, data: Data, role: str) -> list[Problem]:
+def load_problems(source: Source, data: Data, role: str, for_program: bool = False) -> list[Problem]:
+    """Reads a source. Rows `for_program` go to an environment, game or agent, which may supply the prompt."""
     rows = [(origin, row) for origin, row in read_rows(source, role) if row]
     path = source["path"] if isinstance(source, dict) else source
     name = str(Path(path)) if isinstance(path, str) else f"data.{role}"
@@ -24,23 +25,30 @@ def load_problems(source: Source, data: Data, role: str) -> list[Problem]:
         raise InputError(f"{name} holds no rows. Add some, or name another source.")
     columns = Columns(rows, name)
     lenient = role == "eval" and data.train is not None
-    layout = prompt_layout(columns, data, lenient)
+    promptless = for_program and lacks_prompt(columns, data)
+    layout = PromptLayout(lambda *_: "", []) if promptless else prompt_layout(columns, data, lenient)
     answer = answer_column(columns, data, layout, lenient)
     system = Column() if data.template else columns.find("system", "system_prompt")
     tools = columns.find("tools", "function", "functions")
-    problems = [_problem(row, origin, layout, answer, system, tools) for origin, row in rows]
+    problems = [_problem(row, origin, layout, answer, system, tools, for_program) for origin, row in rows]
     refuse_spreadsheet_damage(problems)
     return problems
 
 
 def _problem(
-    row: Row, origin: str, layout: PromptLayout, answer: Column, system: Column, tools: Column
+    row: Row,
+    origin: str,
+    layout: PromptLayout,
+    answer: Column,
+    system: Column,
+    tools: Column,
+    for_program: bool,
 ) -> Problem:
     prompt, gold = layout.read(row, origin), answer(row)
     ends_in_reply = isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant"
     if isinstance(prompt, list) and ends_in_reply and (layout.is_transcript or not answer):
         prompt, gold = prompt[:-1], prompt[-1:] if gold is None else gold
-    if is_empty(prompt):
+    if is_empty(prompt) and not for_program:
         names = " and ".join(".".join(column.paths[0]) for column in layout.columns if column)
         raise InputError(f"{origin} has no prompt: nothing is in {names}. Fill it in, or remove the row.")
     if system and isinstance(text := system(row), str):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from offbeat.config.fields import finite_number, shown
 from offbeat.data.answers import answer_text
 from offbeat.data.messages import as_prompt, is_empty
@@ -11,13 +13,15 @@ from offbeat.data.problems import tool_schemas
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
-from offbeat.records import Problem
+from offbeat.records import Message, Problem, Sample, Transcript
+from offbeat.records import Row as TokenRow
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = ("1", "2")  # the second is that of an episode of several turns
 
 _REQUIRED = ("prompt", "completion", "reward")
 _ALIASES = {"response": "completion", "score": "reward"}
 _PER_COMPLETION = {"completion", "reward", "prompt_ids", "token_ids", "logprobs", "truncated"}
+_PER_COMPLETION |= {"loss_mask", "messages", "spans", "other_rows"}
 _ROUNDING = 1e-4  # how far above 0 another sampler's log-prob of a certain token may land
 
 
@@ -29,6 +33,8 @@ class RecordedCompletion:
     logprobs: list[float] | None
     truncated: bool | None
     origin: str
+    loss_mask: list[bool] | None = None
+    transcript: Transcript | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,16 +50,24 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
     groups: dict[str, RecordedGroup] = {}
     for origin, raw in read_rows(str(in_run) if in_run.is_dir() else path):
         row = _with_standard_names(raw, origin)
-        problem, prompt_ids = _problem(row, origin), _ids(row, "prompt_ids", origin)
+        problem = _problem(row, origin)
+        prompt_ids = (
+            None if row.get("prompt_ids") == [] and _is_episode(row) else _ids(row, "prompt_ids", origin)
+        )
         ours = not is_blank(row.get("format_version"))
         key = repr((row.get("step"), row.get("group")) if ours else (problem.prompt, problem.tools))
         group = groups.setdefault(key, RecordedGroup(problem, prompt_ids, []))
-        if (group.problem.prompt, group.prompt_ids) != (problem.prompt, prompt_ids):
+        completion = _completion(row, origin, problem)
+        # Each episode of a group has a prompt of its own.
+        if not completion.transcript and (group.problem.prompt, group.prompt_ids) != (
+            problem.prompt,
+            prompt_ids,
+        ):
             raise InputError(
                 f"{origin} is in the group of {group.problem.origin}, but its prompt or prompt_ids differ. "
                 "If files were joined, give each its own step numbers."
             )
-        group.completions.append(_completion(row, origin))
+        group.completions.append(completion)
     if not groups:
         raise InputError(f"{path} holds no rollouts. `offbeat sample` writes a file of them.")
     return list(groups.values())
@@ -64,9 +78,9 @@ def _with_standard_names(raw: Row, origin: str) -> Row:
     row = {column_name(key): cell for key, cell in raw.items()}
     row = {name: row[alias] for alias, name in _ALIASES.items() if alias in row} | row
     version = answer_text(row.get("format_version"))
-    if version not in (None, str(FORMAT_VERSION)):
+    if version not in (None, *FORMAT_VERSIONS):
         raise InputError(
-            f"{origin} has format_version {version}, but only {FORMAT_VERSION} is read here. Upgrade offbeat."
+            f"{origin} has format_version {version}, but only 1 and 2 are read here. Upgrade offbeat."
         )
     needed = (*_REQUIRED, "step", "group") if version else _REQUIRED
     if missing := [name for name in needed if name not in row]:
@@ -79,7 +93,7 @@ def _with_standard_names(raw: Row, origin: str) -> Row:
 
 def _problem(row: Row, origin: str) -> Problem:
     prompt = as_prompt(row["prompt"], origin)
-    if is_empty(prompt):
+    if is_empty(prompt) and not _is_episode(row):
         raise InputError(f"{origin} has an empty prompt. Fill it in, or remove the row.")
     columns = {name: cell for name, cell in row.items() if name not in _PER_COMPLETION}
     return Problem(
@@ -87,21 +101,80 @@ def _problem(row: Row, origin: str) -> Problem:
     )
 
 
-def _completion(row: Row, origin: str) -> RecordedCompletion:
+def _is_episode(row: Row) -> bool:
+    return answer_text(row.get("format_version")) == "2" or not is_blank(row.get("loss_mask"))
+
+
+def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
     cell = row["completion"]
     reply = cell if isinstance(cell, str) else as_prompt(cell, origin)
     if cell is None or (isinstance(reply, list) and not _is_one_reply(reply)):
         raise _cell_error(row, "completion", origin, "text, or one assistant message of text")
+    text = reply if isinstance(reply, str) else reply[0]["content"]
+    reward, truncated = _reward(row, origin), _truncated(row, origin)
+    if not _is_episode(row):
+        return RecordedCompletion(text, reward, *_tokens(row, origin), truncated, origin)
+    first, transcript = _episode(row, origin, problem)
+    return RecordedCompletion(
+        text, reward, first.token_ids, first.logprobs, truncated, origin, first.loss_mask, transcript
+    )
+
+
+def _tokens(row: Row, origin: str) -> tuple[list[int] | None, list[float] | None]:
     token_ids, logprobs = _ids(row, "token_ids", origin), _logprobs(row, origin)
     if logprobs is not None and len(logprobs) != len(token_ids or ()):
         raise InputError(
             f"{origin} has {len(logprobs)} logprobs for {len(token_ids or ())} token_ids. "
             "Give one for each token, or leave logprobs out."
         )
-    text = reply if isinstance(reply, str) else reply[0]["content"]
-    return RecordedCompletion(
-        text, _reward(row, origin), token_ids, logprobs, _truncated(row, origin), origin
+    return token_ids, logprobs
+
+
+class _Episode(msgspec.Struct):
+    """These are the columns that an episode adds, apart from its tokens."""
+
+    messages: list[Message] = []
+    stop_reason: str = "answered"
+    turns: int = 1
+    tool_calls: int = 0
+    tool_errors: int = 0
+    spans: list[tuple[str, bool]] = []
+    other_rows: list[Row] = []
+
+
+def _episode(row: Row, origin: str, problem: Problem) -> tuple[Sample, Transcript]:
+    try:
+        given = {name: cell for name, cell in row.items() if not is_blank(cell)}
+        found = msgspec.convert(given, _Episode, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{origin} is not an episode as offbeat writes one: {error}.") from None
+    first, *others = (_masked_row(one, origin) for one in (row, *found.other_rows))
+    counts = found.turns, found.tool_calls, found.tool_errors
+    return first.sample, Transcript(
+        problem.prompt,
+        first.prompt_ids,
+        found.messages,
+        found.stop_reason,
+        *counts,
+        others,
+        spans=found.spans,
     )
+
+
+def _masked_row(row: Row, origin: str) -> TokenRow:
+    if row.get("token_ids") == []:  # the episode broke before its first turn
+        return TokenRow([], Sample([], [], False, []))
+    (token_ids, logprobs), prompt_ids = _tokens(row, origin), _ids(row, "prompt_ids", origin)
+    if token_ids is None or prompt_ids is None:
+        raise InputError(
+            f"{origin} is an episode, so it needs prompt_ids, token_ids and loss_mask. Add them."
+        )
+    mask = row.get("loss_mask")
+    if not (isinstance(mask, list) and len(mask) == len(token_ids) and all(x in (0, 1) for x in mask)):
+        raise _cell_error(
+            {"loss_mask": mask}, "loss_mask", origin, f"a 0 or 1 for each of {len(token_ids)} token_ids"
+        )
+    return TokenRow(prompt_ids, Sample(token_ids, logprobs, False, list(map(bool, mask))))
 
 
 def _is_one_reply(messages: list[dict[str, Any]]) -> bool:

@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Source
+from offbeat.config.schema import is_built_in_task
 from offbeat.data.arithmetic import arithmetic_rows
 from offbeat.data.folders import FORMATS, GOLD_FOLDER, SPLIT_NAMES, file_format, split_files
 from offbeat.data.json_rows import json_line, read_json
+from offbeat.data.lookup import lookup_rows
 from offbeat.data.rows import Rows, check_limits
 from offbeat.data.tables import read_csv, read_parquet, read_xlsx
 from offbeat.errors import InputError
+
+_TASKS = {"arithmetic": arithmetic_rows, "lookup": lookup_rows}
 
 
 def read_rows(source: Source, role: str = "train") -> Rows:
@@ -23,8 +27,8 @@ def read_rows(source: Source, role: str = "train") -> Rows:
     spec = {"path": source} if isinstance(source, str) else source
     split_names = (spec["split"],) if "split" in spec else SPLIT_NAMES[role]
     path = Path(spec["path"]).expanduser()
-    if spec["path"] == "arithmetic":
-        return arithmetic_rows("train" if split_names[0] == "train" else "eval")
+    if is_built_in_task(spec["path"]):
+        return _TASKS[spec["path"]]("train" if split_names[0] == "train" else "eval")
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _read_datasets(spec, split_names, on_disk=True)
     if path.is_dir():
@@ -91,7 +95,7 @@ def _could_be_hub_id(spec: Mapping[str, str]) -> bool:
 
 def _not_found(path: Path) -> InputError:
     neighbours = [str(file) for file in path.parent.glob("*")]
-    nearest = difflib.get_close_matches(str(path), ["arithmetic", *neighbours], n=1, cutoff=0.8)
+    nearest = difflib.get_close_matches(str(path), [*_TASKS, *neighbours], n=1, cutoff=0.8)
     if nearest:
         return InputError(f"{path} does not exist. Did you mean {nearest[0]}?")
     return InputError(f"{path} does not exist. Give a file, a folder, a hub id as owner/name, or arithmetic.")

@@ -8,7 +8,7 @@ from offbeat.config import Config
 from offbeat.evals.statistics import greedy_metrics, sampled_metrics
 from offbeat.records import Group, Prompt, Request
 from offbeat.rollouts.runner import Episode
-from offbeat.rollouts.single_turn import Codec, answer
+from offbeat.rollouts.single_turn import Player
 from offbeat.runs.rows import answer_rows
 from offbeat.seeds import derive_seed
 
@@ -20,7 +20,7 @@ class Evaluation:
 
 
 def evaluate_sets(
-    sets: Mapping[str, list[Prompt]], codec: Codec, config: Config, version: int
+    sets: Mapping[str, list[Prompt]], player: Player, config: Config, version: int
 ) -> Episode[Evaluation]:
     samples, max_tokens = config.eval.samples, config.eval.max_tokens or config.rollout.max_tokens
 
@@ -29,7 +29,7 @@ def evaluate_sets(
         for index, prompt in enumerate(sets[name]):
             seeds = [derive_seed(config.seed, "eval", name, index, sample) for sample in range(count)]
             request = Request(prompt.ids, seeds, max_tokens, temperature, config.rollout.stop)
-            episodes.append(answer(prompt, request, codec, version, evaluating=True))
+            episodes.append(player.play(prompt, request, version, evaluating=True))
         return [group for group, _ in (yield episodes)]
 
     result = Evaluation()

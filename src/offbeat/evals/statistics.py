@@ -53,6 +53,8 @@ def greedy_metrics(groups: Sequence[Group]) -> dict[str, float]:
     scores = [group.completions[0].score for group in _graded(groups)]
     metrics = _estimate("accuracy", [float(score.correct) for score in scores]) | _reward_means(scores)
     truncated = statistics.fmean(group.completions[0].sample.truncated for group in groups)
+    if turns := [one.turns for group in groups if (one := group.completions[0].transcript)]:
+        metrics["turns"] = statistics.fmean(turns)
     return metrics | {"problems": len(scores), "truncated_fraction": truncated}
 
 

@@ -5,14 +5,14 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 from offbeat.config.plugins import load_plugin
 from offbeat.config.schema import BUILT_IN_REWARDS, FROM_PYTHON, Reward
 from offbeat.errors import InputError, RunError
-from offbeat.records import Attempt, Score
+from offbeat.records import STOP_REASONS, Attempt, Score
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.builtin import BUILT_IN
 from offbeat.rewards.user.reward import UserReward
@@ -26,7 +26,8 @@ WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count double
 _OUR_METRICS = (
     *("step", "version", "format_version", "reward", "reward_std", "reward_errors", "response_length"),
     *("tokens", "truncated_fraction", "signal_fraction", "clip_fraction", "kl", "entropy", "sampler_gap"),
-    *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds"),
+    *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds", "turns", "rows_per_episode"),
+    *("tools/calls", "tools/errors", *(f"stop/{reason}" for reason in STOP_REASONS)),
 )
 _OUR_SECTIONS = ("seconds/", "eval/", "mel/")
 
@@ -45,7 +46,6 @@ class Scorer:
         self, rewards: Sequence[Reward], correct_at: float = 1.0, total_steps: int = 0, tokenizer: Any = None
     ) -> None:
         self._reward_fns = [_load(reward) for reward in rewards]
-        self._weights = [reward.weight for reward in rewards]
         self._correct_at = correct_at
         self._total_steps = total_steps
         self._error_counts: Counter[str] = Counter()
@@ -54,15 +54,35 @@ class Scorer:
         self._renamed: set[str] = set()
         self.tokenizer = tokenizer
         self.names = _unique([reward_fn.name for reward_fn in self._reward_fns])
+        self._weights = {name: reward.weight for name, reward in zip(self.names, rewards, strict=True)}
         self._slow = dict.fromkeys(self.names, False)
         self._early: dict[tuple[str, int], list[_Call]] = {}  # by reward and step
         self.needs_gold = any(reward.fn in BUILT_IN_REWARDS for reward in rewards)
+        self.reads_environments = any(
+            isinstance(fn, UserReward) and fn.takes("environments") for fn in self._reward_fns
+        )
 
     def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
         """Returns one score per attempt, and the mean of each metric that users' functions logged."""
+        own = [_own_result(attempt) for attempt in attempts]
+        if any(attempt.outcome for attempt in attempts):
+            results = [next(iter(named.values()), RewardResult(None)) for named in own]
+            source = next((name for named in own for name in named), "environment")
+            if not self._evaluating:
+                self._stop_if_broken("", attempts, results, f"{source} broke in every episode")
+            self._warn_of_errors(source, attempts, results, "Broken")
+        columns, logged = self._ask_rewards(_open(attempts), step)
+        parts = (
+            {name: found[id(one)] for name, found in columns.items() if id(one) in found} for one in attempts
+        )
+        return [self._combine(named | more) for named, more in zip(parts, own, strict=True)], logged
+
+    def _ask_rewards(
+        self, attempts: Sequence[Attempt], step: int
+    ) -> tuple[dict[str, dict[int, RewardResult]], dict[str, float]]:
         if not attempts:
-            return [], {}
-        columns, asked = [], set(map(id, attempts))
+            return {}, {}
+        columns, asked = {}, set(map(id, attempts))
         logged: dict[str, list[tuple[float, float]]] = defaultdict(list)  # each value with its call's share
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
             # Early calls for other attempts are left from a step that a cluster abandoned.
@@ -74,15 +94,14 @@ class Scorer:
                 isinstance(reward_fn, UserReward) and sum(c.waited for c in calls) > SLOW_SECONDS
             )
             found = {key: result for call in calls for key, result in call.results.items()}
-            columns.append(results := [found[id(attempt)] for attempt in attempts])
+            columns[name], results = found, [found[id(attempt)] for attempt in attempts]
             if not self._evaluating:
-                self._stop_if_broken(name, attempts, results)
-            self._warn_of_errors(name, attempts, results)
+                self._stop_if_broken(name, attempts, results, f"The reward {name} failed on every completion")
+            self._warn_of_errors(name, attempts, results, "Reward")
             for call in calls:
                 for key, values in call.metrics.items():
                     logged[self._metric_key(key)] += [(x, len(call.results) / len(found)) for x in values]
-        scores = [self._combine(results) for results in zip(*columns, strict=True)]
-        return scores, {key: fmean(*zip(*weighted, strict=True)) for key, weighted in logged.items()}
+        return columns, {key: fmean(*zip(*weighted, strict=True)) for key, weighted in logged.items()}
 
     @property
     def is_slow(self) -> bool:
@@ -92,8 +111,8 @@ class Scorer:
     def score_early(self, attempts: Sequence[Attempt], step: int) -> None:
         """Gives the slow rewards some whole groups now, and keeps the results for the step's `score`."""
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            if self._slow[name]:
-                self._early.setdefault((name, step), []).append(self._call(reward_fn, attempts, step))
+            if self._slow[name] and (asked := _open(attempts)):
+                self._early.setdefault((name, step), []).append(self._call(reward_fn, asked, step))
 
     def _call(self, reward_fn: RewardFn, attempts: Sequence[Attempt], step: int) -> _Call:
         context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
@@ -129,10 +148,10 @@ class Scorer:
             )
         return f"user/{name}"
 
-    def _combine(self, results: Sequence[RewardResult]) -> Score:
-        named = dict(zip(self.names, results, strict=True))
+    def _combine(self, named: Mapping[str, RewardResult]) -> Score:
+        results = named.values()
         terms = [
-            w * one.value for w, one in zip(self._weights, results, strict=True) if one.value is not None
+            self._weights.get(name, 1.0) * one.value for name, one in named.items() if one.value is not None
         ]
         # Summing only the parts that worked would count the failed part as 0.
         whole = bool(terms) and not any(one.failed for one in results)
@@ -146,19 +165,19 @@ class Scorer:
         )
 
     def _stop_if_broken(
-        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult]
+        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult], what: str
     ) -> None:
         if not all(one.failed for one in results):
             self._working.add(name)
-        elif name in self._working and all(one.problem is attempts[0].problem for one in attempts):
+        elif name in self._working and all(
+            one.problem.columns is attempts[0].problem.columns for one in attempts
+        ):
             self._working.remove(name)  # a batch of one problem may only have met one bad row
         else:
-            raise RunError(
-                f"The reward {name} failed on every completion. On {_row(attempts, 0)}: {results[0].error}"
-            ) from results[0].cause
+            raise RunError(f"{what}. On {_row(attempts, 0)}: {results[0].error}") from results[0].cause
 
     def _warn_of_errors(
-        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult]
+        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult], kind: str
     ) -> None:
         errors = {_row(attempts, index): one for index, one in enumerate(results) if one.error}
         for row, result in errors.items():
@@ -170,8 +189,21 @@ class Scorer:
                     f" That makes {count} such rows; not all are shown." if count > WARNINGS_IN_FULL else ""
                 )
                 logger.warning(
-                    "Reward %s on %s: %s. The completion %s.%s", name, row, result.error, effect, tally
+                    "%s %s on %s: %s. The completion %s.%s", kind, name, row, result.error, effect, tally
                 )
+
+
+def _open(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Leaves out the episodes that broke, and those whose own reward is final."""
+    return [one for one in attempts if not (one.outcome and (one.outcome.failure or one.outcome.is_final))]
+
+
+def _own_result(attempt: Attempt) -> dict[str, RewardResult]:
+    """Returns the reward that an environment, game or agent gave, or its failure, under its name."""
+    outcome = attempt.outcome
+    if outcome is None or (outcome.reward is None and outcome.failure is None):
+        return {}
+    return {outcome.source: RewardResult(None if outcome.failure else outcome.reward, outcome.failure)}
 
 
 def _load(reward: Reward) -> RewardFn:

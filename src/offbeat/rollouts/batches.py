@@ -11,7 +11,7 @@ from offbeat.rollouts.mel import LessonGenerator
 from offbeat.rollouts.metrics import rollout_metrics
 from offbeat.rollouts.order import problems_for
 from offbeat.rollouts.runner import Episode
-from offbeat.rollouts.single_turn import Codec, answer
+from offbeat.rollouts.single_turn import Player
 from offbeat.seeds import derive_seed
 
 _WAVE = 8192  # completions held in memory at once
@@ -21,7 +21,7 @@ _WAVE = 8192  # completions held in memory at once
 class SampledBatches:
     config: Config
     prompts: list[Prompt]
-    codec: Codec
+    player: Player
     mel: LessonGenerator | None = None
 
     def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
@@ -65,6 +65,6 @@ class SampledBatches:
                 for i in range(rollout.group_size)
             ]
             request = Request(prompt.ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
-            episodes.append(answer(prompt, request, self.codec, step))
+            episodes.append(self.player.play(prompt, request, step))
         results = yield episodes
         return [group for group, _ in results], results[0][1]

@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from offbeat.records import Group
+from offbeat.records import STOP_REASONS, Completion, Group
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     completions = [completion for group in groups for completion in group.completions]
     rewards = [c.score.reward for c in completions if c.score.reward is not None]
-    lengths = [c.sample.length for c in completions]
+    lengths = [c.length for c in completions]
     metrics: dict[str, Any] = {
         "reward": statistics.fmean(rewards) if rewards else None,
         "reward_std": statistics.pstdev(rewards) if rewards else None,
@@ -18,10 +18,24 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     for name in dict.fromkeys(name for c in completions for name in c.score.parts):
         values = [value for c in completions if (value := c.score.parts.get(name)) is not None]
         metrics[f"reward/{name}"] = statistics.fmean(values) if values else None
-    return metrics | {
+    metrics |= {
         "reward_errors": sum(c.score.error is not None for c in completions),
         "response_length": statistics.fmean(lengths),
         "truncated_fraction": statistics.fmean(c.sample.truncated for c in completions),
         "signal_fraction": statistics.fmean(group.has_signal for group in groups),
         "tokens": sum(lengths),
     }
+    return metrics | episode_metrics(completions)
+
+
+def episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:
+    """Average over the episodes of several turns, if there are any."""
+    episodes = [completion.transcript for completion in completions if completion.transcript]
+    values: dict[str, list[int]] = {
+        "turns": [one.turns for one in episodes],
+        "tools/calls": [one.calls for one in episodes],
+        "tools/errors": [one.errors for one in episodes],
+        "rows_per_episode": [bool(one.turns) + len(one.other_rows) for one in episodes],
+        **{f"stop/{reason}": [one.stop_reason == reason for one in episodes] for reason in STOP_REASONS},
+    }
+    return {name: statistics.fmean(found) for name, found in values.items() if found}

@@ -30,11 +30,12 @@ class RecordedBatches:
         if not any(group.has_signal for group in self.groups):
             log.warning("No prompt in %s has completions whose rewards differ.", config.data.rollouts)
         # Our own files are shuffled already, and in their order they replay the offline run that they came from.
-        self.in_order = all(group.prompt_ids for group in recorded)
+        self.in_order = all(group.prompt_ids or group.completions[0].transcript for group in recorded)
 
     @property
     def lacks_logprobs(self) -> bool:
-        return any(c.sample.logprobs is None for group in self.groups for c in group.completions)
+        rows = (row for group in self.groups for c in group.completions for row in c.rows(group.prompt))
+        return any(row.sample.logprobs is None for row in rows)
 
     def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
         yield from ()  # this episode needs nothing
@@ -48,13 +49,17 @@ class RecordedBatches:
             put(Batch(step, version, groups, metrics=rollout_metrics(groups)))
 
     def _group(self, recorded: RecordedGroup) -> Group:
-        ids = recorded.prompt_ids or encode_prompt(recorded.problem, self.tokenizer, self.config.data)
-        self._check_ids(ids, recorded.completions[0].origin)
-        room = (context_length(self.architecture) or 10**9) - len(ids)
-        completions = map(self._completion, recorded.completions)
-        return Group(
-            Prompt(recorded.problem, ids), [c for c in completions if 0 < len(c.sample.token_ids) <= room]
-        )
+        ids = recorded.prompt_ids or []
+        if not ids and not all(completion.transcript for completion in recorded.completions):
+            ids = encode_prompt(recorded.problem, self.tokenizer, self.config.data)
+        prompt, context, kept = Prompt(recorded.problem, ids), context_length(self.architecture) or 10**9, []
+        for one in recorded.completions:
+            rows = (completion := self._completion(one)).rows(prompt)
+            for row in rows:
+                self._check_ids(row.prompt_ids + row.sample.token_ids, one.origin)
+            if all(0 < len(row.sample.token_ids) <= context - len(row.prompt_ids) for row in rows):
+                kept.append(completion)
+        return Group(prompt, kept)
 
     def _completion(self, recorded: RecordedCompletion) -> Completion:
         ids, logprobs, end = recorded.token_ids, recorded.logprobs, self.tokenizer.eos_token_id
@@ -62,12 +67,13 @@ class RecordedBatches:
             ids, logprobs = self.tokenizer.encode(recorded.text, add_special_tokens=False), None
             if not recorded.truncated and end is not None and ids[-1:] != [end]:
                 ids.append(end)
-        else:
+        elif recorded.transcript is None:
             self._check_ids(ids, recorded.origin, recorded.text)
+        elif spans := recorded.transcript.spans:
+            self._check_ids(ids, recorded.origin, "".join(text for text, _ in spans))
         correct = recorded.reward is not None and recorded.reward >= self.config.correct_at
-        return Completion(
-            Sample(ids, logprobs, bool(recorded.truncated)), recorded.text, Score(recorded.reward, correct)
-        )
+        sample = Sample(ids, logprobs, bool(recorded.truncated), recorded.loss_mask)
+        return Completion(sample, recorded.text, Score(recorded.reward, correct), recorded.transcript)
 
     def _check_ids(self, ids: list[int], origin: str, text: str | None = None) -> None:
         def spell() -> bool:

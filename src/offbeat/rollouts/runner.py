@@ -4,6 +4,7 @@ An episode is a generator. It yields what it needs, is sent the answer, and retu
 
     samples = yield Generate(request)
     scores, logged = yield Grade(attempts, step)
+    in_time = yield Wait(future, seconds)
     results = yield [episode, episode]
 """
 
@@ -13,22 +14,35 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from offbeat.inference import Engine
 from offbeat.models.hardware import release_idle_threads
-from offbeat.records import Attempt, Request
+from offbeat.records import Attempt, Request, Sample
 from offbeat.rewards import Scorer
+from offbeat.rollouts.waiting import Waiting
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Generate:
+    """Asks for samples. Once `cancelled` is set the request is dropped, and the answer is no samples."""
+
     request: Request
     engine: str = "policy"
+    cancelled: threading.Event | None = None
+    on_drawn: Callable[[list[int]], None] | None = None  # hears of the tokens so far, after each step
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Asks whether another thread's work ended within a time. Other episodes go on meanwhile."""
+
+    future: Future[Any]
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ class Grade:
     evaluating: bool = False
 
 
-Episode = Generator[Generate | Grade | list[Any], Any, T]
+Episode = Generator[Generate | Grade | Wait | list[Any], Any, T]
 Resume = Callable[[Any], None]
 Place = tuple[int, ...]  # an episode's index among its siblings, after those of its ancestors
 
@@ -50,6 +64,8 @@ class RolloutRunner:
         self.engines, self.scorer = engines, scorer
         self.seconds: dict[str, float] = defaultdict(float)  # by activity, until someone takes them out
         self._generating: dict[int, Resume] = {}
+        self._watched: dict[int, Generate] = {}
+        self._waiting: Waiting[tuple[Place, Resume]] = Waiting()
         self._grading: list[tuple[Place, Grade, Resume]] = []
         self._graded_early = 0  # how many of those the slow rewards have had
         self._keys, self._busy_since = itertools.count(), 0.0
@@ -63,11 +79,12 @@ class RolloutRunner:
         return results[0]
 
     def start(self, episode: Episode[Any], then: Resume = lambda _: None) -> None:
+        self._waiting.all_quick |= not self._waiting
         self._advance(episode, None, (), then)
 
     def finish(self, check: Callable[[], None] = lambda: None) -> None:
         """Run all episodes to their end. `check` is called between steps, and may raise to pause them."""
-        while self._failure is None and (self._generating or self._grading):
+        while self._failure is None and (self._generating or self._waiting or self._grading):
             check()
             self.poll()
         if self._failure:
@@ -78,11 +95,13 @@ class RolloutRunner:
         try:
             if self._failure:
                 return
-            if not self._generating:
+            if self._waiting:
+                self._wake()
+            if not self._generating and not self._waiting:
                 self._grade()
             elif len(self._grading) > self._graded_early and self.scorer.is_slow:
                 self._grade_early()
-            else:
+            elif self._generating:
                 self._generate()
         except Exception as error:
             self._failure = error
@@ -101,6 +120,10 @@ class RolloutRunner:
                 self._busy_since = time.perf_counter()
             self._generating[key := next(self._keys)] = resume
             self.engines[asked.engine].add(key, asked.request)
+            if asked.cancelled:
+                self._watched[key] = asked
+        elif isinstance(asked, Wait):
+            self._waiting.add(asked.future, asked.seconds, (place, resume))
         elif isinstance(asked, Grade):
             self._grading.append((place, asked, resume))
         else:
@@ -120,13 +143,30 @@ class RolloutRunner:
         if not episodes:
             then([])
 
+    def _wake(self) -> None:
+        """Resume the episodes whose calls have ended, in the order that they began."""
+        ended = self._waiting.ended(block=not self._generating)
+        self.seconds["tools"] += self._waiting.take_busy_seconds()
+        for (_, resume), in_time in sorted(ended, key=lambda one: one[0][0]):
+            resume(in_time)
+
     def _generate(self) -> None:
         for engine in self.engines.values():
             for key, samples in engine.step().items():
-                resume = self._generating.pop(key)
-                if not self._generating:
-                    self.seconds["sampling"] += time.perf_counter() - self._busy_since
-                resume(samples)
+                self._answer(key, samples)
+        for key, asked in list(self._watched.items()):
+            if asked.cancelled and asked.cancelled.is_set():
+                self.engines[asked.engine].abort(key)
+                self._answer(key, [])
+            elif asked.on_drawn:
+                asked.on_drawn(self.engines[asked.engine].drawn(key))
+
+    def _answer(self, key: int, samples: list[Sample]) -> None:
+        resume = self._generating.pop(key)
+        self._watched.pop(key, None)
+        if not self._generating:
+            self.seconds["sampling"] += time.perf_counter() - self._busy_since
+        resume(samples)
 
     def _grade_early(self) -> None:
         """Run the slow rewards on finished groups while another thread goes on sampling.

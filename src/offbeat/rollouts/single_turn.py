@@ -1,10 +1,13 @@
 """The simplest episode answers a prompt once for each seed, and has the answers scored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from offbeat.records import Attempt, Completion, Group, Prompt, Request, Sample
+from offbeat.records import Attempt, Completion, Group, Problem, Prompt, Request, Sample
 from offbeat.rollouts.runner import Episode, Generate, Grade
+
+Scored = tuple[Group, dict[str, float]]  # with the metrics that the rewards logged for its step
 
 
 @dataclass(frozen=True)
@@ -15,19 +18,56 @@ class Codec:
     context: int | None = None
 
     def text(self, sample: Sample) -> str:
+        return self.decode(sample.token_ids)
+
+    def decode(self, token_ids: list[int], special: bool = False) -> str:
         return self.tokenizer.decode(
-            sample.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            token_ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
     def fits(self, tokens: int) -> bool:
         return self.context is None or tokens <= self.context
 
 
-def answer(
-    prompt: Prompt, request: Request, codec: Codec, step: int, evaluating: bool = False
-) -> Episode[tuple[Group, dict[str, float]]]:
-    """Return the scored group, and the metrics that the rewards logged for its step."""
-    samples = yield Generate(request)
-    attempts = [Attempt(prompt.problem, codec.text(sample), sample.token_ids) for sample in samples]
-    scores, logged = yield Grade(attempts, step, evaluating)
-    return Group(prompt, list(map(Completion, samples, (one.text for one in attempts), scores))), logged
+@dataclass(frozen=True)
+class Replay:
+    """A replay starts an episode from an earlier one's state, and shows the model a changed prompt."""
+
+    seed: int
+    change: Callable[[Problem], Problem]
+
+
+class Player(Protocol):
+    def play(
+        self,
+        prompt: Prompt,
+        request: Request,
+        step: int,
+        evaluating: bool = False,
+        replay: Replay | None = None,
+    ) -> Episode[Scored]:
+        """Run one episode for each of the request's seeds, within its limits, and score them as a group."""
+
+    def abandon(self) -> None:
+        """Clean up after the episodes that will never end."""
+
+
+@dataclass(frozen=True)
+class SingleTurn:
+    codec: Codec
+
+    def play(
+        self,
+        prompt: Prompt,
+        request: Request,
+        step: int,
+        evaluating: bool = False,
+        replay: Replay | None = None,
+    ) -> Episode[Scored]:
+        samples = yield Generate(request)
+        attempts = [Attempt(prompt.problem, self.codec.text(sample), sample.token_ids) for sample in samples]
+        scores, logged = yield Grade(attempts, step, evaluating)
+        return Group(prompt, list(map(Completion, samples, (one.text for one in attempts), scores))), logged
+
+    def abandon(self) -> None:
+        """A single turn holds nothing."""

@@ -8,6 +8,7 @@ import msgspec
 
 from offbeat.records import Batch, Group, Problem, Prompt
 from offbeat.runs.files import link_or_copy, read_lines, remove, write_lines
+from offbeat.runs.rows import EPISODE_VERSION
 from offbeat.runs.run import step_file
 
 
@@ -44,7 +45,11 @@ def _to_plain(batch: Batch) -> dict[str, Any]:
         for p in [group.prompt.problem]
     ]
     plain = msgspec.to_builtins(dataclasses.replace(batch, groups=groups), enc_hook=str)
-    for sample in (completion["sample"] for group in plain["groups"] for completion in group["completions"]):
-        if sample["loss_mask"] is None:  # so that single turns are stored as format 1 has them
-            del sample["loss_mask"]
+    completions = [completion for group in plain["groups"] for completion in group["completions"]]
+    if any(completion["transcript"] for completion in completions):
+        return {"format_version": EPISODE_VERSION} | plain
+    for completion in completions:  # single turns are stored as version 1 has them
+        del completion["transcript"]
+        if completion["sample"]["loss_mask"] is None:
+            del completion["sample"]["loss_mask"]
     return plain

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from offbeat.records import Batch, Completion, Group
-from offbeat.runs.run import FORMAT_VERSION
+from offbeat.records import Batch, Completion, Group, Row, Transcript, as_text
+
+# The version of a line. An episode's has a loss mask, which a reader of version 1 would ignore.
+SINGLE_TURN_VERSION, EPISODE_VERSION = 1, 2
 
 
 def _graded(group: Group, completion: Completion) -> dict[str, Any]:
@@ -17,6 +19,9 @@ def _graded(group: Group, completion: Completion) -> dict[str, Any]:
         "correct": None if score.reward is None else score.correct,
         "truncated": completion.sample.truncated,
     }
+    if episode := completion.transcript:
+        row |= {"prompt": episode.prompt, "messages": episode.messages}
+        row |= {"turns": episode.turns, "stop_reason": episode.stop_reason}
     optional = {"rewards": dict(score.parts) if len(score.parts) > 1 else None, "extra": dict(score.extra)}
     return row | {key: value for key, value in (optional | {"error": score.error}).items() if value}
 
@@ -24,16 +29,27 @@ def _graded(group: Group, completion: Completion) -> dict[str, Any]:
 def rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(batch.groups):
         for completion in group.completions:
+            episode = completion.transcript
             yield {
-                "format_version": FORMAT_VERSION,
+                "format_version": EPISODE_VERSION if episode else SINGLE_TURN_VERSION,
                 "step": batch.step,
                 "version": batch.version,
                 "group": index,
                 **_graded(group, completion),
-                "prompt_ids": group.prompt.ids,
-                "token_ids": completion.sample.token_ids,
-                "logprobs": completion.sample.logprobs,
+                **_tokens(Row(episode.prompt_ids if episode else group.prompt.ids, completion.sample)),
+                **(_episode(episode) if episode else {}),
             }
+
+
+def _tokens(row: Row) -> dict[str, Any]:
+    sample = row.sample
+    tokens = {"prompt_ids": row.prompt_ids, "token_ids": sample.token_ids, "logprobs": sample.logprobs}
+    return tokens if sample.loss_mask is None else tokens | {"loss_mask": list(map(int, sample.loss_mask))}
+
+
+def _episode(episode: Transcript) -> dict[str, Any]:
+    counts = {"tool_calls": episode.calls, "tool_errors": episode.errors}
+    return counts | {"spans": episode.spans, "other_rows": list(map(_tokens, episode.other_rows))}
 
 
 def lesson_rows(batch: Batch) -> Iterator[dict[str, Any]]:
@@ -45,8 +61,8 @@ def lesson_rows(batch: Batch) -> Iterator[dict[str, Any]]:
             "group": lesson.group,
             "prompt": group.prompt.problem.prompt,
             "answer": group.prompt.problem.answer,
-            "right": group.completions[lesson.right].text,
-            "wrong": group.completions[lesson.wrong].text,
+            "right": as_text(group.completions[lesson.right]),
+            "wrong": as_text(group.completions[lesson.wrong]),
             "lesson": lesson.text,
             "leaks": lesson.leaks,
             "replay": lesson.replay,

@@ -1,10 +1,11 @@
 """`offbeat check` finds what a run would read and show the model, without loading any weights."""
 
+import functools
 import logging
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from offbeat import data as datasets
@@ -13,11 +14,18 @@ from offbeat.algorithms import Method
 from offbeat.config import Config
 from offbeat.config.fields import shown
 from offbeat.console.text import printable
+from offbeat.errors import InputError
 from offbeat.records import Problem
+from offbeat.rollouts.agents.player import MultiTurn
+from offbeat.rollouts.agents.task import Task
+from offbeat.rollouts.agents.threads import CallFailed
 from offbeat.rollouts.mel import load_prompts
+from offbeat.rollouts.runner import RolloutRunner
 from offbeat.trainer import launch
-from offbeat.trainer.inputs import with_gold
+from offbeat.trainer.inputs import Inputs, for_episodes, open_scorer, read_data, with_gold
 from offbeat.trainer.setup import check_settings, set_up
+
+Identity = Callable[[Problem], object]
 
 TRAIN, ROLLOUTS = "data.train", "data.rollouts"
 _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
@@ -26,39 +34,53 @@ _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
 def check(config: Config) -> dict[str, Any]:
     """Return a report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
     data = config.data
-    needs_gold = _rehearse(config)
-    read = [] if data.train is None else datasets.load_problems(data.train, data, "train")
-    dataset = datasets.build_dataset(read, data, config.seed)
+    needs_gold, opening = _rehearse(config)
+    read = (
+        []
+        if data.train is None
+        else datasets.load_problems(data.train, data, "train", config.has_own_program)
+    )
+    dataset = for_episodes(
+        datasets.build_dataset(read, data, config.seed, config.has_own_program), config, Task(config)
+    )
     groups = datasets.read_rollouts(data.rollouts) if data.rollouts else []
     train_name, train = (ROLLOUTS, [group.problem for group in groups]) if groups else (TRAIN, dataset.train)
     evals = {f"eval set {name}": problems for name, problems in dataset.eval.items()}
     sets = ({train_name: train} if train else {}) | evals
 
-    graded = {name: problems for name, problems in sets.items() if name != ROLLOUTS}
+    graded = {name: problems for name, problems in sets.items() if name != ROLLOUTS and problems[0].columns}
+    identity = functools.partial(_identity, for_program=config.has_own_program)
     warnings = [
-        *(warning for name, problems in graded.items() for warning in _repeats(name, problems)),
+        *(warning for name, problems in graded.items() for warning in _repeats(name, problems, identity)),
         *(w for name, problems in graded.items() if needs_gold for w in _bad_golds(name, problems, config)),
-        *_overlap(train, evals),
+        *(() if config.makes_own_problems else _overlap(train, evals, identity)),
         *_rollout_warnings(groups),
     ]
     if not evals:
         fix = "data.eval=FILE" if groups else "data.holdout=0.1, or data.eval=FILE"
+        fix = "eval.limit=50" if config.makes_own_problems else fix
         warnings.append(f"There is no eval set, so nothing will show whether the model improves. Add {fix}.")
     first = next(iter(sets.values()))[0]
     report = {
         "problems": [{"prompt": problem.prompt, "answer": problem.answer} for problem in read],
         "counts": {name: len(problems) for name, problems in sets.items()},
         "completions": sum(len(group.completions) for group in groups) if groups else None,
-        "example": {"origin": first.origin, "prompt": first.prompt, "rendered": None, "answer": first.answer},
+        "example": {
+            "origin": first.origin,
+            "prompt": first.prompt,
+            "rendered": opening,
+            "answer": first.answer,
+        },
         **dict.fromkeys(("tokens", "prompt_limit", "memory")),  # these need a model
         "memory_is_per_learner": config.cluster is not None,
+        "tools": first.tools,
         "warnings": warnings,
     }
     return report if config.model is None else _with_model(report, config, sets, first)
 
 
-def _rehearse(config: Config) -> bool:
-    """Set up as `train` does, up to the weights, and return whether the reward needs gold answers."""
+def _rehearse(config: Config) -> tuple[bool, str | None]:
+    """Set up as `train` does, up to the weights. Return whether the reward needs gold, and an episode's prompt."""
     log = logging.getLogger("offbeat")
     level = log.level
     log.setLevel(logging.ERROR)  # the report has its own, fuller warnings
@@ -66,16 +88,28 @@ def _rehearse(config: Config) -> bool:
         config = launch.with_new_output(config)
         if config.model is not None:
             with set_up(config) as setup:
-                return setup.scorer.needs_gold
+                return setup.inputs.scorer.needs_gold, _opening(setup.inputs)
         check_settings(config)
         Method(config.algorithm)
         load_prompts(config.mel.prompts if config.mel else None)
-        with rewards.Scorer(config.reward) as scorer:
+        with open_scorer(config, task := Task(config)) as scorer:
             if not config.data.rollouts:
-                with_gold(datasets.load_data(config.data, config.seed).train, scorer)
-            return scorer.needs_gold
+                with_gold(read_data(config, task).train, scorer)
+            return scorer.needs_gold, None
     finally:
         log.setLevel(level)
+
+
+def _opening(inputs: Inputs) -> str | None:
+    """Reset one environment, and return the prompt that its episode would start with."""
+    if not (isinstance(inputs.player, MultiTurn) and inputs.train):
+        return None
+    problem = inputs.train[0].problem
+    try:
+        ids = RolloutRunner({}, inputs.scorer).run(inputs.player.first_prompt(problem))
+    except CallFailed as failure:
+        raise InputError(f"An episode cannot start from {problem.origin}: {failure}. Fix it there.") from None
+    return inputs.codec.decode(ids, special=True) if ids else "(The agent writes its own prompts.)"
 
 
 def _with_model(
@@ -85,8 +119,12 @@ def _with_model(
     limit = models.prompt_limit(architecture, config.rollout.max_tokens)
     eval_limit = models.prompt_limit(architecture, config.eval.max_tokens or config.rollout.max_tokens)
     tokens, warnings, longest = {}, [], 0
+    rendered = report["example"]["rendered"] or datasets.render_prompt(example, tokenizer, config.data)
     for name, problems in sets.items():
         room = limit if name in (TRAIN, ROLLOUTS) else eval_limit
+        if not all(problem.prompt for problem in problems):  # each episode makes its own
+            longest = max(longest, len(tokenizer.encode(rendered)))
+            continue
         prompts = datasets.encode_prompts(problems, tokenizer, config.data, None, name)
         lengths = [len(prompt.ids) for prompt in prompts]
         over = [prompt.problem for prompt in prompts if room is not None and len(prompt.ids) > room]
@@ -99,7 +137,7 @@ def _with_model(
                 f"and will be left out (first: {over[0].origin}). Shorten them, or lower rollout.max_tokens."
             )
     return report | {
-        "example": report["example"] | {"rendered": datasets.render_prompt(example, tokenizer, config.data)},
+        "example": report["example"] | {"rendered": rendered},
         "tokens": tokens,
         "prompt_limit": limit,
         "memory": models.estimate_memory(config, architecture, longest),
@@ -111,15 +149,15 @@ def _count(some: Sequence[Problem], problems: Sequence[Problem]) -> str:
     return f"{len(some):,} of {len(problems):,} problems"
 
 
-def _identity(problem: Problem) -> tuple[str, str]:
+def _identity(problem: Problem, for_program: bool) -> tuple[str, str]:
     """Identify a problem by its question and by the tools on offer."""
-    return datasets.prompt_identity(problem.prompt), repr(problem.tools)
+    return datasets.problem_identity(problem, for_program), repr(problem.tools)
 
 
-def _repeats(name: str, problems: Sequence[Problem]) -> Iterator[str]:
+def _repeats(name: str, problems: Sequence[Problem], identity: Identity) -> Iterator[str]:
     alike = defaultdict(list)
     for problem in problems:
-        alike[_identity(problem)].append(problem)
+        alike[identity(problem)].append(problem)
     repeated = [copies for copies in alike.values() if len(copies) > 1]
     if repeated:
         extra = [problem for copies in repeated for problem in copies[1:]]
@@ -157,13 +195,15 @@ def _bad_golds(name: str, problems: Sequence[Problem], config: Config) -> Iterat
             )
 
 
-def _overlap(train: Sequence[Problem], evals: Mapping[str, list[Problem]]) -> Iterator[str]:
-    seen = {_identity(problem): problem for problem in reversed(train)} if evals else {}
+def _overlap(
+    train: Sequence[Problem], evals: Mapping[str, list[Problem]], identity: Identity
+) -> Iterator[str]:
+    seen = {identity(problem): problem for problem in reversed(train)} if evals else {}
     for name, problems in evals.items():
-        if shared := [problem for problem in problems if _identity(problem) in seen]:
+        if shared := [problem for problem in problems if identity(problem) in seen]:
             yield (
                 f"{name}: {_count(shared, problems)} are also in the training data (first: "
-                f"{shared[0].origin} is {seen[_identity(shared[0])].origin}), so its score will read high. "
+                f"{shared[0].origin} is {seen[identity(shared[0])].origin}), so its score will read high. "
                 "Remove them from one side."
             )
 
@@ -205,7 +245,7 @@ def _describe_sets(report: Mapping[str, Any]) -> str:
         line = f"  {name:<{width}}  {count:>7,}"
         if name == ROLLOUTS:
             line += f" groups, {report['completions']:,} completions"
-        if report["tokens"]:
+        if name in (report["tokens"] or ()):
             line += "   prompt tokens: {min:,} to {max:,}, median {median:,}".format(**report["tokens"][name])
         lines.append(line)
     if report["prompt_limit"] is not None:

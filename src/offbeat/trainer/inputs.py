@@ -1,62 +1,132 @@
 """Reads and checks everything that a job needs, cheapest first, so that bad input shows before weights load."""
 
+import contextlib
 import hashlib
+import importlib.util
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config
-from offbeat.data import RecordedGroup, encode_prompts, load_data, read_rollouts
+from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
 from offbeat.errors import InputError
 from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer
+from offbeat.rollouts.agents.task import Task
+
+if TYPE_CHECKING:  # these load torch, which takes seconds
+    from offbeat.rollouts.single_turn import Codec, Player
 
 log = logging.getLogger("offbeat")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    tokenizer: Any
+    codec: "Codec"
     architecture: Any
+    scorer: Scorer
+    player: "Player"
     train: list[Prompt]
     recorded: list[RecordedGroup]  # instead of `train`, from `data.rollouts`
     eval: dict[str, list[Prompt]]
     data_hash: str
 
 
-def read_inputs(config: Config, scorer: Scorer, for_training: bool = True) -> Inputs:
-    data = load_data(config.data, config.seed)
-    recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
-    train = with_gold(data.train, scorer) if for_training and not recorded else []
+@contextlib.contextmanager
+def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
+    """Load the user's code and data, and the tokenizer. What the code has started is stopped on leaving."""
+    task = Task(config)
+    with open_scorer(config, task, config.steps if for_training else 0) as scorer:
+        data = read_data(config, task)
+        recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
+        train = with_gold(data.train, scorer) if for_training and not recorded else []
 
-    from offbeat import models  # torch takes seconds
+        from offbeat import models
+        from offbeat.rollouts.single_turn import Codec
 
-    architecture, tokenizer = models.load_architecture(config), models.load_tokenizer(config)
-    scorer.tokenizer, why = tokenizer, models.explain_context(architecture)
+        architecture, scorer.tokenizer = models.load_architecture(config), models.load_tokenizer(config)
+        codec = Codec(scorer.tokenizer, models.context_length(architecture))
 
-    def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> list[Prompt]:
-        key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
-        limit = models.prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
-        return encode_prompts(problems, tokenizer, config.data, limit, what, why)
+        def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> list[Prompt]:
+            key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
+            limit = models.prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
+            if config.agent or not all(problem.prompt for problem in problems):  # each episode makes its own
+                return [Prompt(problem, []) for problem in problems]
+            why = models.explain_context(architecture)
+            return encode_prompts(problems, codec.tokenizer, config.data, limit, what, why)
 
-    prompts = encode(train, "data.train") if train else []
-    count, longest = config.eval.limit, config.eval.max_tokens
-    sets = {name: encode(rows[:count], f"the eval set {name}", longest) for name, rows in data.eval.items()}
-    return Inputs(
-        tokenizer, architecture, prompts, recorded, sets, _with_rollouts(data.fingerprint, recorded)
+        prompts = encode(train, "data.train") if train else []
+        count, longest = config.eval.limit, config.eval.max_tokens
+        sets = {
+            name: encode(rows[:count], f"the eval set {name}", longest) for name, rows in data.eval.items()
+        }
+        with _player(config, task, codec, scorer) as player:
+            digest = _with_rollouts(data.fingerprint, recorded)
+            yield Inputs(codec, architecture, scorer, player, prompts, recorded, sets, digest)
+
+
+def open_scorer(config: Config, task: Task, steps: int = 0) -> Scorer:
+    scorer = Scorer(task.rewards(config.reward), config.correct_at, steps)
+    scorer.needs_gold &= not config.agent  # which may return the reward itself
+    return scorer
+
+
+def read_data(config: Config, task: Task) -> Dataset:
+    return for_episodes(load_data(config.data, config.seed, config.has_own_program), config, task)
+
+
+def for_episodes(data: Dataset, config: Config, task: Task) -> Dataset:
+    """Give the problems their tools. A game or an environment that has no data makes up its own."""
+    train, sets = data.train, data.eval
+    if config.makes_own_problems:
+        train = [Problem("", origin="a new episode")]  # each group starts it from another seed
+        if config.eval.limit and not sets:
+            sets = {
+                "episodes": [Problem("", origin=f"eval episode {n + 1}") for n in range(config.eval.limit)]
+            }
+    return Dataset(
+        task.with_tools(train), {name: task.with_tools(rows) for name, rows in sets.items()}, data.fingerprint
     )
+
+
+def _player(
+    config: Config, task: Task, codec: "Codec", scorer: Scorer
+) -> contextlib.AbstractContextManager["Player"]:
+    from offbeat.models.loading import load_end_tokens
+    from offbeat.rollouts.agents.chat import Chat
+    from offbeat.rollouts.agents.player import multi_turn
+    from offbeat.rollouts.single_turn import SingleTurn
+
+    if not config.has_turns:
+        return contextlib.nullcontext(SingleTurn(codec))
+    if config.agent:
+        require("agent needs aiohttp, which", "aiohttp", "serve")
+    chat = Chat(codec, config.data, load_end_tokens(config, codec.tokenizer))
+    return multi_turn(config, task, chat, scorer.reads_environments)
+
+
+def require(why: str, package: str, extra: str) -> None:
+    spec = importlib.util.find_spec(package)
+    # A folder of logs called `wandb` in the working directory is found too, but has no origin.
+    if spec is None or spec.origin is None:
+        raise InputError(f"{why} is not installed. Run: pip install 'offbeat[{extra}]'")
 
 
 def data_hash(config: Config) -> str:
     """Return the hash that a run with this config would record, without loading a tokenizer."""
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts else []
-    return _with_rollouts(load_data(config.data, config.seed).fingerprint, recorded)
+    return _with_rollouts(load_data(config.data, config.seed, config.has_own_program).fingerprint, recorded)
 
 
 def with_gold(problems: list[Problem], scorer: Scorer) -> list[Problem]:
     if not scorer.needs_gold:
         return problems
     lacking = [problem for problem in problems if problem.answer is None]
+    if lacking and not problems[0].columns:
+        raise InputError(
+            "The reward needs gold answers, and there is no data.train. Add one, or name another reward."
+        )
     if lacking and len(lacking) == len(problems):
         raise InputError(
             f"The reward needs gold answers, and data.train has none. Name their column with data.answer_key; "
@@ -74,4 +144,7 @@ def _with_rollouts(fingerprint: str, recorded: list[RecordedGroup]) -> str:
     for group in recorded:
         completions = [(c.text, c.reward, c.token_ids, c.logprobs, c.truncated) for c in group.completions]
         digest.update(repr((group.problem.prompt, group.prompt_ids, completions)).encode())
+        digest.update(
+            "".join(repr((c.loss_mask, c.transcript)) for c in group.completions if c.transcript).encode()
+        )
     return digest.hexdigest()

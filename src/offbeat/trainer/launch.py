@@ -35,8 +35,9 @@ def start(config: Config, progress: Progress | None = None) -> Run:
     folder = Path(str(config.output))
     with set_up(config) as setup, contextlib.ExitStack() as held:
         if not setup.inputs.eval:
+            fix = "data.eval=FILE, or data.holdout=0.1 to set some problems aside"
             log.warning(
-                "There is no eval set. Add data.eval=FILE, or data.holdout=0.1 to set some problems aside."
+                "There is no eval set. Add %s.", "eval.limit=50" if config.makes_own_problems else fix
             )
         from offbeat.trainer.lifecycle import train
 

@@ -40,13 +40,14 @@ def train(
         if config.cluster:
             progress.say("Starting the cluster's workers.")
         with start_backend(
-            config, setup.codec.tokenizer, setup.method, progress.on_tokens, stop.check
+            config, setup.inputs.codec.tokenizer, setup.method, progress.on_tokens, stop.check
         ) as backend:
             run = run or open_run(backend.hardware)
             try:
                 with stop.on_signals():
                     return run_to_end(build_trainer(setup, backend, run, checkpoint, progress, stop), run)
             except LearnerLost as lost:
+                setup.inputs.player.abandon()
                 restarts.append(checkpoint := Checkpoints(run.path).newest_good())
                 where = f"from step {checkpoint or 0}"
                 if restarts.count(checkpoint) > _RESTARTS or stop.requested:
@@ -59,7 +60,7 @@ def train(
 def build_trainer(
     setup: Setup, backend: Backend, run: Run, checkpoint: int | None, progress: Progress, stop: Stop
 ) -> Trainer:
-    runner = RolloutRunner(backend.engines, setup.scorer)
+    runner = RolloutRunner(backend.engines, setup.inputs.scorer)
     if not isinstance(backend.learner, Learner):  # a remote one leaves the driver free to run episodes
         backend.learner.on_wait = runner.poll
     checkpointer = Checkpointer(run, setup.config, backend.learner, checkpoint)

@@ -51,7 +51,8 @@ class Trainer:
             batch = state.queue.get(state.step)
             metrics = learn(batch, self.backend.learner, self.setup.method, config)
             metrics["seconds"] = time.perf_counter() - started
-            metrics |= {f"seconds/{part}": runner.seconds.pop(part, 0.0) for part in ("sampling", "reward")}
+            parts = ("sampling", "reward", "tools") if config.has_turns else ("sampling", "reward")
+            metrics |= {f"seconds/{part}": runner.seconds.pop(part, 0.0) for part in parts}
 
             state.queue.done(state.step)
             state.history.append(metrics)
@@ -69,7 +70,7 @@ class Trainer:
         if due and sets and not state.evaluated:
             self.sync(state.step, "evaluating")
             seconds = self.runner.seconds.copy()
-            episode = evaluate_sets(sets, self.setup.codec, config, state.step)
+            episode = evaluate_sets(sets, self.setup.inputs.player, config, state.step)
             result = self.runner.run(episode, self.stop.check)
             self.runner.seconds = seconds  # an evaluation is no part of a step
             self.rest_engines()

@@ -1,7 +1,6 @@
 """Does all that `train`, `resume` and `check` share before any weights load, with the cheapest checks first."""
 
 import contextlib
-import importlib.util
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,15 +9,13 @@ from typing import TYPE_CHECKING
 from offbeat.config import Config
 from offbeat.config.loading import dump_config
 from offbeat.errors import InputError
-from offbeat.rewards import Scorer
 from offbeat.runs.stored_config import stored_form
-from offbeat.trainer.inputs import Inputs, read_inputs
+from offbeat.trainer.inputs import Inputs, open_inputs, require
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
     from offbeat.algorithms import Method
     from offbeat.rollouts.batches import SampledBatches
     from offbeat.rollouts.recorded import RecordedBatches
-    from offbeat.rollouts.single_turn import Codec
 
 log = logging.getLogger("offbeat")
 
@@ -27,22 +24,20 @@ log = logging.getLogger("offbeat")
 class Setup:
     config: Config
     inputs: Inputs
-    scorer: Scorer
     method: "Method"
-    codec: "Codec"
     source: "SampledBatches | RecordedBatches"
 
 
 @contextlib.contextmanager
 def set_up(config: Config) -> Iterator[Setup]:
     check_settings(config)
-    with Scorer(config.reward, config.correct_at, config.steps) as scorer:
-        yield _build(config, read_inputs(config, scorer), scorer)
+    with open_inputs(config) as inputs:
+        yield _build(config, inputs)
 
 
 def check_settings(config: Config) -> None:
     """Refuse what is wrong whatever the model and the data hold."""
-    if config.data.train is None and config.data.rollouts is None:
+    if config.data.train is None and config.data.rollouts is None and not config.makes_own_problems:
         raise InputError(
             "Nothing to train on. Add data.train=FILE, or data.train=arithmetic to try things out."
         )
@@ -63,14 +58,11 @@ def check_installed(config: Config) -> None:
         needs.append(("cluster needs Ray, which", "ray", "cluster"))
     elif config.rollout.engine == "vllm":  # on a cluster, only the samplers' machines need it
         needs.append(("rollout.engine is vllm, which", "vllm", "vllm"))
-    for why, package, extra in needs:
-        spec = importlib.util.find_spec(package)
-        # A folder of logs called `wandb` in the working directory is found too, but has no origin.
-        if spec is None or spec.origin is None:
-            raise InputError(f"{why} is not installed. Run: pip install 'offbeat[{extra}]'")
+    for need in needs:
+        require(*need)
 
 
-def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
+def _build(config: Config, inputs: Inputs) -> Setup:
     from offbeat import models
     from offbeat.algorithms import Method
     from offbeat.inference import analyst_config
@@ -78,7 +70,6 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
     from offbeat.rollouts.single_turn import Codec
 
     method = Method(config.algorithm)
-    codec = Codec(inputs.tokenizer, models.context_length(inputs.architecture))
     if config.cluster is None or config.cluster.address == "local":
         models.hardware.choose_device(config.device)
     else:
@@ -88,18 +79,18 @@ def _build(config: Config, inputs: Inputs, scorer: Scorer) -> Setup:
     if config.lora:
         models.adapters.check_adapters(models.loading.skeleton(config), config)
     if inputs.recorded:
-        source = recorded.RecordedBatches(config, inputs.recorded, inputs.tokenizer, inputs.architecture)
+        source = recorded.RecordedBatches(
+            config, inputs.recorded, inputs.codec.tokenizer, inputs.architecture
+        )
         if source.lacks_logprobs and method.uses_old_logprobs:
             message = "%s needs old log-probs and %s has none, so they are taken from the starting model."
             log.warning(message, config.algorithm.name, config.data.rollouts)
-        return Setup(config, inputs, scorer, method, codec, source)
+        return Setup(config, inputs, method, source)
     analyst = lessons = None
     if own := analyst_config(config):
         analyst = Codec(models.load_tokenizer(own), models.context_length(models.load_architecture(own)))
     if config.mel:
         lessons = mel.LessonGenerator(
-            config, config.mel, mel.load_prompts(config.mel.prompts), codec, analyst
+            config, config.mel, mel.load_prompts(config.mel.prompts), inputs.codec, inputs.player, analyst
         )
-    return Setup(
-        config, inputs, scorer, method, codec, batches.SampledBatches(config, inputs.train, codec, lessons)
-    )
+    return Setup(config, inputs, method, batches.SampledBatches(config, inputs.train, inputs.player, lessons))

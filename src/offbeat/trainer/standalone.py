@@ -1,8 +1,8 @@
-"""These jobs use a model without training it: they evaluate, sample to a file, and export."""
+"""These jobs use a model without training it: they evaluate, sample to a file, serve, and export."""
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from offbeat.runs.files import replacing, to_json, write_lines
 from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run, read_record
 from offbeat.runs.writer import refuse_existing, unused_folder
-from offbeat.trainer.inputs import data_hash, read_inputs
+from offbeat.trainer.inputs import data_hash, open_inputs, require
 
 if TYPE_CHECKING:
     from offbeat.models import LanguageModel
@@ -66,39 +66,46 @@ def _with_own_holdout(run: Run, config: Config) -> Config:
         )
     if any(getattr(data, key) != getattr(own.data, key) for key in ("template", "prompt_key", "answer_key")):
         # The split goes by the prompts' text, so it is made with the run's way of reading them.
-        held = load_data(dataclasses.replace(as_trained, holdout=data.holdout), own.seed).eval["holdout"]
+        held = load_data(
+            dataclasses.replace(as_trained, holdout=data.holdout), own.seed, own.has_own_program
+        ).eval["holdout"]
         sets = data.eval | {"holdout": [dict(problem.columns) for problem in held]}
         data = dataclasses.replace(data, eval=sets, holdout=0.0)
     return dataclasses.replace(config, data=data, seed=own.seed)
+
+
+def _run_and_settings(model_or_run: Run | str | os.PathLike[str]) -> tuple[Run | None, dict[str, Any]]:
+    run = (
+        model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
+    )
+    return run, to_plain(run.config) | {"output": None} if run else {"model": model_or_run}
 
 
 def evaluate(
     model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any]
 ) -> tuple[dict[str, float], Path]:
     """Return the metrics, and the folder where the answers are saved."""
-    run = (
-        model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
-    )
-    base: dict[str, Any] = to_plain(run.config) | {"output": None} if run else {"model": model_or_run}
+    run, base = _run_and_settings(model_or_run)
     if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)
     if not config.data.holdout:
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, train=None))
-        if not config.data.eval:
-            raise InputError("Nothing to evaluate on. Add data.eval=FILE.")
+        if not (config.data.eval or (config.makes_own_problems and config.eval.limit)):
+            games = ", or eval.limit=50 for that many new episodes" * config.makes_own_problems
+            raise InputError(f"Nothing to evaluate on. Add data.eval=FILE{games}.")
     to_read = _with_own_holdout(run, config) if run and config.data.holdout else config
     folder = (
         Path(config.output) if config.output else unused_folder(run.path if run else Path("runs"), "eval-")
     )
     refuse_existing(folder)
-    with Scorer(config.reward, config.correct_at) as scorer:
-        inputs = read_inputs(to_read, scorer, for_training=False)
+    with open_inputs(to_read, for_training=False) as inputs:
         from offbeat.evals.episodes import evaluate_sets
-        from offbeat.rollouts.single_turn import Codec
 
-        runner = _runner_of(None if overrides.get("model") else run, config, inputs.tokenizer, scorer)
-        result = runner.run(evaluate_sets(inputs.eval, Codec(inputs.tokenizer), config, version=0))
+        runner = _runner_of(
+            None if overrides.get("model") else run, config, inputs.codec.tokenizer, inputs.scorer
+        )
+        result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
     for name, rows in result.answers.items():
         write_lines(folder / f"{name}.jsonl", rows)
     write_lines(folder / "metrics.json", [result.metrics])
@@ -109,22 +116,43 @@ def sample(config: Config, file: Path) -> None:
     """Write the `steps` batches that an offline run with this config would train on."""
     if file.exists():
         raise InputError(f"{file} exists already. Choose another name.")
-    if config.data.train is None:
+    if config.data.train is None and not config.makes_own_problems:
         raise InputError("Nothing to sample from. Add data.train=FILE.")
     config = load_config(config, {"data.rollouts": None})
-    with Scorer(config.reward, config.correct_at, config.steps) as scorer:
-        inputs = read_inputs(config, scorer)
+    with open_inputs(config) as inputs:
         from offbeat.rollouts.batches import SampledBatches
-        from offbeat.rollouts.single_turn import Codec
 
-        runner = _runner_of(None, config, inputs.tokenizer, scorer)
-        source = SampledBatches(config, inputs.train, Codec(inputs.tokenizer))
+        runner = _runner_of(None, config, inputs.codec.tokenizer, inputs.scorer)
+        source = SampledBatches(config, inputs.train, inputs.player)
         with replacing(file) as partial, partial.open("w", encoding="utf-8") as lines:
 
             def write(batch: Batch) -> None:
                 lines.writelines(to_json(row) + "\n" for row in rollout_rows(batch))
 
             runner.run(source.batches(range(config.steps), 0, write))
+
+
+def serve(
+    model_or_run: str, overrides: Mapping[str, Any], port: int, on_ready: Callable[[str], None]
+) -> None:
+    """Answer OpenAI's chat requests until interrupted. `on_ready` is given the base URL."""
+    run, base = _run_and_settings(model_or_run)
+    config = load_config(base, overrides)
+    require("offbeat serve needs aiohttp, which", "aiohttp", "serve")
+    from offbeat import models
+    from offbeat.rollouts.agents.chat import Chat
+    from offbeat.rollouts.agents.endpoint import Endpoint, Inbox
+    from offbeat.rollouts.agents.program import serve_forever
+    from offbeat.rollouts.single_turn import Codec
+
+    tokenizer, endpoint = models.load_tokenizer(config), Endpoint(model_or_run)
+    codec = Codec(tokenizer, models.context_length(models.load_architecture(config)))
+    chat = Chat(codec, config.data, models.loading.load_end_tokens(config, tokenizer))
+    inbox = endpoint.inboxes[os.environ.get("OFFBEAT_API_KEY") or None] = Inbox()
+    with endpoint.serving(port):  # before the weights, since the port may be taken
+        runner = _runner_of(None if overrides.get("model") else run, config, tokenizer, Scorer(()))
+        on_ready(endpoint.base_url)
+        runner.run(serve_forever(inbox, chat, runner.start))
 
 
 def export(run: Run, folder: Path, dtype: str = "float32") -> None:

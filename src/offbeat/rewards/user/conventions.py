@@ -1,5 +1,6 @@
 """This module builds the keywords that TRL and verl pass to a reward function, and reads what it returns."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
         required=frozenset(p.name for p in keywords if p.default is p.empty),
         takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
     )
-    is_trl = signature.takes_any or signature.named & {"completions", "completion_ids"}
+    is_trl = signature.takes_any or signature.named & {"completions", "completion_ids", "environments"}
     if not (is_trl or signature.is_verl):
         raise InputError(f"reward: {name} takes neither `completions` nor `solution_str`. {advice}")
     unknown = signature.required - set(verl_keywords(Attempt(Problem(""), "")))
@@ -65,14 +66,16 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
     return signature
 
 
-def verl_keywords(attempt: Attempt) -> dict[str, Any]:
+def verl_keywords(attempt: Attempt, tokenizer: Any = None) -> dict[str, Any]:
     """Builds verl's keywords from a row's own `ground_truth` and `extra_info`, or else from the gold and the row."""
     columns = attempt.problem.columns
     reward_model, extra_info = columns.get("reward_model"), columns.get("extra_info")
     raw = reward_model if isinstance(reward_model, Mapping) else {}
     return {
         "data_source": columns.get("data_source", ""),
-        "solution_str": attempt.text,
+        "solution_str": tokenizer.decode(_ids(attempt), skip_special_tokens=True)
+        if attempt.outcome
+        else attempt.text,
         "ground_truth": raw.get("ground_truth", attempt.problem.answer),
         "extra_info": dict(extra_info if isinstance(extra_info, Mapping) else columns),
     }
@@ -90,15 +93,24 @@ def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature:
         "answer": [problem.columns.get("answer", problem.answer) for problem in problems],
         "prompts": [problem.prompt for problem in problems],
         "completions": [_as_completion(attempt) for attempt in attempts],
-        "completion_ids": [list(attempt.token_ids) for attempt in attempts],  # copies: these are trained on
+        "completion_ids": [_ids(attempt) for attempt in attempts],
         "trainer_state": SimpleNamespace(global_step=context.step, max_steps=context.total_steps),
     }
+    environments = [attempt.outcome and attempt.outcome.environment for attempt in attempts]
+    if any(environment is not None for environment in environments):
+        keywords["environments"] = environments
     if "processing_class" in signature.named:  # TRL does not pass it, so only those who ask get it
         keywords["processing_class"] = context.tokenizer
     return keywords
 
 
-def _as_completion(attempt: Attempt) -> str | list[dict[str, str]]:
+def _ids(attempt: Attempt) -> list[int]:
+    return list((attempt.outcome or attempt).token_ids)  # a copy, since these are trained on
+
+
+def _as_completion(attempt: Attempt) -> str | list[dict[str, Any]]:
+    if attempt.outcome:
+        return copy.deepcopy(attempt.outcome.messages)
     is_chat = not isinstance(attempt.problem.prompt, str)
     return [{"role": "assistant", "content": attempt.text}] if is_chat else attempt.text
 

@@ -2,14 +2,13 @@
 
 import logging
 import math
-import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, groupby, zip_longest
-from pathlib import Path
 from typing import Any
 
+from offbeat.errors import describe_error
 from offbeat.records import Attempt
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.user import conventions
@@ -51,6 +50,9 @@ class UserReward(RewardFn):
                 return results
         return [RewardResult(None, self._describe(failure), cause=failure)] * len(attempts)
 
+    def takes(self, keyword: str) -> bool:
+        return keyword in self._signature.named or (self._signature.takes_any and not self._signature.is_verl)
+
     def close(self) -> None:
         self._caller.close()
 
@@ -76,7 +78,11 @@ class UserReward(RewardFn):
 
     def _call(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
         if self._signature.is_verl:
-            return [conventions.read_verl_result(self._run(conventions.verl_keywords(attempts[0])))]
+            return [
+                conventions.read_verl_result(
+                    self._run(conventions.verl_keywords(attempts[0], context.tokenizer))
+                )
+            ]
         metrics: list[tuple[str, float]] = []
         extra: dict[str, list[Any]] = {}
         keywords = conventions.trl_keywords(attempts, context, self._signature)
@@ -96,9 +102,7 @@ class UserReward(RewardFn):
             return f"it did not return within {self._caller.seconds:g} s (the reward's `timeout`)"
         if isinstance(error, ConventionError):
             return str(error)
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{Path(frame.filename).name}:{frame.lineno}"
-        return f"it raised {type(error).__name__}: {str(error)[:300]} ({place})"
+        return f"it raised {describe_error(error)}"
 
     def _warn_of_retry(self, failure: BaseException) -> None:
         if not self._warned_of_retry:

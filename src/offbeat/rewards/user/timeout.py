@@ -36,7 +36,7 @@ class TimedCaller:
         coroutine = asyncio.wait_for(awaitable, timeout=None)  # the loop takes no other kind of awaitable
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_run_loop, args=(self._loop,), daemon=True).start()
+            threading.Thread(target=run_loop, args=(self._loop,), daemon=True).start()
         try:
             return _result(asyncio.run_coroutine_threadsafe(coroutine, self._loop), self.seconds)
         except RewardTimeout:
@@ -44,7 +44,7 @@ class TimedCaller:
             raise
 
 
-def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+def run_loop(loop: asyncio.AbstractEventLoop) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:  # on leaving, it cancels what is left
         runner.get_loop().run_forever()
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from offbeat.config import Config, Mel
 from offbeat.data import encode_prompt
-from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Request
+from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Request, Transcript, as_text
 from offbeat.rewards import states_answer
 from offbeat.rollouts.mel.lessons import draw_pairs
 from offbeat.rollouts.mel.prompts import Prompts
 from offbeat.rollouts.runner import Episode, Generate
-from offbeat.rollouts.single_turn import Codec, answer
+from offbeat.rollouts.single_turn import Codec, Player, Replay
 from offbeat.seeds import derive_seed
 
 
@@ -23,6 +24,7 @@ class _Candidate:
     problem: Problem
     analysis: Problem
     lesson: Lesson
+    start: Transcript | None  # one of the episodes, whose starting state a replay shares
 
     def note(self, **fields: Any) -> None:
         self.lesson = replace(self.lesson, **fields)
@@ -34,6 +36,7 @@ class LessonGenerator:
     mel: Mel
     prompts: Prompts
     codec: Codec
+    player: Player
     analyst: Codec | None = None  # without one, the policy writes its own lessons
 
     def lessons(self, batches: Sequence[Batch]) -> Episode[dict[int, list[Lesson]]]:
@@ -48,11 +51,15 @@ class LessonGenerator:
 
     def _pair(self, batch: Batch) -> Iterator[_Candidate]:
         for index, group in enumerate(batch.groups):
-            problem, texts = group.prompt.problem, [completion.text for completion in group.completions]
+            problem, texts = group.prompt.problem, [as_text(completion) for completion in group.completions]
             seed = derive_seed(self.config.seed, "pairs", batch.step, index)
             for right, wrong in draw_pairs(group, self.mel.pairs, seed):
-                analysis = self.prompts.for_analysis(problem, texts[wrong], texts[right])
-                yield _Candidate(batch.step, problem, analysis, Lesson(index, right, wrong, "too_long"))
+                start = group.completions[wrong].transcript
+                asked = replace(problem, prompt=start.prompt) if start else problem
+                analysis = self.prompts.for_analysis(asked, texts[wrong], texts[right])
+                yield _Candidate(
+                    batch.step, problem, analysis, Lesson(index, right, wrong, "too_long"), start
+                )
 
     def _analyse(self, candidate: _Candidate) -> Episode[bool]:
         """Write the lesson, and return whether the policy could learn it."""
@@ -80,7 +87,7 @@ class LessonGenerator:
         if replay := (yield from self._replay(candidate, candidate.lesson.text, step)):
             leaked, correct = self.mel.drop_leaks and candidate.lesson.leaks, replay.score.correct
             verdict = "leaked" if leaked else "kept" if correct else "failed_replay"
-            candidate.note(verdict=verdict, replay=replay.text, replay_correct=correct)
+            candidate.note(verdict=verdict, replay=as_text(replay), replay_correct=correct)
 
     def _control(self, candidate: _Candidate, hint: str, step: int) -> Episode[None]:
         if replay := (yield from self._replay(candidate, hint, step)):
@@ -88,12 +95,15 @@ class LessonGenerator:
 
     def _replay(self, candidate: _Candidate, hint: str, step: int) -> Episode[Completion | None]:
         rollout, problem = self.config.rollout, candidate.problem
-        ids = encode_prompt(self.prompts.for_replay(problem, hint), self.codec.tokenizer, self.config.data)
+        start, with_hint = candidate.start, partial(self.prompts.for_replay, lesson=hint)
+        asked = replace(problem, prompt=start.prompt) if start else problem
+        ids = encode_prompt(with_hint(asked), self.codec.tokenizer, self.config.data)
         if not self.codec.fits(len(ids) + rollout.max_tokens):
             return None
         seeds = self._seeds("replay", candidate)
         request = Request(ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
-        group, _ = yield from answer(Prompt(problem, ids), request, self.codec, step)
+        replay = Replay(start.seed, with_hint) if start else None
+        group, _ = yield from self.player.play(Prompt(problem, ids), request, step, replay=replay)
         return group.completions[0]
 
     def _seeds(self, stage: str, candidate: _Candidate) -> list[int]:

@@ -1,0 +1,29 @@
+"""The built-in task `lookup` asks for a person's code, which only a tool knows."""
+
+from offbeat.data.rows import Rows
+from offbeat.seeds import derive_seed
+
+EVAL_PROBLEMS = 100
+
+_STARTS = "Al Ar Bel Car Cor Dan Del El Fer Gal Hel Is Jul Kar Lor Lu Mar Mel Nor Ol Ros Sal Tam Val Vic"
+_ENDS = "a an ana en ia ian ice ie in ina is o on ora os us"
+
+
+def code_of(name: str) -> int:
+    """Gives each name a two-digit number that nothing about the name predicts."""
+    return 10 + derive_seed("lookup", name) % 90
+
+
+def lookup_rows(role: str) -> Rows:
+    names = [start + end for start in _STARTS.split() for end in _ENDS.split()]
+    names.sort(key=lambda name: derive_seed("lookup order", name))
+    call = {"type": "function", "function": {"name": "get_code", "arguments": {"name": "Bob"}}}
+    worked = [
+        {"role": "user", "content": "What is the code of Bob?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "get_code", "content": str(code_of("Bob"))},
+        {"role": "assistant", "content": f"The code of Bob is {code_of('Bob')}."},
+    ]
+    for number, name in enumerate(names[EVAL_PROBLEMS:] if role == "train" else names[:EVAL_PROBLEMS], 1):
+        question = {"role": "user", "content": f"What is the code of {name}?"}
+        yield f"lookup {role} problem {number}", {"prompt": [*worked, question], "answer": str(code_of(name))}

@@ -1,0 +1,12 @@
+"""This is the tool of the `lookup` recipe."""
+
+from offbeat.data.lookup import code_of
+
+
+def get_code(name: str) -> int:
+    """Look up a person's code.
+
+    Args:
+        name: The person's name.
+    """
+    return code_of(name)

@@ -1,0 +1,231 @@
+"""A world is the user's side of one episode. It opens the episode, drives its turns, and may give a reward."""
+
+import copy
+import dataclasses
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from offbeat.config.fields import finite_number, shown
+from offbeat.records import Message, Problem, Sample
+from offbeat.rollouts.agents.task import Task
+from offbeat.rollouts.agents.threads import CallFailed, EpisodeThread
+from offbeat.rollouts.agents.trajectory import NoRoom, Trajectory
+from offbeat.rollouts.runner import Episode
+from offbeat.text.calls import Call
+
+Change = Callable[[Problem], Problem]  # of the prompt that the model is shown
+
+
+class World(ABC):
+    name = "tools"  # under which its reward is logged
+    reward: float | None = None
+    final_text: str | None = None  # what rewards read, if not the last turn
+    reward_is_final = False
+    environment: Any = None  # the user's object
+
+    def __init__(self, task: Task, thread: EpisodeThread, seed: int) -> None:
+        self.task, self.thread, self.seed = task, thread, seed
+
+    @abstractmethod
+    def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
+        """Play the episode, and set its stop reason. CallFailed says that the user's code broke."""
+
+    def close_environment(self) -> Any:
+        environment, self.environment = self.environment, None
+        return environment.close() if hasattr(environment, "close") else None
+
+
+class TurnTaking(World):
+    """In these worlds the model and the user's code take turns in one row."""
+
+    @abstractmethod
+    def reset(self, problem: Problem) -> Episode[str | None]:
+        """Start afresh, and return any text to append to the prompt."""
+
+    @abstractmethod
+    def respond(self, trajectory: Trajectory, sample: Sample) -> Episode[tuple[list[Message], bool]]:
+        """Record the model's turn, and return the messages that answer it and whether the episode is done."""
+
+    def open(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
+        if text := (yield from self.reset(trajectory.problem)):
+            trajectory.problem = _appended(trajectory.problem, _as_text(text))
+        problem = trajectory.problem
+        if not problem.prompt:
+            raise CallFailed(
+                "reset returned no text and the row has no prompt, so the model has nothing to read"
+            )
+        unchanged = (
+            trajectory.request.prompt_ids
+            and not text
+            and not change
+            and trajectory.chat.template.has_template
+        )
+        trajectory.start_row(
+            trajectory.request.prompt_ids
+            if unchanged
+            else trajectory.chat.opening(change(problem) if change else problem)
+        )
+
+    def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
+        yield from self.open(trajectory, change)
+        while True:
+            try:
+                sample = yield from trajectory.take_turn()
+            except NoRoom:
+                raise CallFailed(
+                    "with the text from reset, the prompt fills the model's whole context"
+                ) from None
+            assert sample is not None
+            spent = sample.truncated and trajectory.left < 1
+            answers, done = yield from self.respond(trajectory, sample)
+            goes_on = bool(answers) and not done and trajectory.turns < trajectory.limits.max_turns
+            fits = bool(answers) and trajectory.show(
+                list(map(trajectory.within_tool_tokens, answers)), goes_on
+            )
+            if not (goes_on and fits):
+                reasons = {
+                    "max_tokens": spent or goes_on,
+                    "done": done,
+                    "max_turns": answers,
+                    "turn_tokens": sample.truncated,
+                }
+                trajectory.stop_reason = next(
+                    (reason for reason, holds in reasons.items() if holds), "answered"
+                )
+                return
+
+
+class Tools(TurnTaking):
+    """Runs the calls in each turn, of plain tools and of an environment's methods."""
+
+    def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
+        yield from super().run(trajectory, change)
+        if hasattr(self.environment, "get_reward"):
+            value = yield from self.thread.call("get_reward", self.environment.get_reward)
+            self.reward = None if value is None else as_reward(value, "get_reward")
+
+    def reset(self, problem: Problem) -> Episode[str | None]:
+        self.functions = dict(self.task.tools)
+        if (kind := self.task.environment_of(problem)) is None:
+            return None
+        self.name, row = kind.name, row_of(problem)
+        if None not in self.task.environments:
+            del row["environment"]
+        self.environment = environment = yield from self.thread.call(kind.name, kind.make)
+        self.functions |= {schema["name"]: getattr(environment, schema["name"]) for schema in kind.schemas}
+        text = yield from self.thread.call(
+            "reset", lambda: environment.reset(**_taken_by(environment.reset, row))
+        )
+        if not isinstance(text, str | None):
+            raise CallFailed(f"reset returned {shown(text)}, not text or None")
+        return text
+
+    def respond(self, trajectory: Trajectory, sample: Sample) -> Episode[tuple[list[Message], bool]]:
+        context = trajectory.row.ids[: -len(sample.token_ids)]
+        message, calls = trajectory.chat.read(context, sample, trajectory.problem.tools or ())
+        trajectory.messages.append(message)
+        cut = sample.truncated and not all(call.closed for call in calls)
+        if cut and trajectory.left < 1:
+            return [], False
+        results, done = [], False
+        for call in calls:
+            try:
+                if cut or done:
+                    raise CallFailed(
+                        "the turn was cut off, so no call was run" if cut else "the episode is over"
+                    )
+                content = yield from self._run(call)
+            except CallFailed as failure:
+                content, trajectory.errors = f"Error: {failure.brief}", trajectory.errors + 1
+            trajectory.calls += 1
+            results.append({"role": "tool", "name": call.name or "unknown", "content": _as_text(content)})
+            done = yield from self._is_done()
+        return results, done
+
+    def _run(self, call: Call) -> Episode[str]:
+        if call.name is None or not call.closed:
+            raise CallFailed(call.error or "the call is not closed")
+        if (function := self.functions.get(call.name)) is None:
+            raise CallFailed(
+                f"there is no tool called {call.name}. The tools are: {', '.join(self.functions)}"
+            )
+        arguments = copy.deepcopy(call.arguments)  # the transcript keeps its own
+        result = yield from self.thread.call(call.name, lambda: function(**arguments))
+        return (
+            result
+            if isinstance(result, str)
+            else (yield from self.thread.call(call.name, lambda: str(result)))
+        )
+
+    def _is_done(self) -> Episode[bool]:
+        def read() -> bool:
+            done = getattr(self.environment, "done", False)
+            return not callable(done) and bool(done)  # a method of that name is a tool
+
+        return self.environment is not None and (yield from self.thread.call("done", read))
+
+
+class Game(TurnTaking):
+    """Plays a game that has Gymnasium's interface, with text for observations and actions."""
+
+    name = "gym"
+
+    def reset(self, problem: Problem) -> Episode[str | None]:
+        assert self.task.gym is not None
+        given = finite_number(problem.columns.get("seed"))
+        seed = self.seed % 2**31 if given is None else int(given)
+        self.environment = game = yield from self.thread.call("gym", self.task.gym)
+        match (yield from self.thread.call("reset", lambda: game.reset(seed=seed))):
+            case (str(text), _):
+                return f"\n\n{text}" if problem.prompt else text
+            case other:
+                raise CallFailed(f"reset returned {shown(other)}, not (text, info)")
+
+    def respond(self, trajectory: Trajectory, sample: Sample) -> Episode[tuple[list[Message], bool]]:
+        action = trajectory.chat.codec.text(sample)
+        trajectory.messages.append({"role": "assistant", "content": action})
+        match (yield from self.thread.call("step", lambda: self.environment.step(action))):
+            case (str() | None as text, reward, terminated, truncated, _):
+                self.reward, done = (
+                    (self.reward or 0.0) + as_reward(reward, "step"),
+                    bool(terminated or truncated),
+                )
+                return [{"role": "user", "content": _as_text(text or "")}] if text or not done else [], done
+            case other:
+                raise CallFailed(
+                    f"step returned {shown(other)}, not (text, reward, terminated, truncated, info)"
+                )
+
+
+def row_of(problem: Problem) -> dict[str, Any]:
+    """Copy a problem's row for the user's code, which may change it."""
+    return copy.deepcopy({"prompt": problem.prompt} | dict(problem.columns))
+
+
+def as_reward(value: Any, source: str) -> float:
+    if isinstance(value, str | bytes) or (number := finite_number(value)) is None:
+        raise CallFailed(f"{source} gave the reward {shown(value)}, which is not a finite number")
+    return number
+
+
+def _taken_by(function: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: cell for name, cell in row.items() if takes_all or name in parameters}
+
+
+def _as_text(text: str) -> str:
+    return text.encode(errors="replace").decode()  # half of a character would stop the tokenizer
+
+
+def _appended(problem: Problem, text: str) -> Problem:
+    if isinstance(problem.prompt, str):
+        return dataclasses.replace(problem, prompt=problem.prompt + text)
+    *before, last = problem.prompt
+    if last["role"] == "system":
+        return dataclasses.replace(
+            problem, prompt=[*problem.prompt, {"role": "user", "content": text.lstrip("\n")}]
+        )
+    return dataclasses.replace(problem, prompt=[*before, last | {"content": last["content"] + text}])
