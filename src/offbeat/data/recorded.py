@@ -102,7 +102,9 @@ def _problem(row: Row, origin: str) -> Problem:
 
 
 def _is_episode(row: Row) -> bool:
-    return answer_text(row.get("format_version")) == "2" or not is_blank(row.get("loss_mask"))
+    return answer_text(row.get("format_version")) == "2" or not any(
+        is_blank(row.get(name)) for name in ("token_ids", "loss_mask")
+    )
 
 
 def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
