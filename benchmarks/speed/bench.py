@@ -18,7 +18,7 @@ from benchmarks.speed.case import Case, Result
 
 RELEASE = "9d28405"
 ROOT = Path(__file__).resolve().parents[2]
-_MODULES = {"ours": "ours", "release": "release", "trl": "peer"}
+_MODULES = {"ours": "ours", "release": "release", "trl": "peer", "episodes": "episodes"}
 
 
 class Bench:
@@ -40,7 +40,7 @@ class Bench:
     def key(self, case: Case) -> dict[str, Any]:
         """Only our side's key holds the commit, so that after a change the other sides are not timed again."""
         changed = {name: value for name, value in vars(case).items() if value != getattr(Case(), name)}
-        version = {"ours": self.commit, "release": RELEASE}.get(case.side)
+        version = {"ours": self.commit, "episodes": self.commit, "release": RELEASE}.get(case.side)
         return {"side": case.side, "version": version, "threads": self.threads} | changed
 
     def remember(self, key: dict[str, Any], measure: Callable[[], Result]) -> Result:

@@ -22,7 +22,7 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True)
 class Case:
-    side: str = "ours"  # or "release", or "trl"
+    side: str = "ours"  # or "release", "trl" or "episodes"
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: str = "float32"  # TRL's is among its options
     data: str | list[dict[str, str]] = ""
@@ -35,12 +35,15 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)  # TRL's arguments, or our config keys
     prompt_ids: list[list[int]] | None = None  # With these, only the decoding steps are timed.
     kernels: bool = True
+    recipe: str | None = None  # It takes the place of the data, the reward, the method and the sizes.
 
     def but(self, **changes: Any) -> "Case":
         return dataclasses.replace(self, **changes)
 
     def config(self) -> Config:
         """Build our config. TRL's side takes its prompts, their order and its sizes from here too."""
+        if self.recipe:
+            return load_config(self.recipe, {"dtype": self.dtype, "steps": self.steps, "data.eval": {}})
         rewards = {"hash": text_hash, "constant": constant, "waiting": waiting}
         settings = {
             "model": self.model,

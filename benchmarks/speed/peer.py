@@ -10,12 +10,16 @@ import datasets
 import torch
 import transformers
 import trl
+import trl.chat_template_utils
 
 from benchmarks.speed.case import GROUP, Case, Result, peak_gib, serve, text_hash
 from offbeat.config import Config
 from offbeat.data import load_data
+from offbeat.data.chat import ChatTemplate
+from offbeat.data.messages import as_messages
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
+from offbeat.rollouts.agents.task import Task
 from offbeat.rollouts.order import problems_for
 
 
@@ -51,10 +55,7 @@ def _dataset(config: Config) -> datasets.Dataset:
         i for step in range(config.steps) for i in problems_for(step, per_step, len(problems), config.seed)
     ]
     return datasets.Dataset.from_list(
-        [
-            {"prompt": [{"role": "user", "content": problems[i].prompt}], "answer": problems[i].answer}
-            for i in order
-        ]
+        [{"prompt": as_messages(problems[i].prompt), "answer": problems[i].answer} for i in order]
     )
 
 
@@ -73,7 +74,8 @@ def _arguments(case: Case, config: Config, folder: str) -> trl.GRPOConfig:
         max_completion_length=config.rollout.max_tokens,
         generation_kwargs={"min_new_tokens": case.max_tokens} if case.full_length else None,
         gradient_accumulation_steps=passes,
-        steps_per_generation=passes * case.sync_interval,
+        steps_per_generation=passes * config.schedule.sync_interval,
+        max_tool_calling_iterations=config.rollout.max_turns - 1,
         scale_rewards="group" if config.algorithm.advantage == "standardised" else "none",
         loss_type="dapo",  # the mean over the step's tokens
         beta=0.0,
@@ -90,6 +92,21 @@ def _arguments(case: Case, config: Config, folder: str) -> trl.GRPOConfig:
     )
 
 
+def _with_tools(config: Config) -> dict[str, Any]:
+    """TRL refuses a template that drops tools and calls, so it gets one that writes them as we do, and a parser."""
+    tokenizer, task = transformers.AutoTokenizer.from_pretrained(config.model), Task(config)
+    ours = ChatTemplate(tokenizer, config.data).render(Problem("Hello", tools=task.schemas))
+    tokenizer.chat_template = (
+        f"{{% raw %}}{ours.partition('<|im_start|>user')[0]}{{% endraw %}}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}{% for call in m.tool_calls or [] %}"
+        '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n'
+        "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer.response_template = trl.chat_template_utils.qwen3_template
+    return {"processing_class": tokenizer, "tools": list(task.tools.values())}
+
+
 def train(case: Case) -> Result:
     config, timer = case.config(), Timer()
     with tempfile.TemporaryDirectory() as folder, Scorer(config.reward) as scorer:
@@ -97,7 +114,10 @@ def train(case: Case) -> Result:
         def reward(
             completions: list[Any], answer: list[str], completion_ids: list[Any], **_: Any
         ) -> list[Any]:
-            texts = [messages[0]["content"] for messages in completions]
+            texts = [
+                [m for m in turns if m["role"] == "assistant"][-1].get("content") or ""
+                for turns in completions
+            ]
             if config.reward[0].fn is text_hash:
                 rewards: list[Any] = text_hash(texts)
             else:  # our grader, so that grading costs both sides the same
@@ -116,6 +136,7 @@ def train(case: Case) -> Result:
             args=_arguments(case, config, folder),
             train_dataset=_dataset(config),
             callbacks=[timer],
+            **(_with_tools(config) if config.tools else {}),
         )
         trainer._generate = timer.timed("sampling", trainer._generate)
         trainer.train()

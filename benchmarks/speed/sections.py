@@ -232,6 +232,32 @@ def growth(bench: Bench, base: Case) -> None:
     print_table("Ten times the work", ["Workload", "Seconds", "Time ×", "Peak GiB"], rows)
 
 
+def episodes(bench: Bench, base: Case) -> Rows:
+    found = bench.run(base.but(side="episodes", data=""))
+    parts = ["compute", "slowest", "asleep", "together"]
+    header = ["All, with no sleep", "The slowest, alone", "Its sleep", "All"]
+    print_table("32 episodes of four turns, in seconds", header, [[found[part] for part in parts]])
+    ratio = found["together"] / max(found["compute"], found["slowest"])
+    once = found["computed"] == found["exist"]
+    return [
+        _target(
+            "Eight turns", f"{found['computed']} computed for {found['exist']} tokens", "each once", once
+        ),
+        _target("A tool that sleeps", f"{ratio:.2f} × compute or the slowest", "at most 1.3", ratio <= 1.3),
+    ]
+
+
+def lookup(bench: Bench, base: Case) -> Rows:
+    case = base.but(recipe="lookup", data="", steps=2)
+    options = {PASS: 2} | (PURE_BF16 if base.dtype == "bfloat16" else {})  # what `tuning` finds on a CPU
+    results = {"offbeat": bench.run(case), f"TRL ({describe(options)})": bench.run(on_trl(case, options))}
+    parts = ("seconds", "sampling", "learning", "tokens")
+    rows = [[side, *(per_step(result, part) for part in parts)] for side, result in results.items()]
+    print_table("A step of lookup", ["Side", "s/step", "Sampling", "Learning", "Tokens/step"], rows)
+    ratio = rows[1][1] / rows[0][1]
+    return [_target("A step of lookup", f"{ratio:.1f} × TRL", "at least 5", ratio >= 5)]
+
+
 def quick(bench: Bench, base: Case) -> Rows:
     targets = decoding(bench, base, _DECODING[:2])
     _sides(bench, "4 × 8 × 96, every group has signal", base)
@@ -248,6 +274,19 @@ def quick(bench: Bench, base: Case) -> Rows:
 Section = Callable[[Bench, Case], Rows | None]
 SECTIONS: dict[str, Section] = {
     one.__name__: one
-    for one in (decoding, tuning, signal, math, long, system, prompt, waiting, startup, llama)
+    for one in (
+        decoding,
+        tuning,
+        signal,
+        math,
+        long,
+        system,
+        prompt,
+        waiting,
+        episodes,
+        lookup,
+        startup,
+        llama,
+    )
 }
 EXTRA: dict[str, Section] = {one.__name__: one for one in (stale, growth, quick)}

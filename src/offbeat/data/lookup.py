@@ -17,11 +17,11 @@ def code_of(name: str) -> int:
 def lookup_rows(role: str) -> Rows:
     names = [start + end for start in _STARTS.split() for end in _ENDS.split()]
     names.sort(key=lambda name: derive_seed("lookup order", name))
-    call = {"type": "function", "function": {"name": "get_code", "arguments": {"name": "Bob"}}}
+    call = {"type": "function", "function": {"name": "lookup", "arguments": {"name": "Bob"}}}
     worked = [
         {"role": "user", "content": "What is the code of Bob?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "name": "get_code", "content": str(code_of("Bob"))},
+        {"role": "tool", "name": "lookup", "content": str(code_of("Bob"))},
         {"role": "assistant", "content": f"The code of Bob is {code_of('Bob')}."},
     ]
     for number, name in enumerate(names[EVAL_PROBLEMS:] if role == "train" else names[:EVAL_PROBLEMS], 1):

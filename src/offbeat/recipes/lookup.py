@@ -3,7 +3,7 @@
 from offbeat.data.lookup import code_of
 
 
-def get_code(name: str) -> int:
+def lookup(name: str) -> int:
     """Look up a person's code.
 
     Args:

@@ -26,8 +26,15 @@ WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count double
 _OUR_METRICS = (
     *("step", "version", "format_version", "reward", "reward_std", "reward_errors", "response_length"),
     *("tokens", "truncated_fraction", "signal_fraction", "clip_fraction", "kl", "entropy", "sampler_gap"),
-    *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds", "turns", "rows_per_episode"),
-    *("tools/calls", "tools/errors", *(f"stop/{reason}" for reason in STOP_REASONS)),
+    *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds"),
+)
+# These are ours only in runs of several turns.
+_EPISODE_METRICS = (
+    "turns",
+    "rows_per_episode",
+    "tools/calls",
+    "tools/errors",
+    *(f"stop/{r}" for r in STOP_REASONS),
 )
 _OUR_SECTIONS = ("seconds/", "eval/", "mel/")
 
@@ -100,7 +107,9 @@ class Scorer:
             self._warn_of_errors(name, attempts, results, "Reward")
             for call in calls:
                 for key, values in call.metrics.items():
-                    logged[self._metric_key(key)] += [(x, len(call.results) / len(found)) for x in values]
+                    logged[self._metric_key(key, bool(attempts[0].outcome))] += [
+                        (x, len(call.results) / len(found)) for x in values
+                    ]
         return columns, {key: fmean(*zip(*weighted, strict=True)) for key, weighted in logged.items()}
 
     @property
@@ -136,10 +145,12 @@ class Scorer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _metric_key(self, name: str) -> str:
+    def _metric_key(self, name: str, has_turns: bool) -> str:
         """Returns the key for a metric that a user's function logged, under `user/` if its name is one of ours."""
         parts = [f"reward/{part}" for part in self.names]
-        if name not in (*_OUR_METRICS, *parts) and not name.startswith(_OUR_SECTIONS):
+        if name not in (*_OUR_METRICS, *parts, *_EPISODE_METRICS * has_turns) and not name.startswith(
+            _OUR_SECTIONS
+        ):
             return name
         if name not in self._renamed:
             self._renamed.add(name)
