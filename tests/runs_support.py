@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from offbeat.config import load_config
+from offbeat.runs.checkpoints import read_into, stored_shapes
 from offbeat.runs.run import is_run
 from offbeat.trainer import launch
 
@@ -20,8 +20,14 @@ def train(settings, progress=None, **changes):
     return launch.start(load_config(settings, changes), progress)
 
 
+def stored(checkpoint, stem):
+    tensors = {name: torch.empty(shape) for name, shape in stored_shapes(checkpoint, stem).items()}
+    read_into(checkpoint, {stem: tensors})
+    return tensors
+
+
 def weights(run):
-    return load_file(max(run.path.glob("checkpoints/step-*")) / "weights.safetensors")
+    return stored(max(run.path.glob("checkpoints/step-*")), "weights")
 
 
 def untimed(run):
@@ -76,8 +82,7 @@ def assert_close_runs(found, expected):
     for checkpoint in sorted(expected.path.glob("checkpoints/step-*")):
         # Adam's first moment is a running mean of the gradients, and after one step a tenth of the gradient.
         states = (
-            load_file(run.path / "checkpoints" / checkpoint.name / "optimiser.safetensors")
-            for run in (found, expected)
+            stored(run.path / "checkpoints" / checkpoint.name, "optimiser") for run in (found, expected)
         )
         assert (
             relative_error(*({k: v for k, v in s.items() if k.endswith("/exp_avg")} for s in states)) < 1e-5

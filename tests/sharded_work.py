@@ -1,18 +1,20 @@
 """What the sharding tests run, in their own process and in each of two children."""
 
-import os
+import itertools
 import random
 
 import tiny
 import torch
-from torch import distributed
 
 from offbeat.algorithms import Method
+from offbeat.distributed import broadcast, shards
 from offbeat.distributed.balancing import balance_samples
 from offbeat.distributed.fsdp import ShardedLearner
+from offbeat.distributed.rendezvous import join_learners, join_store
 from offbeat.learner import Learner
 from offbeat.models import gathered, load_model, memory
 from offbeat.records import TrainSample
+from offbeat.runs import checkpoints
 
 
 def targets_of(groups):
@@ -60,7 +62,34 @@ def work(config, rank=None):
     )
 
 
+def copy_checkpoint(config, source, target, shard_bytes):
+    """Each learner reads its own rows, and writes them again. It gives its files' digests, or the error."""
+    checkpoints.SHARD_BYTES = shard_bytes
+    learner = ShardedLearner(load_model(config, tiny.tokenizer()), Method(config.algorithm), config)
+    shards.read_own(source, learner.tensors())
+    return shards.write_own(target, learner.tensors())
+
+
+def odd_weights():
+    matrix = torch.arange(600.0).view(20, 30)
+    odd = {"three": matrix[0, :3].bfloat16(), "turned": matrix[:4, :5].T, "scalar": torch.tensor(7)}
+    return odd | {"large": matrix, "empty": matrix[:0], "last": matrix[1].bfloat16()}
+
+
+def broadcast_weights(file, name, rank, wanted=None):
+    """The second member leaves once it has the `wanted` first tensors."""
+    broadcast.BUCKET_BYTES = 256
+    layouts, buckets = zip(*broadcast.to_buckets(odd_weights().items()), strict=True)
+    channel = broadcast.Channel(join_store(file), name, rank, 2, "cpu")
+    try:
+        if rank:
+            return dict(itertools.islice(channel.receive(layouts), wanted))
+        channel.send(buckets)
+        return [list(layout.tensors) for layout in layouts]
+    finally:
+        channel.close()
+
+
 def join(file, rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    distributed.init_process_group("gloo", store=distributed.FileStore(file, 2), rank=rank, world_size=2)
+    join_learners(join_store(file), rank, 2, "cpu")

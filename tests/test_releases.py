@@ -48,9 +48,10 @@ def test_a_run_of_format_version_1_resumes_and_reports(v1):
     assert next(run.rollouts(0))["prompt"] in (run.path / "report.html").read_text()
 
 
-def test_a_checkpoint_of_format_version_2_resumes_as_its_unsharded_twin_does(v1):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_sharded_checkpoint_resumes_as_its_unsharded_twin_does(v1, version):
     shutil.copytree("run", "sharded", ignore=shutil.ignore_patterns("checkpoints"))
-    shutil.copytree(Path(__file__).parent / "stored" / "v2", "sharded", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parent / "stored" / version, "sharded", dirs_exist_ok=True)
     run = offbeat.resume("sharded")
     assert (run.status, len(run.metrics)) == ("finished", 4)
     assert run.metrics[:2] == offbeat.Run("run").metrics  # it did not start again
@@ -59,8 +60,8 @@ def test_a_checkpoint_of_format_version_2_resumes_as_its_unsharded_twin_does(v1)
 
 def test_a_checkpoint_of_a_later_version_is_refused_and_left_in_place(v1):
     manifest = Path("run/checkpoints/step-000002/checkpoint.json")
-    manifest.write_text('{"format_version": 3}')
-    with pytest.raises(InputError, match="step-000002 has format_version 3, which needs a newer offbeat"):
+    manifest.write_text('{"format_version": 4}')
+    with pytest.raises(InputError, match="step-000002 has format_version 4, which needs a newer offbeat"):
         offbeat.resume("run")
     assert manifest.is_file() and len(offbeat.Run("run").metrics) == 2
 

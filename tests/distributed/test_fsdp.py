@@ -1,17 +1,24 @@
 """Two sharded learners against one whole one, for each kind of model and path. No Ray is needed for that."""
 
+import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import tiny
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from runs_support import relative_error
-from sharded_work import join, work
+from runs_support import relative_error, stored
+from sharded_work import broadcast_weights, copy_checkpoint, join, odd_weights, work
 
+from offbeat.algorithms import Method
 from offbeat.distributed.balancing import balance, balance_samples, in_order
+from offbeat.distributed.broadcast import BroadcastError
+from offbeat.learner import Learner
+from offbeat.models import load_model
 from offbeat.records import TrainSample
+from offbeat.runs.checkpoints import Checkpoints
 
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": 301}  # tuned kernels, and uneven shards
 CASES = {
@@ -50,6 +57,67 @@ def test_sharded_learners_equal_one(pair, tmp_path, case):
     assert relative_error(found[3], gradients) < tolerance
     assert relative_error(found[4], weights) < tolerance
     assert relative_error(found[5], first) == 0  # dithering does not depend on the sharding
+
+
+def whole_tensors(config):
+    return Learner(load_model(config, tiny.tokenizer()), Method(config.algorithm), config).tensors()
+
+
+def on_both(pair, function, *arguments):
+    return [future.result(timeout=240) for future in [pool.submit(function, *arguments) for pool in pair]]
+
+
+# An odd vocabulary makes uneven shards, and an adapter of rank 1 leaves the second learner no row at all.
+@pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 1}, "dtype": "bfloat16"}], ids=["full", "LoRA"])
+def test_each_learner_writes_its_own_rows_and_any_number_can_read_them(pair, tmp_path, settings, caplog):
+    config = tiny.config(model=tiny.save(tmp_path / "model", vocab_size=301), algorithm="grpo", **settings)
+    shapes = whole_tensors(config)
+    state = {stem: {name: torch.rand(t.shape) for name, t in named.items()} for stem, named in shapes.items()}
+    store = Checkpoints(tmp_path)
+    store.save(1, state, [], keep=9)
+
+    def copy_step(step):
+        def write(folder, _):
+            first, second = on_both(pair, copy_checkpoint, config, store.path(step), folder, 12_000)
+            assert len(first) > 2 and len(second) > 2 and not first.keys() & second.keys()
+            return first | second
+
+        store.save(step + 1, state, [], keep=9, write=write)
+
+    copy_step(1)  # from whole files
+    copy_step(2)  # from the learners' own
+    torch.testing.assert_close({stem: stored(store.path(3), stem) for stem in state}, state, atol=0, rtol=0)
+    manifest = json.loads((store.path(3) / "checkpoint.json").read_text())
+    files = {file for file in store.path(3).rglob("*") if file.is_file()}
+    assert files == {store.path(3) / name for name in [*manifest["sha256"], "checkpoint.json"]}  # no pickle
+    assert (manifest["format_version"], store.newest_good()) == (3, 3)
+    max(files).write_bytes(max(files).read_bytes()[:-1] + b"!")
+    assert store.newest_good() == 2 and "has changed" in caplog.text
+
+
+def test_one_learners_failed_write_is_an_os_error_on_both(pair, tmp_path):
+    config, store = tiny.config(model=tiny.save(tmp_path / "model"), algorithm="grpo"), Checkpoints(tmp_path)
+    store.save(1, whole_tensors(config), [], keep=1)
+    (tmp_path / "new/weights/shard-00002-model-00001-of-00001.safetensors").mkdir(parents=True)
+    arguments = copy_checkpoint, config, store.path(1), tmp_path / "new", 2**30
+    for future in [pool.submit(*arguments) for pool in pair]:
+        with pytest.raises(OSError, match="Is a directory"):
+            future.result(timeout=240)
+    assert all(on_both(pair, *arguments[:3], tmp_path / "other", 2**30))  # they are still in step
+
+
+def test_a_broadcast_brings_every_tensor_in_buckets_or_fails_at_once(pair, tmp_path):
+    def started(name, wanted):
+        file = str(tmp_path / "store")
+        return [pool.submit(broadcast_weights, file, name, rank, wanted) for rank, pool in enumerate(pair)]
+
+    sender, receiver = started("broken", wanted=1)
+    assert list(receiver.result(timeout=60)) == ["three"]
+    with pytest.raises(BroadcastError):
+        sender.result(timeout=60)
+    sender, receiver = started("whole", wanted=None)
+    assert sender.result(timeout=60) == [["three", "turned", "scalar"], ["large"], ["empty", "last"]]
+    torch.testing.assert_close(receiver.result(timeout=60), odd_weights(), atol=0, rtol=0)
 
 
 @given(st.lists(st.integers(1, 1000), max_size=30), st.integers(1, 5))

@@ -16,13 +16,14 @@ from offbeat.trainer import launch
 MEL = {"max_tokens": 5, "control": True}
 
 
-def test_two_and_two_equal_one_process_on_policy(settings, watch, tmp_path):
+def test_two_and_two_on_shared_cores_equal_one_process_on_policy(settings, watch, tmp_path):
     settings |= {"mel": MEL, "algorithm": {"name": "grpo", "kl_coef": 0.1}}
-    run = train(settings, watch, cluster={"samplers": 2, "learners": 2})
+    run = train(settings, watch, cluster={"samplers": 2, "learners": 2, "colocate": True})
     assert_close_runs(run, train(settings, output=tmp_path / "alone"))
     assert any(row["mel/nll"] for row in run.metrics)
     saved = transformers.AutoModelForCausalLM.from_pretrained(run.path / "model")
     assert relative_error(saved.state_dict(), weights(run)) == 0
+    assert len(list(run.path.glob("checkpoints/step-000004/weights/shard-*"))) == 2
     watch.assert_only_loopback()
     watch.assert_nothing_left()
 

@@ -4,14 +4,17 @@ import contextlib
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import ray
 import tiny
-from runs_support import assert_close_runs, train
+import transformers
+from runs_support import assert_close_runs, relative_error, train, weights
 
 from offbeat.distributed import placement
-from offbeat.distributed.engines import EnginePool, RemoteEngine
+from offbeat.distributed.engines import RemoteEngine
+from offbeat.distributed.pool import EnginePool
 from offbeat.distributed.session import loopback_only
 from offbeat.distributed.workers import WorkerGroup
 from offbeat.errors import InputError, RunError
@@ -78,6 +81,8 @@ def test_a_stale_run_with_mel_finishes_and_equals_one_process(address, settings,
     assert len(nodes) == 2 and [row["staleness"] for row in run.metrics] == [0, 1, 2, 1, 2, 1]
     assert_close_runs(run, train(settings, output=tmp_path / "alone"))
     assert len(workers) == 4
+    saved = transformers.AutoModelForCausalLM.from_pretrained(run.path / "model")  # it came in pieces
+    assert relative_error(saved.state_dict(), weights(run)) == 0
     watch.seen = set(workers)  # the user's own Ray must stay
     watch.assert_nothing_left()
 
@@ -104,7 +109,7 @@ def test_turns_stay_with_their_cache_and_outlive_a_sampler(address, tmp_path):
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     with ray.init(address, log_to_driver=False), contextlib.closing(WorkerGroup({"CPU": 1})) as group:
-        pool = EnginePool(group, config)
+        pool = EnginePool(group, config, SimpleNamespace(wait_until_idle=lambda: None))  # no weights are sent
         group.results(pool.load(pool.workers))
         engine, prompt = RemoteEngine(pool, "policy", lambda _: None), list(range(3, 40)) * 3
         turns = [Request(prompt + [4] * turn, [turn], 6, 1.0, cache_key=7) for turn in range(4)]

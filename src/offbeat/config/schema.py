@@ -346,10 +346,24 @@ class Cluster(Section):
     cpus: PositiveInt | None = setting(
         None, "Each worker gets this many cores. Null means an equal share under `local`, and otherwise 1."
     )
+    tensor_parallel: PositiveInt = setting(
+        1, "Each sampler spans this many GPUs. It needs `rollout.engine=vllm`."
+    )
+    colocate: bool = setting(False, "Samplers run on the learners' GPUs or cores, and take turns with them.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        span = self.tensor_parallel
+        if self.colocate and (self.samplers * span > self.learners or self.learners % span):
+            raise InputError(
+                f"cluster.colocate puts each sampler on {span} of the learners' GPUs, so cluster.learners must be "
+                f"a multiple of {span}, and at least {self.samplers * span}. It is {self.learners}."
+            )
 
     @property
-    def workers(self) -> int:
-        return self.samplers + self.learners
+    def slots(self) -> int:
+        """This many times over, the workers need the cores and any GPU of one learner."""
+        return self.learners + (0 if self.colocate else self.samplers * self.tensor_parallel)
 
 
 @dataclass(frozen=True)
@@ -426,6 +440,8 @@ class Config(Section):
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
         if self.cluster and self.device == "mps":
             raise InputError("A cluster's workers cannot use device=mps. Use cpu or cuda, or remove cluster.")
+        if self.cluster and self.cluster.tensor_parallel > 1 and self.rollout.engine != "vllm":
+            raise InputError("cluster.tensor_parallel needs rollout.engine=vllm. Set that, or lower it to 1.")
 
     @property
     def has_own_program(self) -> bool:

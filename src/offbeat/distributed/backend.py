@@ -12,9 +12,10 @@ import ray
 from offbeat.algorithms import Method
 from offbeat.config import Config, Data, load_config, to_plain
 from offbeat.config.schema import EPISODE_KEYS
-from offbeat.distributed.engines import EnginePool, RemoteEngine
+from offbeat.distributed.engines import RemoteEngine
 from offbeat.distributed.learners import RemoteLearner
 from offbeat.distributed.placement import worker_needs
+from offbeat.distributed.pool import EnginePool
 from offbeat.distributed.session import connected
 from offbeat.distributed.workers import WorkerGroup, last_line
 from offbeat.errors import InputError, RunError
@@ -25,7 +26,6 @@ from offbeat.runs.stored_config import absolute
 @contextlib.contextmanager
 def start_cluster(
     config: Config,
-    tokenizer: Any,
     method: Method,
     on_tokens: Callable[[int], None],
     check: Callable[[], None],
@@ -36,19 +36,22 @@ def start_cluster(
         config = _for_workers(config, "cuda" if "GPU" in needs else "cpu")
         assert config.cluster is not None
         with contextlib.closing(WorkerGroup(needs)) as group:
-            learner, pool = RemoteLearner(group, config, tokenizer, check), EnginePool(group, config)
+            learner = RemoteLearner(group, config, check)
             meeting = str(Path(scratch, "meeting")) if config.cluster.address == "local" else None
             try:
-                loading = pool.load(pool.workers)
+                pool = EnginePool(group, config, learner)
+                # vLLM measures the GPU's free memory as it starts, so a learner there must have settled.
+                loading = [] if config.cluster.colocate else pool.load(pool.workers)
                 hardware = learner.load(method, meeting)
-                pool.tuned = all(group.results(loading))
+                pool.tuned = all(group.results(loading or pool.load(pool.workers)))
             except (InputError, RunError):
                 raise
             except Exception as error:
                 raise RunError(f"A worker failed while loading the model: {last_line(error)}") from error
             hardware |= {"samplers": config.cluster.samplers, "learners": config.cluster.learners}
             engines: dict[str, Engine] = {role: RemoteEngine(pool, role, on_tokens) for role in pool.models}
-            yield engines, learner, hardware if pool.tuned else hardware | {"path": "plain"}
+            with contextlib.closing(pool):
+                yield engines, learner, hardware if pool.tuned else hardware | {"path": "plain"}
 
 
 def _for_workers(config: Config, device: str) -> Config:
@@ -59,4 +62,5 @@ def _for_workers(config: Config, device: str) -> Config:
     changes["schedule"] = to_plain(config.schedule)  # which `data.rollouts` may have decided
     if config.mel:
         changes["mel.analyst"] = absolute(config.mel.analyst)
-    return load_config(dataclasses.replace(config, data=Data()), changes)
+    data = Data(chat_template_kwargs=config.data.chat_template_kwargs)  # they may change how a turn ends
+    return load_config(dataclasses.replace(config, data=data), changes)

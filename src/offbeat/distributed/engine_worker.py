@@ -1,14 +1,14 @@
 """An engine worker is the remote process around the policy's engine, and any analyst's."""
 
-import dataclasses
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 
-import ray
+import torch
 
 from offbeat.config import Config
-from offbeat.distributed.transfer import ModelFiles, get_tensors
-from offbeat.distributed.workers import Worker
+from offbeat.distributed.broadcast import Layout
+from offbeat.distributed.workers import Route, Worker
 from offbeat.inference import Engine, analyst_config, generate, load_engine
 from offbeat.inference.engine import PagedEngine
 from offbeat.inference.vllm import VllmEngine
@@ -17,9 +17,8 @@ from offbeat.records import Request, Sample
 
 _SLICE_SECONDS = 0.025  # of sampling, between two looks at what the driver has sent
 
-Progress = tuple[
-    dict[int, list[Sample]], dict[int, list[int]]
-]  # finished requests, and tokens of watched ones
+# These are the samples of finished requests, and the tokens so far of watched ones.
+Progress = tuple[dict[int, list[Sample]], dict[int, list[int]]]
 
 
 class EngineWorker(Worker):
@@ -28,20 +27,24 @@ class EngineWorker(Worker):
         self.engines: dict[str, Engine] = {}
         self._unfinished: dict[str, set[int]] = defaultdict(set)
 
-    def load(self, role: str, config: Config, files: ModelFiles) -> bool:
+    def load(self, role: str, config: Config) -> bool:
         """Load a model, and return whether its engine is on the tuned path."""
-        with files.opened() as name:
-            config = dataclasses.replace(config, model=name)
+        assert config.cluster is not None
+        with self.opened(config) as local:
             if config.rollout.engine == "vllm":
-                self.engines[role] = VllmEngine(config, gpu_share=0.5 if analyst_config(config) else 0.85)
+                share = 0.3 if config.cluster.colocate else 0.5 if analyst_config(config) else 0.85
+                self.engines[role] = VllmEngine(local, share, tensor_parallel=config.cluster.tensor_parallel)
             else:
                 self.engines[role] = load_engine(
-                    load_model(config, load_tokenizer(config), trainable=False), config
+                    load_model(local, load_tokenizer(local), trainable=False), local
                 )
+        if config.cluster.colocate:
+            self.sleep(role)
         return role == "analyst" or self.engines[role].tuned
 
-    def load_weights(self, role: str, buckets: list[ray.ObjectRef]) -> None:
-        self.engines[role].load_weights(get_tensors(buckets))
+    def receive_weights(self, route: Route, rank: int, layouts: Sequence[Layout]) -> None:
+        with self.channel(route, rank) as channel:
+            self.engines["policy"].load_weights(channel.receive(layouts))
 
     def generate(self, role: str, requests: dict[int, Request]) -> Progress:
         """Run requests to their end with nothing beside them, so that the result depends on them alone."""
@@ -73,3 +76,14 @@ class EngineWorker(Worker):
             engine.scheduler.forget_cache()
         else:
             engine.sleep()
+
+    def sleep(self, role: str) -> None:
+        """Give back all the memory that the learner on this device could use."""
+        self.engines[role].sleep()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        for engine in self.engines.values():
+            if isinstance(engine, VllmEngine):
+                engine.close()

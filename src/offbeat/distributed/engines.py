@@ -1,11 +1,10 @@
-"""Runs engines on the cluster. They hold nothing that cannot be sent again, so a lost one is simply replaced.
+"""Lets the loop use the cluster's samplers as one engine.
 
 Single turns go out in shares, each of which runs alone on an empty cache, so that no result depends on a clock.
 Requests with a `cache_key` are streamed: each joins the worker that has its key, and comes back when it ends.
 """
 
 import itertools
-import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,52 +12,15 @@ from typing import Any
 
 import ray
 
-from offbeat.config import Config
 from offbeat.distributed.balancing import balance
-from offbeat.distributed.engine_worker import EngineWorker
-from offbeat.distributed.workers import WorkerGroup, last_line
-from offbeat.errors import LearnerLost, RunError
-from offbeat.inference import analyst_config
+from offbeat.distributed.broadcast import Layout
+from offbeat.distributed.pool import REPLACEMENTS, EnginePool
+from offbeat.distributed.workers import last_line
+from offbeat.errors import RunError
 from offbeat.records import Request, Sample
 
-log = logging.getLogger("offbeat")
-
-_REPLACEMENTS = 3  # of one sampler, with nothing finished in between
 _WAIT_SECONDS = 0.004  # in a step with nothing ready, since the driver has tools to look after too
 _SLICES_AHEAD = 2  # so that a worker has its next call while the answer to the last one travels
-
-
-class EnginePool:
-    """Each of a pool's workers holds an engine for the policy, and one for any analyst."""
-
-    def __init__(self, group: WorkerGroup, config: Config) -> None:
-        assert config.cluster is not None
-        self.group, self.tuned, analyst = group, False, analyst_config(config)
-        self.models = {"policy": config} | ({"analyst": analyst} if analyst else {})
-        self.workers = [self._start() for _ in range(config.cluster.samplers)]
-
-    def _start(self) -> Any:
-        # Each has room of its own, so that it can go to another machine if this one is lost.
-        return self.group.start(EngineWorker, 1, "sampler")[0]
-
-    def load(self, workers: Sequence[Any]) -> list[ray.ObjectRef]:
-        self.group.check_installed(workers)
-        return [
-            worker.call.remote("load", role, config, files)
-            for role, config in self.models.items()
-            for worker, files in zip(workers, self.group.model_for(workers, str(config.model)), strict=True)
-        ]
-
-    def replace(self, index: int) -> None:
-        self.group.end(self.workers[index])
-        self.workers[index] = self._start()
-        log.warning(
-            "Sampler %d was lost. A new one does its share again, with the same weights and seeds.", index
-        )
-        try:
-            self.group.results(self.load([self.workers[index]]))
-        except ray.exceptions.RayActorError as error:
-            raise RunError(f"The new sampler was lost too: {last_line(error)}") from error
 
 
 @dataclass
@@ -67,7 +29,6 @@ class _Sampler:
 
     worker: Any
     losses: int = 0
-    has_weights: bool = False
     in_share: bool = False
     requests: dict[int, Request] = field(default_factory=dict)  # sent, and unfinished
     replies: deque[ray.ObjectRef] = field(default_factory=deque)
@@ -90,13 +51,10 @@ class RemoteEngine:
         self._waiting: dict[int, Request] = {}
         self._drawn: dict[int, list[int]] = {}  # of the requests that someone has asked about
         self._homes: dict[int, int] = {}  # the sampler of each cache key
-        self._weights: list[ray.ObjectRef] = []  # kept until the next sync, for a replacement
 
-    def load_weights(self, weights: list[ray.ObjectRef]) -> None:
-        """Each worker fetches the weights with its next requests, so the learners need not wait for that."""
-        self._weights = weights
-        for sampler in self._samplers:
-            sampler.has_weights = False
+    def load_weights(self, weights: Sequence[Layout]) -> None:
+        """Take the weights that the first learner keeps. The driver holds only their layout."""
+        self.pool.load_weights(weights)
 
     def add(self, key: int, request: Request) -> None:
         ticket = self._ticket_of[key] = next(self._tickets)
@@ -114,7 +72,11 @@ class RemoteEngine:
                 self._call(sampler, "abort", ticket)
 
     def sleep(self) -> None:
-        if self._homes:  # a share leaves no cache behind
+        if self.pool.cluster.colocate:  # the learners must not start before the memory is free
+            for sampler in self._samplers:
+                self._call(sampler, "sleep")
+            ray.wait([sampler.replies[-1] for sampler in self._samplers], num_returns=len(self._samplers))
+        elif self._homes:  # a share leaves no cache behind
             for sampler in self._samplers:
                 self._call(sampler, "forget_cache")
         if not self._keys:
@@ -159,9 +121,7 @@ class RemoteEngine:
                 self._send(sampler, requests, in_share=False)
 
     def _send(self, sampler: _Sampler, requests: dict[int, Request], in_share: bool) -> None:
-        if self._weights and not sampler.has_weights:
-            self._call(sampler, "load_weights", self._weights)
-        sampler.has_weights, sampler.in_share = True, in_share
+        sampler.in_share = in_share
         sampler.requests |= requests
         if in_share:
             self._call(sampler, "generate", requests)
@@ -175,8 +135,6 @@ class RemoteEngine:
         sampler, finished = self._samplers[index], {}
         try:
             groups, drawn = self.pool.group.result(sampler.replies.popleft()) or ({}, {})
-        except ray.exceptions.ObjectLostError as error:
-            raise LearnerLost("A learner was lost, with the weights that it was sending.") from error
         except ray.exceptions.RayActorError as error:
             self._replace(index, error)
             return {}
@@ -195,10 +153,11 @@ class RemoteEngine:
 
     def _replace(self, index: int, error: Exception) -> None:
         lost = self._samplers[index]
-        if lost.losses == _REPLACEMENTS:
+        if lost.losses == REPLACEMENTS:
             raise RunError(f"A sampler was lost {lost.losses + 1} times on one batch: {last_line(error)}")
-        if self.pool.workers[index] is lost.worker:  # unless the other role has noticed first
+        if self.pool.workers[index] is lost.worker:  # unless the other role or a sync has noticed first
             self.pool.replace(index)
+            self.pool.send_weights([index])
         self._samplers[index] = _Sampler(self.pool.workers[index], lost.losses + 1)
         if lost.requests:
             self._send(self._samplers[index], lost.requests, lost.in_share)

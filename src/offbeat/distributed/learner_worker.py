@@ -1,67 +1,83 @@
 """A learner worker is the remote process around a `Learner`, which is sharded if there are several."""
 
-import dataclasses
+import json
 import os
+import tempfile
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
 import ray
 import torch
-from torch import distributed
+from safetensors import SafetensorError
+from torch import Tensor
 
-from offbeat.config import Config
+from offbeat.config import Config, load_config
+from offbeat.distributed import shards
+from offbeat.distributed.broadcast import Layout, to_buckets
 from offbeat.distributed.fsdp import ShardedLearner, copy_into
-from offbeat.distributed.transfer import ModelFiles, Packed, pack, put_tensors, unpack
-from offbeat.distributed.workers import Worker
+from offbeat.distributed.rendezvous import Place, host_store, join_learners
+from offbeat.distributed.transfer import Packed, pack, read_piece, unpack
+from offbeat.distributed.workers import Route, Worker
 from offbeat.learner import Learner
 from offbeat.models import gathered, load_model, load_tokenizer
+
+T = TypeVar("T")
 
 
 class LearnerWorker(Worker):
     rank = 0
-    store: Any = None
 
-    def open_meeting(self) -> tuple[str, int]:
-        """Open the store where the learners find each other."""
-        address = ray.util.get_node_ip_address()
-        self.store = distributed.TCPStore(address, 0, is_master=True, wait_for_workers=False)
-        return address, self.store.port
+    def load_model(self, config: Config) -> None:
+        """Read the model into main memory. However long that takes, no other learner is waiting for it."""
+        self.config = config
+        with self.opened(config) as local:
+            self.model = load_model(local, load_tokenizer(local))
 
-    def meet(self, place: str | tuple[str, int], rank: int, count: int, device: str) -> None:
-        """Join the process group. On one machine `place` is a file, so that no port is opened to others."""
-        if isinstance(place, str):
-            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = _loopback()
-            self.store = distributed.FileStore(place, count)
-        elif self.store is None:
-            self.store = distributed.TCPStore(*place)
+    def open_store(self, file: str | None) -> Place:
+        self.store, place = host_store(file)
+        return place
+
+    def start_learner(self, place: Place, rank: int, count: int, method: bytes) -> tuple[dict[str, Any], int]:
+        """Join the other learners, and return the hardware and the tokens in a micro-batch."""
         self.rank = rank
-        backend = "nccl" if device == "cuda" else "gloo"
-        distributed.init_process_group(backend, store=self.store, rank=rank, world_size=count)
-
-    def load_model(self, config: Config, files: ModelFiles, method: bytes) -> tuple[dict[str, Any], int]:
-        """Load the model, and return the hardware and the tokens in a micro-batch."""
-        with files.opened() as name:
-            config = dataclasses.replace(config, model=name)
-            model = load_model(config, load_tokenizer(config))
-        kind = ShardedLearner if distributed.is_initialized() else Learner
-        self.learner = kind(model, ray.cloudpickle.loads(method), config)
+        if count > 1:
+            join_learners(self.store_at(place), rank, count, self.config.device)
+        kind = ShardedLearner if count > 1 else Learner
+        self.learner = kind(self.model, ray.cloudpickle.loads(method), self.config)
         self.tensors = self.learner.tensors()
-        return model.hardware() | {
-            "path": "tuned" if self.learner.tune() else "plain"
-        }, self.learner.max_tokens
+        path = "tuned" if self.learner.tune() else "plain"
+        self._make_room()
+        return self.model.hardware() | {"path": path}, self.learner.max_tokens
 
     def learn(self, method: str, *arguments: Any) -> Any:
-        return getattr(self.learner, method)(*arguments)
+        result = getattr(self.learner, method)(*arguments)
+        self._make_room()
+        return result
+
+    def _make_room(self) -> None:
+        """Give torch's spare GPU memory back, if a sampler's process shares the GPU."""
+        if self.config.cluster and self.config.cluster.colocate and self.config.device == "cuda":
+            torch.cuda.empty_cache()
 
     def cast(self) -> None:
         self.learner.policy.cast()
 
-    def send_weights(self, reference: bool) -> list[ray.ObjectRef]:
-        """Put the weights into the object store. All learners take part in gathering, and the first one sends."""
+    def keep_weights(self, reference: bool) -> list[Layout]:
+        """Gather the weights. The first learner keeps them, since a new sampler may need them after later steps."""
+        self.buckets: list[tuple[Layout, Tensor]] = []  # the last version goes first
         if self.rank == 0:
-            return put_tensors(self.learner.weights(reference))
-        deque(self.learner.weights(reference), maxlen=0)
-        return []
+            self.buckets = list(to_buckets(self.learner.weights(reference)))
+        else:
+            deque(self.learner.weights(reference), maxlen=0)
+        self._make_room()
+        return [layout for layout, _ in self.buckets]
+
+    def send_weights(self, route: Route) -> None:
+        with self.channel(route, rank=0) as channel:
+            channel.send(bucket for _, bucket in self.buckets)
+        self._make_room()
 
     def shapes(self) -> dict[str, dict[str, torch.Size]]:
         return {file: {name: t.shape for name, t in named.items()} for file, named in self.tensors.items()}
@@ -74,6 +90,58 @@ class LearnerWorker(Worker):
     def write(self, file: str, name: str, packed: Packed) -> None:
         copy_into(self.tensors[file][name], unpack(packed))
 
+    def sees(self, file: Path) -> bool:
+        return os.access(file, os.F_OK) and os.access(file.parent, os.W_OK)
 
-def _loopback() -> str:
-    return "lo0" if os.uname().sysname == "Darwin" else "lo"
+    def write_checkpoint(self, folder: Path) -> dict[str, str] | OSError:
+        return _or_disk_error(lambda: shards.write_own(folder, self.tensors))
+
+    def read_checkpoint(self, folder: Path) -> None:
+        shards.read_own(folder, self.tensors)
+
+    @torch.no_grad()
+    def save_model(self, folder: Path | None) -> dict[str, int] | OSError:
+        """Save through a copy in the first learner's main memory, and return the size of each file.
+
+        With no folder, the files wait in a temporary one for `give_piece`.
+        """
+        weights = ((name, gathered(weight)) for name, weight in self.tensors["weights"].items())
+        if self.rank:
+            deque(weights, maxlen=0)
+            return {}
+        if folder is None:
+            self._outbox = tempfile.TemporaryDirectory(prefix="offbeat-")
+            folder = Path(self._outbox.name)
+        # bf16 halves the base under adapters, and leaves every trained weight in fp32.
+        with self.opened(load_config(self.config, {"device": "cpu", "dtype": "bfloat16"})) as local:
+            model = load_model(local, load_tokenizer(local))
+            for name, weight in weights:
+                model.module.get_parameter(name).data = weight.detach().cpu()
+            if error := _or_disk_error(lambda: model.save(folder, {})):
+                return error
+        _rename_base(folder, str(local.model), str(self.config.model))
+        return {
+            str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()
+        }
+
+    def give_piece(self, file: str, start: int) -> bytes:
+        return read_piece(Path(self._outbox.name, file), start)
+
+    def empty_outbox(self) -> None:
+        self._outbox.cleanup()
+
+
+def _or_disk_error(write: Callable[[], T]) -> T | OSError:
+    """Return a full disk's error, since one that is raised would count as the loss of the learners."""
+    try:
+        return write()
+    except (OSError, SafetensorError) as error:
+        return OSError(str(error))
+
+
+def _rename_base(folder: Path, temporary: str, name: str) -> None:
+    """Make an adapter name its base as the run does, and not by the folder that the base was sent to."""
+    for file in (folder / "adapter_config.json", folder / "README.md"):
+        if temporary != name and file.is_file():
+            written = json.dumps(name)[1:-1] if file.suffix == ".json" else name
+            file.write_text(file.read_text().replace(os.path.realpath(temporary), written))

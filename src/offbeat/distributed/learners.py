@@ -1,33 +1,38 @@
 """Lets the loop use the cluster's learners as if they were one."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 import torch
 from torch import Tensor
 
 from offbeat.algorithms import Method
-from offbeat.config import Config, load_config
+from offbeat.config import Config
 from offbeat.distributed.balancing import balance_samples, in_order
+from offbeat.distributed.broadcast import Layout
 from offbeat.distributed.learner_worker import LearnerWorker
-from offbeat.distributed.transfer import pack, pickled, unpack
+from offbeat.distributed.transfer import append_piece, pack, pickled, piece_starts, unpack
 from offbeat.distributed.workers import WorkerGroup, last_line
 from offbeat.errors import InputError, LearnerLost, RunError
 from offbeat.learner import ReferenceStats, Update
-from offbeat.models import is_out_of_memory, load_model
+from offbeat.models import is_out_of_memory
 from offbeat.records import TrainSample
+from offbeat.runs import checkpoints
+
+T = TypeVar("T")
 
 
 class RemoteLearner:
-    def __init__(
-        self, group: WorkerGroup, config: Config, tokenizer: Any, on_pass: Callable[[], None]
-    ) -> None:
+    def __init__(self, group: WorkerGroup, config: Config, on_pass: Callable[[], None]) -> None:
         assert config.cluster is not None
-        self.group, self.config, self.tokenizer, self.on_pass = group, config, tokenizer, on_pass
-        self.workers = group.start(LearnerWorker, config.cluster.learners, "learner")
+        self.group, self.config, self.on_pass = group, config, on_pass
+        together = config.cluster.tensor_parallel if config.cluster.colocate else 1
+        self.workers = group.start(LearnerWorker, "learner", config.cluster.learners, together=together)
+        self._latest: list[ray.ObjectRef] = []  # the replies to the last call, which may be under way
         self.max_tokens = 0
         self._failure: Exception | None = None
         self.on_wait: Callable[[], None] = lambda: None  # called while the workers are busy
@@ -36,15 +41,13 @@ class RemoteLearner:
         """Load the model on every learner, and return the first learner's hardware."""
         group, workers = self.group, self.workers
         group.check_installed(workers)
-        if len(workers) > 1:
-            place = meeting_file or group.ask_all(workers[:1], "open_meeting")[0]
-            ranks = enumerate(workers)
-            group.results(
-                [w.call.remote("meet", place, rank, len(workers), self.config.device) for rank, w in ranks]
-            )
-        payload = pickled(method)
-        pairs = zip(workers, group.model_for(workers, str(self.config.model)), strict=True)
-        replies = [worker.call.remote("load_model", self.config, model, payload) for worker, model in pairs]
+        group.send_model(workers, str(self.config.model))
+        group.ask_all(workers, "load_model", self.config)
+        self.place, payload = group.ask_all(workers[:1], "open_store", meeting_file)[0], pickled(method)
+        replies = [
+            worker.call.remote("start_learner", self.place, rank, len(workers), payload)
+            for rank, worker in enumerate(workers)
+        ]
         hardware, self.max_tokens = group.results(replies)[0]
         return hardware
 
@@ -76,11 +79,23 @@ class RemoteLearner:
         return self._call([call] * len(self.workers))[0]
 
     def _call(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Make one call on each learner, or on as many of the first ones as there are calls."""
         if self._failure:
             raise self._failure
+        self._latest = [worker.call.remote(*call) for worker, call in zip(self.workers, calls, strict=False)]
+        return self._results(self._latest, self.on_wait)
+
+    def wait_until_idle(self) -> None:
+        """Wait for any step under way, and raise if it fails or a learner is gone. `on_wait` may call this."""
+        if self._failure:
+            raise self._failure
+        self._results(
+            [*self._latest, *(worker.call.remote("version") for worker in self.workers)], lambda: None
+        )
+
+    def _results(self, replies: Sequence[ray.ObjectRef], on_wait: Callable[[], None]) -> list[Any]:
         try:
-            replies = [worker.call.remote(*call) for worker, call in zip(self.workers, calls, strict=True)]
-            return self.group.results(replies, self.on_wait)
+            return self.group.results(replies, on_wait)
         except Exception as error:
             explained = isinstance(error, InputError | RunError)
             failure = error if explained else lost_to(error, self.max_tokens)
@@ -94,20 +109,51 @@ class RemoteLearner:
             for file, shapes in self.ask("shapes").items()
         }
 
-    def restore(self, read_into: Callable[[Mapping[str, Mapping[str, Any]]], None]) -> None:
-        read_into(self.tensors())
+    def weights(self, reference: bool = False) -> list[Layout]:
+        """Have the first learner keep the weights for samplers, and give their layout."""
+        return self.ask("keep_weights", reference)
+
+    def _see(self, folder: Path) -> list[bool]:
+        """Find which learners share a folder with the driver, and not only its name."""
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
+            return self._call([("sees", Path(probe.name).resolve())] * len(self.workers))
+
+    def write_checkpoint(self, folder: Path, tensors: checkpoints.Tensors) -> dict[str, str]:
+        """Have each learner write its own share or, if they cannot see the folder, write the tensors here."""
+        if not all(self._see(folder)):
+            return checkpoints.write_whole(folder, tensors)
+        written = self._call([("write_checkpoint", folder.resolve())] * len(self.workers))
+        return {file: digest for own in written for file, digest in _raising(own).items()}
+
+    def read_checkpoint(self, folder: Path) -> None:
+        if all(self._see(folder)):
+            self.ask("read_checkpoint", folder.resolve())
+        else:
+            checkpoints.read_into(folder, self.tensors())
         self.ask("cast")
 
-    def weights(self, reference: bool = False) -> list[ray.ObjectRef]:
-        return self.ask("send_weights", reference)
-
     def save_model(self, folder: Path) -> None:
-        """Save here, where the run folder is, through a copy of the model on this machine's CPU."""
-        # bf16 halves the base under adapters, and leaves every trained weight in fp32.
-        model = load_model(load_config(self.config, {"device": "cpu", "dtype": "bfloat16"}), self.tokenizer)
-        for name, weight in self.tensors()["weights"].items():
-            model.module.get_parameter(name).data = weight.cpu()
-        model.save(folder, {})
+        """Have the first learner save the model. If it cannot see the folder, its files come here in pieces."""
+        folder.mkdir()
+        shared = self._see(folder)[0]
+        try:
+            self.group.send_model(self.workers[:1], str(self.config.model))
+        except ray.exceptions.RayActorError as error:
+            raise lost_to(error, self.max_tokens) from error
+        sizes = _raising(self.ask("save_model", folder.resolve() if shared else None))
+        if not shared:
+            try:
+                for file, size in sizes.items():
+                    for start in piece_starts(size):
+                        append_piece(folder / file, self._call([("give_piece", file, start)])[0])
+            finally:
+                self._call([("empty_outbox",)])
+
+
+def _raising(answer: T | OSError) -> T:
+    if isinstance(answer, OSError):
+        raise answer
+    return answer
 
 
 def lost_to(error: Exception, micro_batch_tokens: int) -> LearnerLost:

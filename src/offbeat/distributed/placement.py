@@ -9,28 +9,36 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from offbeat.config import Config
 from offbeat.errors import InputError, RunError
 
-PATIENCE = 30  # seconds to wait for room that the cluster has, but that is in use
+PATIENCE = 120  # seconds to wait for room that is in use, or for Ray to notice that a machine is gone
 
 
 def local_cpus(config: Config) -> int:
-    """Returns the CPUs for each local worker. It is at least one, so that a laptop can slowly try any config."""
+    """Returns the CPUs for each local slot. It is at least one, so that a laptop can slowly try any config."""
     assert config.cluster is not None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return config.cluster.cpus or max(cores // config.cluster.workers, 1)
+    return config.cluster.cpus or max(cores // config.cluster.slots, 1)
 
 
 def worker_needs(config: Config, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Returns the resources that one worker needs, after checking that the nodes have room for all workers."""
+    """Returns the resources of one slot, after checking that the nodes have room for all workers."""
     cluster = config.cluster
     assert cluster is not None
     on_gpus = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes))
     cpus = local_cpus(config) if cluster.address == "local" else cluster.cpus or 1
     needs = {"CPU": float(cpus)} | ({"GPU": 1.0} if on_gpus else {})
-    room = sum(int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes)
-    if room < cluster.workers:
+    rooms = [int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes]
+    if sum(rooms) < cluster.slots:
+        span = cluster.tensor_parallel > 1 and not cluster.colocate
         raise InputError(
-            f"cluster asks for {cluster.workers} workers with {_in_words(needs)} each, and there is room for "
-            f"{room}. Lower cluster.samplers, cluster.learners or cluster.cpus, or add machines."
+            f"cluster asks for {cluster.slots} {'slots' if span else 'workers'} with {_in_words(needs)} each, "
+            f"and there is room for {sum(rooms)}. Lower cluster.samplers, cluster.learners or cluster.cpus, "
+            "set cluster.colocate=true, or add machines."
+        )
+    wanted = cluster.learners // cluster.tensor_parallel if cluster.colocate else cluster.samplers
+    if (found := sum(room // cluster.tensor_parallel for room in rooms)) < wanted:
+        raise InputError(
+            f"cluster.tensor_parallel={cluster.tensor_parallel} needs {wanted} sets of that many slots with "
+            f"{_in_words(needs)}, each set on one machine, and there is room for {found}. Lower it."
         )
     return needs
 

@@ -69,7 +69,7 @@ def connected(config: Config) -> contextlib.AbstractContextManager[Any]:
             raise InputError("cluster.address is local, but this process already uses Ray. Set it to auto.")
         return contextlib.nullcontext()
     if address == "local":
-        return private_ray(local_cpus(config) * config.cluster.workers, torch.cuda.device_count())
+        return private_ray(local_cpus(config) * config.cluster.slots, torch.cuda.device_count())
     check_reachable(address)
     return _session(address=address)
 

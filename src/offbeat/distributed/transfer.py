@@ -1,10 +1,6 @@
-"""Sends weight buckets, a model's files and a researcher's own functions through Ray's object store."""
+"""Sends files, single tensors and a researcher's own functions through Ray, a bounded piece at a time."""
 
-import contextlib
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +11,7 @@ from torch import Tensor
 
 from offbeat.algorithms import Method
 
-_BUCKET_BYTES = 2**28
+PIECE_BYTES = 2**24
 _NEVER_READ = (".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")  # other copies of the weights
 
 Packed = tuple[np.ndarray, torch.dtype, torch.Size]
@@ -31,22 +27,6 @@ def unpack(packed: Packed) -> Tensor:
     return torch.from_numpy(content.copy()).view(dtype).view(shape)  # the store's own copy is read-only
 
 
-def put_tensors(tensors: Iterable[tuple[str, Tensor]]) -> list[ray.ObjectRef]:
-    buckets, bucket, size = [], {}, 0
-    for name, tensor in tensors:
-        bucket[name] = pack(tensor)
-        size += tensor.nbytes
-        if size >= _BUCKET_BYTES:
-            buckets.append(ray.put(bucket))
-            bucket, size = {}, 0
-    return [*buckets, ray.put(bucket)]
-
-
-def get_tensors(buckets: Iterable[ray.ObjectRef]) -> Iterator[tuple[str, Tensor]]:
-    for bucket in buckets:
-        yield from ((name, unpack(packed)) for name, packed in ray.get(bucket).items())
-
-
 def listing(model: str) -> dict[str, tuple[int, int]]:
     """List the size and time of a model folder's files. Two machines with equal listings share it."""
     folder = Path(model)
@@ -58,32 +38,21 @@ def listing(model: str) -> dict[str, tuple[int, int]]:
     }
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    """These are a hub id or a folder, and the folder's content if some worker cannot see it."""
-
-    name: str
-    buckets: dict[str, list[ray.ObjectRef]] | None = None
-
-    def sent(self) -> "ModelFiles":
-        return ModelFiles(self.name, {file: _put_file(Path(self.name, file)) for file in listing(self.name)})
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[str]:
-        if self.buckets is None:
-            yield self.name
-            return
-        with tempfile.TemporaryDirectory(prefix="offbeat-") as folder:
-            for name, buckets in self.buckets.items():
-                Path(folder, name).parent.mkdir(exist_ok=True)
-                with Path(folder, name).open("wb") as file:
-                    file.writelines(ray.get(bucket) for bucket in buckets)
-            yield folder
+def piece_starts(size: int) -> range:
+    """Say where each piece of a file starts. An empty file has one too."""
+    return range(0, max(size, 1), PIECE_BYTES)
 
 
-def _put_file(path: Path) -> list[ray.ObjectRef]:
+def read_piece(path: Path, start: int) -> bytes:
     with path.open("rb") as file:
-        return [ray.put(piece) for piece in iter(lambda: file.read(_BUCKET_BYTES), b"")]
+        file.seek(start)
+        return file.read(PIECE_BYTES)
+
+
+def append_piece(path: Path, piece: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(piece)
 
 
 def pickled(method: Method) -> bytes:

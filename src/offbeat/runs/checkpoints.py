@@ -4,9 +4,9 @@ import fnmatch
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,18 +18,26 @@ from offbeat.runs.files import link_or_copy, remove, replacing, sha256
 log = logging.getLogger("offbeat")
 
 SHARD_BYTES = 2 * 2**30  # the library holds all of a file's tensors in main memory while it writes them
-SHARDED_VERSION = 2  # the format_version of a checkpoint with shards, and the newest that can be read
+NEWEST_VERSION = 3  # 1 has whole files, 2 has shards of whole tensors, and 3 has each learner's rows
 
 
-class Stored(Protocol):
-    """A checkpoint can hold a float32 tensor, or a stand-in like this for one on other machines."""
+class Target(Protocol):
+    """A checkpoint is read into a tensor, or a stand-in like this. One with `rows` is given only that range."""
 
     @property
     def shape(self) -> torch.Size: ...
 
+    def copy_(self, source: torch.Tensor, /) -> Any: ...
+
+
+class Stored(Target, Protocol):
+    """A checkpoint can hold a float32 tensor, or a stand-in like this for one on other machines."""
+
     def cpu(self) -> torch.Tensor: ...
 
-    def copy_(self, source: torch.Tensor, /) -> Any: ...
+
+T = TypeVar("T", bound=Target)
+Tensors = Mapping[str, Mapping[str, Stored]]  # by the stem of their files, and by name
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Stored]) -> str:
@@ -41,24 +49,97 @@ def write_tensors(path: Path, tensors: Mapping[str, Stored]) -> str:
     return sha256(path)
 
 
-def _shards(stem: str, tensors: Mapping[str, Stored]) -> dict[str, dict[str, Stored]]:
-    """Splits tensors among named files of at most SHARD_BYTES. A larger tensor gets a file to itself."""
-    shards: list[dict[str, Stored]] = [{}]
+def grouped(tensors: Mapping[str, T], limit: int) -> list[dict[str, T]]:
+    """Splits tensors into groups of at most `limit` bytes. A larger tensor gets a group to itself."""
+    groups: list[dict[str, T]] = [{}]
     used = 0
     for name, tensor in tensors.items():
         size = 4 * math.prod(tensor.shape)
-        if shards[-1] and used + size > SHARD_BYTES:
-            shards.append({})
+        if groups[-1] and used + size > limit:
+            groups.append({})
             used = 0
-        shards[-1][name] = tensor
+        groups[-1][name] = tensor
         used += size
-    if len(shards) == 1:
-        return {f"{stem}.safetensors": shards[0]}
-    return {f"{stem}-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    return groups
+
+
+def write_whole(folder: Path, tensors: Tensors) -> dict[str, str]:
+    """Writes whole tensors, in files of at most SHARD_BYTES, and returns each file's SHA-256."""
+    digests = {}
+    for stem, named in tensors.items():
+        shards = grouped(named, SHARD_BYTES)
+        for number, shard in enumerate(shards, 1):
+            name = f"{stem}-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else stem
+            digests[f"{name}.safetensors"] = write_tensors(folder / f"{name}.safetensors", shard)
+    return digests
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    manifest = json.loads((folder / "checkpoint.json").read_bytes())
+    if (version := manifest["format_version"]) > NEWEST_VERSION:
+        raise InputError(f"{folder} has format_version {version}, which needs a newer offbeat.")
+    return manifest
 
 
 def _files_of(stem: str, manifest: dict[str, Any]) -> list[str]:
-    return fnmatch.filter(manifest["sha256"], f"{stem}-*-of-*.safetensors") or [f"{stem}.safetensors"]
+    return fnmatch.filter(manifest["sha256"], f"{stem}[-/]*-of-*.safetensors") or [f"{stem}.safetensors"]
+
+
+class _Part(NamedTuple):
+    """A part is a run of a tensor's rows in one file. Before version 3, it is the whole tensor."""
+
+    start: int
+    shape: list[int]
+    path: Path
+
+
+def _parts_of(folder: Path, stem: str) -> dict[str, list[_Part]]:
+    parts: dict[str, list[_Part]] = {}
+    for path in (folder / name for name in _files_of(stem, _manifest(folder))):
+        with safe_open(path, framework="pt") as file:
+            # torch.distributed.checkpoint notes in the header where each part belongs.
+            places = json.loads((file.metadata() or {}).get("DCP_SHARDING_INFO", "{}"))
+            for name in file.offset_keys():
+                start, *_ = places.get(name, {}).get("saved_offsets") or [0]
+                parts.setdefault(name, []).append(_Part(start, file.get_slice(name).get_shape(), path))
+    return {name: sorted(found) for name, found in parts.items()}
+
+
+def _whole_shape(parts: list[_Part]) -> list[int]:
+    first = parts[0].shape
+    return first and [sum(part.shape[0] for part in parts), *first[1:]]
+
+
+def stored_shapes(folder: Path, stem: str) -> dict[str, list[int]]:
+    return {name: _whole_shape(parts) for name, parts in _parts_of(folder, stem).items()}
+
+
+def _read(name: str, parts: list[_Part], rows: range | None) -> torch.Tensor:
+    """Reads some rows of a tensor, or all of it. No file stays open, since its pages would count as memory."""
+    if rows is None and len(parts) == 1:
+        with safe_open(parts[0].path, framework="pt") as file:
+            return file.get_tensor(name)
+    rows = range(_whole_shape(parts)[0]) if rows is None else rows
+    pieces = [torch.empty(0, *parts[0].shape[1:])]
+    for part in parts:
+        first, end = max(rows.start - part.start, 0), min(rows.stop - part.start, part.shape[0])
+        if first < end:
+            with safe_open(part.path, framework="pt") as file:
+                pieces.append(file.get_slice(name)[first:end])
+    return torch.cat(pieces)
+
+
+@torch.no_grad()
+def read_into(folder: Path, tensors: Mapping[str, Mapping[str, Target]]) -> None:
+    """Copies a checkpoint of any version into live tensors, one at a time."""
+    for stem, named in tensors.items():
+        if stored_shapes(folder, stem) != {name: list(tensor.shape) for name, tensor in named.items()}:
+            raise InputError(
+                f"{folder / _files_of(stem, _manifest(folder))[0]} does not fit the model. "
+                "Point model= at the one the run began with."
+            )
+        for name, parts in _parts_of(folder, stem).items():
+            named[name].copy_(_read(name, parts, getattr(named[name], "rows", None)))
 
 
 class Checkpoints:
@@ -76,19 +157,23 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdigit())
 
     def save(
-        self, step: int, tensors: Mapping[str, Mapping[str, Stored]], queue: Sequence[Path], keep: int
+        self,
+        step: int,
+        tensors: Tensors,
+        queue: Sequence[Path],
+        keep: int,
+        write: Callable[[Path, Tensors], dict[str, str]] = write_whole,
     ) -> None:
-        """Saves `tensors`, grouped by file stem, and the queue. An OSError leaves older checkpoints as they were."""
+        """Saves the tensors, through `write`, and the queue. An OSError leaves older checkpoints as they were."""
         with replacing(self.path(step)) as partial:
             partial.mkdir()
-            files = {name: shard for stem in tensors for name, shard in _shards(stem, tensors[stem]).items()}
-            digests = {name: write_tensors(partial / name, named) for name, named in files.items()}
+            digests = write(partial, tensors)
+            version = 3 if any("/" in name for name in digests) else 2 if len(digests) > len(tensors) else 1
             for file in queue:
                 link_or_copy(file, partial / "queue" / file.name)
                 name = f"queue/{file.name}"
                 digests[name] = self._last_digests.get(name) or sha256(file)
             self._last_digests = digests
-            version = SHARDED_VERSION if len(files) > len(tensors) else 1
             manifest = {"format_version": version, "step": step, "sha256": digests}
             (partial / "checkpoint.json").write_text(json.dumps(manifest, indent=2) + "\n")
         for old in self.steps()[:-keep]:
@@ -102,16 +187,10 @@ class Checkpoints:
             log.warning(message, self.path(step), damage)
         return None
 
-    def _manifest(self, step: int) -> dict[str, Any]:
-        manifest = json.loads((self.path(step) / "checkpoint.json").read_bytes())
-        if (version := manifest["format_version"]) > SHARDED_VERSION:
-            raise InputError(f"{self.path(step)} has format_version {version}, which needs a newer offbeat.")
-        return manifest
-
     def _find_damage(self, step: int) -> str | None:
         name = "checkpoint.json"
         try:
-            manifest = self._manifest(step)
+            manifest = _manifest(self.path(step))
             if manifest["step"] != step or _files_of("weights", manifest)[0] not in manifest["sha256"]:
                 return f"{name} describes another"
             for name, digest in manifest["sha256"].items():
@@ -131,20 +210,5 @@ class Checkpoints:
                 remove(aside)
                 self.path(later).rename(aside)
 
-    @torch.no_grad()
-    def load(self, step: int, tensors: Mapping[str, Mapping[str, Stored]]) -> None:
-        """Copies a checkpoint into live tensors, one at a time."""
-        for stem, named in tensors.items():
-            paths = [self.path(step) / name for name in _files_of(stem, self._manifest(step))]
-            shapes: dict[str, list[int]] = {}
-            for path in paths:
-                with safe_open(path, framework="pt") as file:
-                    shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
-            if shapes != {name: list(tensor.shape) for name, tensor in named.items()}:
-                raise InputError(
-                    f"{paths[0]} does not fit the model. Point model= at the one the run began with."
-                )
-            for path in paths:
-                with safe_open(path, framework="pt") as file:
-                    for name in file.offset_keys():
-                        named[name].copy_(file.get_tensor(name))
+    def load(self, step: int, tensors: Tensors) -> None:
+        read_into(self.path(step), tensors)

@@ -36,7 +36,7 @@ def start_backend(
     if config.cluster:
         from offbeat.distributed.backend import start_cluster
 
-        with start_cluster(config, tokenizer, method, on_tokens, check) as parts:
+        with start_cluster(config, method, on_tokens, check) as parts:
             yield Backend(*parts)
         return
 

@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 
 from offbeat.config import Config
 from offbeat.errors import RunError
+from offbeat.learner import Learner
 from offbeat.runs import Run
-from offbeat.runs.checkpoints import Checkpoints
+from offbeat.runs.checkpoints import Checkpoints, write_whole
 from offbeat.runs.files import remove, replacing
 from offbeat.runs.queue import BatchQueue
 from offbeat.runs.writer import RunWriter
@@ -38,7 +39,10 @@ class Checkpointer:
         """Put the learner and the folder back to the checkpoint, or to the start."""
         step, writer, waiting = self.saved or 0, RunWriter(self.run.path), None
         if self.saved is not None:
-            self.learner.restore(lambda tensors: self.checkpoints.load(step, tensors))
+            if isinstance(self.learner, Learner):
+                self.learner.restore(lambda tensors: self.checkpoints.load(step, tensors))
+            else:
+                self.learner.read_checkpoint(self.checkpoints.path(step))
             waiting = self.checkpoints.path(step) / "queue"
         writer.update(status="running")
         self.checkpoints.set_aside_after(self.saved)
@@ -68,7 +72,10 @@ class Checkpointer:
         if leave_room_for_model and shutil.disk_usage(self.run.path).free < needed:
             raise OSError(errno.ENOSPC, "it would leave no room on the disk for the model")
         if self.saved != state.step:
-            self.checkpoints.save(state.step, self.tensors, state.queue.files(), self.config.checkpoint.keep)
+            write = write_whole if isinstance(self.learner, Learner) else self.learner.write_checkpoint
+            self.checkpoints.save(
+                state.step, self.tensors, state.queue.files(), self.config.checkpoint.keep, write
+            )
             self.saved = state.step
 
     @contextlib.contextmanager

@@ -43,8 +43,8 @@ class Trainer:
                 version, assigned = 0 if config.schedule.offline else state.step, steps.stop
                 self.sync(version, f"sampling {len(steps)} batches" if len(steps) > 1 else "sampling")
                 runner.start(self.setup.source.batches(steps, version, self.enqueue))
-            # A cluster learns while later batches are sampled. One process takes turns.
-            if not config.cluster or state.step >= state.queue.first_unsampled:
+            # A cluster learns while later batches are sampled. On shared devices, they take turns.
+            if not config.cluster or config.cluster.colocate or state.step >= state.queue.first_unsampled:
                 runner.finish(self.stop.check)
 
             self.tell("on_activity", "learning")
