@@ -1,5 +1,6 @@
 """Defines the Python interface."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,18 +11,26 @@ from offbeat.config.schema import EPISODE_KEYS
 from offbeat.console.signals import Stop
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
-from offbeat.trainer import launch, standalone
+from offbeat.trainer import launch, loaded, standalone
 from offbeat.trainer.progress import Progress
 
 
 def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """Train a model. `config` is a `Config`, a dict or a YAML file, and `settings` go on top of it.
 
+    `model` may be a loaded model, with `tokenizer=`. The run trains a copy, and leaves the object as it is.
+
     >>> run = train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data={"train": "arithmetic"}, steps=2)
     """
-    loaded = load_config(config, settings)
-    with fresh_plugins(), Stop().on_signals(at_once=True):
-        return _finished(launch.start(loaded), loaded)
+    if isinstance(config, Mapping) and loaded.is_loaded(config.get("model")):
+        config = dict(config)
+        settings = {key: config.pop(key) for key in ("model", "tokenizer") if key in config} | settings
+    model = loaded.take_loaded(settings)
+    whole = load_config(config, settings)
+    with fresh_plugins(), Stop().on_signals(at_once=True), contextlib.ExitStack() as held:
+        if model:
+            whole = held.enter_context(loaded.in_run_folder(launch.with_new_output(whole), *model))
+        return _finished(launch.start(whole), whole)
 
 
 def resume(run: Run | str | os.PathLike[str], **settings: Any) -> Run:
@@ -32,11 +41,14 @@ def resume(run: Run | str | os.PathLike[str], **settings: Any) -> Run:
         return _finished(launch.resume(run.path, settings), load_config(run.config, settings))
 
 
-def evaluate(model_or_run: Run | str | os.PathLike[str], **settings: Any) -> dict[str, float]:
-    """Return the `eval/<set>/…` metrics of a hub model, a model folder or a run. Answers go under `output`.
+def evaluate(model_or_run: Any, **settings: Any) -> dict[str, float]:
+    """Return the `eval/<set>/…` metrics of a hub model, a model folder, a loaded model or a run.
 
-    With a run, `model=` scores that model on the run's sets, template and reward.
+    Answers go under `output`. With a run, `model=` scores that model on the run's sets, template and reward.
     """
+    if loaded.is_loaded(model_or_run):
+        with loaded.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
+            return evaluate(copy, **settings)
     if isinstance(model_or_run, Run):
         settings = merge(model_or_run._functions, settings)
     with fresh_plugins():

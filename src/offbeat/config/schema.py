@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from offbeat.config.fields import Section, setting, shown, suggest
+from offbeat.config.fields import Section, convert, setting, shown, suggest
 from offbeat.config.plugins import split_plugin
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError
@@ -258,6 +258,9 @@ class Rollout(Section):
 @dataclass(frozen=True)
 class Optim(Section):
     KEY = "optim."
+    name: Literal["adamw", "adamw-8bit"] = setting(
+        "adamw", "`adamw-8bit` keeps the moments in a quarter of the room. It needs `offbeat[bitsandbytes]`."
+    )
     lr: NonNegativeFloat | None = setting(None, "The learning rate defaults to 1e-6, or 1e-5 with `lora`.")
     warmup_steps: NonNegativeInt = setting(0, "The rate rises linearly over this many steps.")
     decay: Literal["constant", "linear", "cosine"] = setting(
@@ -279,6 +282,9 @@ class Lora(Section):
     rank: PositiveInt = setting(16, "The adapters have this rank.")
     alpha: PositiveFloat = setting(32.0, "The update is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = setting(("all-linear",), "The layers with these names get adapters.")
+    base_bits: Literal[4, 8] | None = setting(
+        None, "The frozen base is quantised to 4 or 8 bits (QLoRA). It needs `offbeat[bitsandbytes]`."
+    )
 
 
 @dataclass(frozen=True)
@@ -366,11 +372,21 @@ class Cluster(Section):
         return self.learners + (0 if self.colocate else self.samplers * self.tensor_parallel)
 
 
+def _parse_model(value: Any, key: str) -> str | None:
+    """Lets a run's folder stand for its final model."""
+    name = None if value is None else convert(value, str, key)
+    if name and os.path.isfile(Path(os.path.expanduser(name), "run.json")):  # noqa: PTH111, PTH113
+        return str(Path(name, "model"))
+    return name
+
+
 @dataclass(frozen=True)
 class Config(Section):
     """A config holds all that defines a run. Sections may be given as dicts: `Config(rollout={"prompts": 4})`."""
 
-    model: str | None = setting(None, "The model is a hub id or a folder.")
+    model: str | None = setting(
+        None, "The model is a hub id, or the folder of a model, an adapter or a run.", parse=_parse_model
+    )
     trust_remote_code: bool = setting(False, "This lets the Python code that comes with the model run.")
     data: Data = setting(Data, "These keys say where the problems come from.")
     reward: tuple[Reward, ...] = setting(
@@ -438,6 +454,7 @@ class Config(Section):
             raise InputError(f"{ways[0]} and {ways[-1]} cannot be combined. Keep one of them.")
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
+        self._refuse_quantised_conflicts()
         if self.cluster and self.device == "mps":
             raise InputError("A cluster's workers cannot use device=mps. Use cpu or cuda, or remove cluster.")
         if self.cluster and self.cluster.tensor_parallel > 1 and self.rollout.engine != "vllm":
@@ -455,6 +472,21 @@ class Config(Section):
     @property
     def has_turns(self) -> bool:
         return bool(self.tools) or self.has_own_program
+
+    def _refuse_quantised_conflicts(self) -> None:
+        quantised, small_moments = bool(self.lora and self.lora.base_bits), self.optim.name == "adamw-8bit"
+        if quantised and self.rollout.engine == "vllm":
+            raise InputError(
+                "lora.base_bits cannot go with rollout.engine=vllm, which would sample from an unquantised "
+                "copy of the model. Remove one of them."
+            )
+        if (quantised or small_moments) and self.cluster and self.cluster.learners > 1:
+            raise InputError(
+                f"{'lora.base_bits' if quantised else 'optim.name=adamw-8bit'} cannot go with several learners, "
+                "since FSDP2 cannot shard its quantised blocks. Remove it, or set cluster.learners=1."
+            )
+        if small_moments and self.device == "mps":
+            raise InputError("optim.name=adamw-8bit does not run on mps. Use adamw, or device=cpu.")
 
     @property
     def needs_reference_model(self) -> bool:

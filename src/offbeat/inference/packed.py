@@ -8,17 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.models import LanguageModel, precision
+from offbeat.models.adapters import lora_update, merge_experts_once
 from offbeat.models.hardware import has_onednn
-from offbeat.models.loading import lora_update
+from offbeat.models.quantisation import QuantisedLinear
 
 
 def is_linear(module: Any) -> bool:
-    return type(getattr(module, "base_layer", module)) is nn.Linear
+    return type(_base(module)) in (nn.Linear, QuantisedLinear)
+
+
+def _base(module: Any) -> Any:
+    return getattr(module, "base_layer", module)
 
 
 def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
     """Copy linear layers that read one input, such as q, k and v, into a single product."""
     dtype, layers = model.dtype, [model.module.get_submodule(name) for name in names]
+    if any(isinstance(_base(layer), QuantisedLinear) for layer in layers):
+        parts = [_unmerged(layer, dtype) for layer in layers]
+        return parts[0] if len(parts) == 1 else lambda inputs: torch.cat([part(inputs) for part in parts], -1)
     weights = [
         precision.cast(
             one.weight + lora_update(one) if hasattr(one, "lora_A") else one.weight, f"{name}.weight", dtype
@@ -27,23 +35,46 @@ def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
     ]
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
+    return _product(weight, bias)
+
+
+def _unmerged(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Run a quantised layer beside its adapter. A merged copy would take the room that quantising saved."""
+    base, bias = _base(layer), None if layer.bias is None else layer.bias.to(dtype)
+
+    def frozen(inputs: Tensor) -> Tensor:
+        matrix = base.matrix() if isinstance(base, QuantisedLinear) else base.weight
+        return _product(matrix, bias, reused=False)(inputs)
+
+    if base is layer:
+        return frozen
+    down, up = (_product(side["default"].weight.to(dtype), None) for side in (layer.lora_A, layer.lora_B))
+    return lambda inputs: frozen(inputs).add_(up(down(inputs)), alpha=layer.scaling["default"])
+
+
+def _product(weight: Tensor, bias: Tensor | None, reused: bool = True) -> Callable[[Tensor], Tensor]:
+    dtype = weight.dtype
     if not has_onednn(dtype):
         return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
-    weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+    weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if reused else weight
     product = torch.ops.mkldnn._linear_pointwise.default
 
     def linear(inputs: Tensor) -> Tensor:
         if inputs.numel() != inputs.shape[-1]:
             return product(inputs.to(dtype), weight, bias, "none", [], "")
         # oneDNN sums a lone row in another order. Doubled, it gets the same bits as in any other batch.
-        return linear(inputs.reshape(1, -1).repeat(2, 1))[0].view(*inputs.shape[:-1], -1)
+        doubled = inputs.to(dtype).reshape(1, -1).repeat(2, 1)
+        return product(doubled, weight, bias, "none", [], "")[0].view(*inputs.shape[:-1], -1)
 
     return linear
 
 
 def pack_in_place(model: LanguageModel, undo: contextlib.ExitStack, only: str = "") -> None:
     """On a CPU, have linear layers whose names start with `only` run on packed copies until `undo` closes."""
-    for name, module in model.module.named_modules() if model.device.type == "cpu" else ():
+    if model.device.type != "cpu":
+        return
+    merge_experts_once(model.module, undo)
+    for name, module in model.module.named_modules():
         if is_linear(module) and name.startswith(only) and ".base_layer" not in name and ".lora_" not in name:
             module.forward = pack(model, name)
             undo.callback(delattr, module, "forward")

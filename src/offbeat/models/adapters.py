@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import logging
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 
 from offbeat.config import Config, Lora
 from offbeat.errors import InputError
-from offbeat.models import precision
+from offbeat.models import precision, quantisation
 from offbeat.models.hardware import gathered
 from offbeat.models.sources import adapter_of, opening, refuse_lacking
 from offbeat.models.wrappers import decoder_name, text_parameters
@@ -42,6 +44,14 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def _peft() -> Any:
+    if importlib.util.find_spec("bitsandbytes"):  # PEFT would import it less carefully
+        quantisation.bitsandbytes()
+    import peft
+
+    return peft
+
+
 def add_adapters(model: Any, config: Config) -> Any:
     """Put fp32 adapters into `model` and freeze the rest. It returns the wrapper that saves them.
 
@@ -60,8 +70,7 @@ def add_adapters(model: Any, config: Config) -> Any:
 
 
 def _new_adapters(model: Any, lora: Lora, seed: int) -> Any:
-    import peft
-
+    peft = _peft()
     everything = lora.targets == ("all-linear",)
     settings = peft.LoraConfig(
         r=lora.rank,
@@ -111,8 +120,7 @@ def _excluded(model: Any) -> str | None:
 
 def load_adapter(model: Any, folder: str) -> Any:
     """Put a saved PEFT adapter into its base model, and return their wrapper."""
-    import peft
-
+    peft = _peft()
     settings = peft.PeftConfig.from_pretrained(folder)
     settings.inference_mode = False
     with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
@@ -128,25 +136,38 @@ def load_adapter(model: Any, folder: str) -> Any:
 
 
 def check_adapters(model: Any, config: Config) -> None:
-    """Try `lora` on a model without weights. Refuse what cannot train, and say what large part stays frozen."""
+    """Try `lora` on a model without weights. Refuse what cannot train, and say what large part it misses."""
     assert config.lora is not None
-    if folder := adapter_of(config):
-        return _check_saved(folder, config.lora)
     ends = {id(getattr(model.get_output_embeddings(), "weight", None))}
     ends |= {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    matrices = {n: p.numel() for n, p in text_parameters(model).items() if p.ndim > 1 and id(p) not in ends}
+    matrices = {n: p for n, p in text_parameters(model).items() if p.ndim > 1 and id(p) not in ends}
+    if config.lora.base_bits:
+        quantised = {id(layer.weight) for layer in quantisation.quantisable(model)}
+        left = {name for name, weight in matrices.items() if id(weight) not in quantised}
+        _warn_if_large("lora.base_bits leaves these unquantised", left, matrices)
+    if folder := adapter_of(config):
+        _check_saved(folder, config.lora)
+        return
     add_adapters(model, config)
-    adapted = adapted_weights(model)
-    left = {name: size for name, size in matrices.items() if name not in adapted}
-    if (
-        config.lora.targets == ("all-linear",)
-        and (share := sum(left.values()) / sum(matrices.values())) > 0.05
-    ):
-        kinds = ", ".join(sorted({re.sub(r".*\.\d+\.", "", name) for name in left}))
-        log.warning(
-            "LoRA leaves these frozen, which are %.0f%% of the layers' weights: %s.", 100 * share, kinds
-        )
-    return None
+    if config.lora.targets == ("all-linear",):
+        _warn_if_large("LoRA leaves these frozen", set(matrices) - set(adapted_weights(model)), matrices)
+
+
+def _warn_if_large(what: str, names: set[str], matrices: dict[str, nn.Parameter]) -> None:
+    share = sum(matrices[name].numel() for name in names) / sum(map(torch.numel, matrices.values()))
+    if share > 0.05:
+        kinds = ", ".join(sorted({re.sub(r".*\.\d+\.", "", name) for name in names}))
+        log.warning("%s, which are %.0f%% of the layers' weights: %s.", what, 100 * share, kinds)
+
+
+def count_adapter_weights(model: Any, config: Config) -> int:
+    """Count the weights that `lora` would train, given a model without weights."""
+    if folder := adapter_of(config):
+        with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
+            return sum(
+                math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys() if ".lora_" in name
+            )
+    return add_adapters(model, config).get_nb_trainable_parameters()[0]
 
 
 def _check_saved(folder: str, lora: Lora) -> None:
@@ -163,6 +184,13 @@ def _check_saved(folder: str, lora: Lora) -> None:
                 f"lora.{key} is {getattr(lora, key):g}, but the adapter {folder} goes on training with its own, "
                 f"{own:g}. Leave lora.{key} out, or merge the adapter first with `offbeat export`."
             )
+    if (bits := quantisation.recorded_bits(folder)) not in (None, lora.base_bits):
+        log.warning(
+            "The adapter %s was trained on a %d-bit base. To keep that, add lora.base_bits=%d.",
+            folder,
+            bits,
+            bits,
+        )
 
 
 def plain_name(name: str) -> str:

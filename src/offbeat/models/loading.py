@@ -10,8 +10,8 @@ import transformers
 
 from offbeat.config import Config
 from offbeat.errors import InputError
-from offbeat.models import architectures, templates
-from offbeat.models.adapters import load_adapter, lora_update, seeded  # noqa: F401
+from offbeat.models import architectures, quantisation, templates
+from offbeat.models.adapters import load_adapter, seeded
 from offbeat.models.sources import base_of, find_file, opening, refuse_lacking
 from offbeat.models.wrappers import auto_class
 
@@ -84,9 +84,14 @@ def load_module(config: Config, dtype: torch.dtype) -> Any:
     with opening(config) as name, seeded(config.seed):
         merging = base_of(name) != name and not config.lora
         stored = published.dtype or published.get_text_config().dtype
+        if config.lora and config.lora.base_bits and stored in (torch.bfloat16, torch.float16):
+            dtype = stored  # so that they stay on the disk until each is quantised
         model = _read_weights(
             base_of(name), published, config, dtype if stored == dtype and not merging else torch.float32
         )
+        if merging and (bits := quantisation.recorded_bits(name)):
+            quantisation.quantise(model, bits, torch.float32, torch.device("cpu"))
+            quantisation.dequantise(model)
         if merging:
             model = load_adapter(model, name).merge_and_unload()
     return model.eval().requires_grad_()
@@ -96,7 +101,9 @@ def _read_weights(name: str, published: Any, config: Config, dtype: torch.dtype)
     # The default attention silently ignores a soft cap.
     capped = getattr(published.get_text_config(), "attn_logit_softcapping", None)
     options, method = {}, _quantised_with(published)
-    if method in ("mxfp4", "fp8"):
+    if method == "bitsandbytes":
+        quantisation.bitsandbytes()
+    elif method:
         kind = transformers.Mxfp4Config if method == "mxfp4" else transformers.FineGrainedFP8Config
         options["quantization_config"] = kind(dequantize=True)
     model, found = auto_class(published).from_pretrained(

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from offbeat.config import Config
+from offbeat.models import quantisation
+from offbeat.models.adapters import count_adapter_weights
 from offbeat.models.architectures import DENSE_LLAMA_LIKE
 from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.loading import skeleton
+from offbeat.models.wrappers import text_parameters
 
 GIB = 2**30
 LOGITS_PER_CHUNK = {"cpu": 2**24, "mps": 2**23, "cuda": 2**27}
@@ -67,16 +70,14 @@ def cache_bytes(config: Config) -> int:
     return gpu // 4 if gpu else 3 * GIB // 2
 
 
-def _count_weights(config: Config, architecture: Any) -> tuple[int, int]:
-    """Count all the weights, and those that learn."""
+def _count_weights(config: Config) -> tuple[int, int, int]:
+    """Count all the weights, those that learn, and those that are quantised."""
     model = skeleton(config)
     weights = sum(parameter.numel() for parameter in model.parameters())
     if config.lora is None:
-        return weights, weights
-    matrices = [
-        p for name, p in model.named_parameters() if p.ndim == 2 and architecture.vocab_size not in p.shape
-    ]
-    return weights, sum(config.lora.rank * sum(matrix.shape) for matrix in matrices)
+        return weights, sum(parameter.numel() for parameter in text_parameters(model).values()), 0
+    quantised = quantisation.quantisable(model) if config.lora.base_bits else []
+    return weights, count_adapter_weights(model, config), sum(layer.weight.numel() for layer in quantised)
 
 
 def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> dict[str, float]:
@@ -86,7 +87,8 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     """
     if config.cluster:  # the driver need not have the workers' GPUs
         config = dataclasses.replace(config, device="auto" if config.device == "cuda" else config.device)
-    weights, trained = _count_weights(config, architecture)
+    weights, trained, quantised = _count_weights(config)
+    whole, bits = weights - quantised, (config.lora and config.lora.base_bits) or 0
     rollout, schedule, device = config.rollout, config.schedule, choose_device(config.device)
     dtype = choose_dtype(config.dtype, device)
     longest = longest_prompt + rollout.max_tokens
@@ -105,10 +107,12 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     sequences = together * rollout.prompts * rollout.group_size
     parts = {
         "libraries": 0.7 * GIB,
-        "weights": weights * (dtype.itemsize if config.lora else 4),
-        "optimiser": 8 * trained,
+        "weights": whole * dtype.itemsize + quantised * quantisation.bytes_per_weight(bits) + 4 * trained
+        if config.lora
+        else 4 * weights,
+        "optimiser": (2 + 8 / 256 if config.optim.name == "adamw-8bit" else 8) * trained,
         "bf16 copy": 2 * trained if dtype == torch.bfloat16 else 0,
-        "gradients, or the sampler's weights": max(4 * trained, weights * dtype.itemsize),
+        "gradients, or the sampler's weights": max(4 * trained, whole * dtype.itemsize),
         "starting weights": dtype.itemsize * trained if config.needs_reference_model else 0,
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
         + (3 if device.type == "cpu" else 6) * 4 * LOGITS_PER_CHUNK[device.type],

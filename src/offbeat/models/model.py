@@ -1,6 +1,7 @@
 """Wraps a transformers model with its precision, its adapters, and the two ways to run it."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offbeat.config import Config
-from offbeat.models import adapters, architectures, attention, loading, precision, saving, wrappers
+from offbeat.config import Config, Lora
+from offbeat.models import (
+    adapters,
+    architectures,
+    attention,
+    loading,
+    precision,
+    quantisation,
+    saving,
+    wrappers,
+)
 from offbeat.models.hardware import choose_device, choose_dtype, gathered, keep_freed_memory
+from offbeat.models.sources import adapter_of
 from offbeat.records import TrainSample
 
 
@@ -20,6 +31,8 @@ class LanguageModel:
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device)
         self.adapters = adapters.add_adapters(module, config) if config.lora else None
+        if config.lora and config.lora.base_bits:
+            quantisation.quantise(module, config.lora.base_bits, self.dtype, self.device)
         self.module, self.tokenizer, self.name = module, tokenizer, config.model
         self.architecture = module.config.get_text_config()
         self.decoder_name, self.published = wrappers.decoder_name(module), saving.Published()
@@ -49,9 +62,11 @@ class LanguageModel:
 
     def frozen_copy(self) -> "LanguageModel":
         """Copy the modules but not their weights, so that the copy can be given other kernels or weights."""
-        shared = {
+        shared: dict[int, Any] = {
             id(w): nn.Parameter(w.data, False) if w.requires_grad else w for w in self.module.parameters()
         }
+        for layer in quantisation.quantised_layers(self.module):
+            shared |= {id(packed): packed for packed in layer.buffers()}
         other = copy.copy(self)
         other.module, other.adapters = copy.deepcopy(self.module, shared), None
         return other
@@ -134,7 +149,9 @@ class LanguageModel:
         with precision.holding({parameters[name]: weight.data for name, weight in weights.items()}):
             if self.adapters and not merged:
                 self.adapters.save_pretrained(folder)
+                quantisation.record_bits(self.module, folder)
             else:
+                quantisation.dequantise(self.module)
                 whole = self.adapters.merge_and_unload() if self.adapters else self.module
                 saving.save_weights(whole, folder, self.published, dtype)
         saving.save_companions(self.tokenizer, folder, self.published)
@@ -144,6 +161,10 @@ def load_model(config: Config, tokenizer: Any, trainable: bool = True) -> Langua
     device = choose_device(config.device)
     if device.type == "cpu":
         keep_freed_memory()
+    bits = quantisation.recorded_bits(adapter_of(config))
+    # A QLoRA adapter stays on its quantised base, unless a learner will send weights with it merged in.
+    if bits and not (trainable or config.lora or config.cluster) and config.rollout.engine != "vllm":
+        config = dataclasses.replace(config, lora=Lora(base_bits=bits))
     # Weights that learn stay fp32: at lr 1e-6, bf16 would round every update away.
     dtype = torch.float32 if trainable and not config.lora else choose_dtype(config.dtype, device)
     model = LanguageModel(loading.load_module(config, dtype), tokenizer, config, trainable)

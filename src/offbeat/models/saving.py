@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from offbeat.config import Config
+from offbeat.errors import InputError
 from offbeat.models import precision
 from offbeat.models.sources import base_of, find_file, opening
 from offbeat.models.templates import TEXT_AS_PARTS
@@ -83,3 +84,33 @@ def save_companions(tokenizer: Any, folder: Path, published: Published) -> None:
     tokenizer.save_pretrained(folder, save_jinja_files="chat_template.json" not in published.files)
     for file, content in published.files.items():
         (folder / file).write_bytes(content)
+
+
+def save_loaded(model: Any, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    """Write a user's own model as it is, and leave the object unchanged."""
+    own, model.generation_config = model.generation_config, copy.deepcopy(model.generation_config)
+    try:
+        _make_saveable(model.generation_config)
+        model.save_pretrained(folder, state_dict=weights)
+    finally:
+        model.generation_config = own
+
+
+def save_loaded_adapter(adapted: Any, folder: Path, base: Path) -> None:
+    """Write the one adapter of a user's PeftModel, naming `base` as the model under it."""
+    if list(adapted.peft_config) != ["default"]:
+        raise InputError(
+            f"The model has the adapters {list(adapted.peft_config)}. Pass one with a single adapter named default."
+        )
+    adapted.save_pretrained(folder)
+    file = folder / "adapter_config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_bytes()) | {"base_model_name_or_path": str(base)}, indent=2)
+    )
+
+
+def copy_processor(source: str, model: Any, folder: Path) -> None:
+    """Copy a vision model's processor from where the model was loaded, if that is still there."""
+    for file in _PROCESSOR_FILES if source and model.config.get_text_config() is not model.config else ():
+        if path := find_file(source, file):
+            (folder / file).write_bytes(path.read_bytes())

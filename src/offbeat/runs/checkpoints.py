@@ -41,9 +41,11 @@ Tensors = Mapping[str, Mapping[str, Stored]]  # by the stem of their files, and 
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Stored]) -> str:
-    """Writes the tensors to one safetensors file in float32, and returns the file's SHA-256."""
+    """Writes the tensors to one safetensors file in float32, or as bytes if they are, and returns its SHA-256."""
+    held = {name: tensor.cpu().detach() for name, tensor in tensors.items()}
+    held = {name: t if t.dtype == torch.uint8 else t.float() for name, t in held.items()}
     try:
-        save_file({name: t.cpu().detach().float().contiguous().numpy() for name, t in tensors.items()}, path)
+        save_file({name: t.contiguous().numpy() for name, t in held.items()}, path)
     except SafetensorError as error:  # this is how the library reports a full disk
         raise OSError(str(error)) from error
     return sha256(path)

@@ -18,6 +18,8 @@ from offbeat.runs.files import flush, read_lines, remove, replacing, to_json, wr
 from offbeat.runs.rows import lesson_rows, rollout_rows
 from offbeat.runs.run import FORMAT_VERSION, is_run, read_record, step_file
 
+STARTING_MODEL = "starting-model"  # a model passed from Python is written here before its run exists
+
 
 def unused_folder(parent: Path, prefix: str = "") -> Path:
     stem = prefix + time.strftime("%Y%m%d-%H%M%S")
@@ -30,7 +32,7 @@ def refuse_existing(folder: Path) -> None:
         raise InputError(
             f"{folder} already holds a run. Use `offbeat resume {folder}`, or choose another output."
         )
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(x.name != STARTING_MODEL for x in folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another output.")
     parent = next(path for path in (folder, *folder.resolve().parents) if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):

@@ -65,6 +65,8 @@ def build_trainer(
         backend.learner.on_wait = runner.poll
     checkpointer = Checkpointer(run, setup.config, backend.learner, checkpoint)
     state = checkpointer.restore()
+    count = sum(weight.shape.numel() for weight in checkpointer.tensors["weights"].values())
+    progress.say(f"Training {count:,} weights{' in LoRA adapters' if setup.config.lora else ''}.")
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]
     return Trainer(setup, backend, runner, state, checkpointer, listeners, stop)
 

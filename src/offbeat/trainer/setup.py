@@ -58,6 +58,10 @@ def check_installed(config: Config) -> None:
         needs.append(("cluster needs Ray, which", "ray", "cluster"))
     elif config.rollout.engine == "vllm":  # on a cluster, only the samplers' machines need it
         needs.append(("rollout.engine is vllm, which", "vllm", "vllm"))
+    if config.lora and config.lora.base_bits:
+        needs.append(("lora.base_bits needs bitsandbytes, which", "bitsandbytes", "bitsandbytes"))
+    if config.optim.name == "adamw-8bit":
+        needs.append(("optim.name=adamw-8bit needs bitsandbytes, which", "bitsandbytes", "bitsandbytes"))
     for need in needs:
         require(*need)
 
