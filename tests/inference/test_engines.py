@@ -194,3 +194,17 @@ def test_broken_logits_stop_the_run(path):
     engine.load_weights([("lm_head.weight", torch.full((len(tiny.VOCABULARY), 32), torch.nan))])
     with pytest.raises(RunError, match="not finite"):
         generate(engine, REQUESTS)
+
+
+def test_the_plain_engine_batches_requests_that_differ_only_in_their_seeds():
+    sizes = []
+    engine = tiny.engine(tiny.model(), sizes.append, speed={"path": "plain"})
+    requests = [Request([4, 5, 6], [seed], 6, 0.8, cache_key=seed) for seed in range(3)]
+    requests.insert(1, dataclasses.replace(requests[0], temperature=1.5))
+    sizes.clear()
+    for key, request in enumerate(requests):
+        engine.add(key, request)
+    first = engine.step()
+    assert list(first) == [0, 2, 3] and sizes[0] == 3
+    found = first | engine.step()
+    assert tokens(found[key] for key in range(4)) == tokens(sample(requests))

@@ -1,42 +1,44 @@
+"""What can be shown of the vLLM engine without vLLM. `make test-vllm` runs the real one."""
+
 import importlib.util
-import sys
 
 import pytest
 import tiny
-import vllm_stand_in
+import tiny_vision
+import torch
 from runs_support import train
+from safetensors.torch import load_file
 
-import offbeat
-from offbeat.errors import InputError
-
-INSTALLED = importlib.util.find_spec("vllm") is not None
-
-
-@pytest.fixture
-def settings(settings):
-    settings["rollout"] |= {"engine": "vllm", "temperature": 0.7}
-    return settings | {"optim": {"lr": 1e-2}}
+from offbeat.errors import InputError, RunError
+from offbeat.inference import vllm
+from offbeat.inference.vllm_weights import checkpoint_layers
+from offbeat.models import load_model
+from offbeat.models.loading import skeleton
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2, "targets": ["q_proj", "down_proj"]}])
-def test_log_probs_follow_the_weights_at_the_sampling_temperature(settings, monkeypatch, lora):
-    monkeypatch.setitem(sys.modules, "vllm", vllm_stand_in)
-    run = train(settings, lora=lora, data={"holdout": 0.2})
-    assert all(row["sampler_gap"] < 1e-5 for row in run.metrics) and run.metrics[-1]["kl"] > 1e-4
-    rows = list(run.rollouts())
-    assert all(row["truncated"] == (row["token_ids"][-1] != tiny.END) for row in rows)
-    assert len({tuple(row["token_ids"]) for row in rows}) > len(rows) // 2
-    assert offbeat.evaluate(run)["eval/holdout/reward"] == run.evals[-1]["eval/holdout/reward"]
-
-
-@pytest.mark.skipif(INSTALLED, reason="vLLM is installed")
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
 def test_without_the_extra_the_message_names_it(settings):
     with pytest.raises(InputError, match=r"pip install 'offbeat\[vllm\]'"):
-        train(settings)
+        train(settings, rollout={"engine": "vllm"})
 
 
-@pytest.mark.skipif(not INSTALLED, reason="needs vLLM and a GPU: make test-vllm")
-def test_a_real_vllm_agrees_with_the_learner_after_updates(settings):
-    run = train(settings, model=tiny.SMOL, device="cuda", dtype="bfloat16", optim={"lr": 1e-4})
-    assert run.metrics[-1]["kl"] > 0.01, "the weights must move for the gap to show anything"
-    assert all(row["sampler_gap"] < 0.05 for row in run.metrics)
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral", "mistral3"])
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_weights_go_out_as_the_checkpoint_holds_them(tmp_path, kind, lora):
+    config = tiny.config(model=(tiny_vision if kind == "mistral3" else tiny).save(tmp_path, kind), lora=lora)
+    layers = checkpoint_layers(skeleton(config), load_model(config, tiny.tokenizer()).weights(merged=True))
+    sent = {name: weight for layer in layers for name, weight in layer.items()}
+    torch.testing.assert_close(sent, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_a_weight_that_is_left_out_is_named():
+    model = tiny.model()
+    weights = [pair for pair in model.named_parameters() if "1.self_attn.k_proj" not in pair[0]]
+    with pytest.raises(RunError, match=r"not given model.layers.1.self_attn.k_proj.weight\."):
+        list(checkpoint_layers(model, weights))
+
+
+def test_a_quantised_model_is_refused(tmp_path):
+    config = tiny.config(model=tiny.save(tmp_path, quantization_config={"quant_method": "fp8"}))
+    with pytest.raises(InputError, match="stored quantised"):
+        vllm._options(config, 1)

@@ -38,6 +38,9 @@ class PagedEngine:
         self.scheduler.forget_cache()
         self.runner.release()
 
+    def close(self) -> None:
+        self.sleep()
+
     def add(self, key: int, request: Request) -> None:
         self.scheduler.add(key, request)
         self._samples[key] = {}

@@ -27,6 +27,9 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Forget the cache, and give back until the next step whatever memory a learner could use."""
 
+    def close(self) -> None:
+        """Give back everything that the engine holds. It cannot be used again."""
+
 
 def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Sample]]:
     """Run requests to their end on an idle engine."""

@@ -1,5 +1,6 @@
 """The plain engine is the model's own `generate`, one prompt at a time, with only the draw replaced."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable
 
@@ -11,6 +12,10 @@ from torch import Tensor
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens, uniforms_of
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.records import Request, Sample
+
+
+def _settings(request: Request) -> Request:
+    return dataclasses.replace(request, seeds=[], cache_key=None)
 
 
 class PlainEngine:
@@ -38,11 +43,14 @@ class PlainEngine:
         """Its memory goes with the object."""
 
     def step(self) -> dict[int, list[Sample]]:
-        """Run the oldest request to its end."""
+        """Run the oldest request to its end, together with those that differ from it only in their seeds."""
         if not self._waiting:
             return {}
-        key, request = self._waiting.popleft()
-        seeds, size = request.seeds, len(request.seeds)
+        request = self._waiting[0][1]
+        alike = {key: other.seeds for key, other in self._waiting if _settings(other) == _settings(request)}
+        self._waiting = deque(entry for entry in self._waiting if entry[0] not in alike)
+        seeds = [seed for own in alike.values() for seed in own]
+        size = len(seeds)
 
         def in_batches() -> list[Sample]:
             return [
@@ -53,7 +61,8 @@ class PlainEngine:
             nonlocal size
             size = halved(size)
 
-        return {key: retry_smaller(in_batches, shrink)}
+        in_turn = iter(retry_smaller(in_batches, shrink))
+        return {key: [next(in_turn) for _ in own] for key, own in alike.items()}
 
     def _generate(self, request: Request, seeds: list[int]) -> list[Sample]:
         model, prompt_length = self.model, len(request.prompt_ids)

@@ -1,18 +1,40 @@
-"""Uses vLLM as the engine. Each call follows the source of the pinned release, and none has been tested on it."""
+"""Uses vLLM as the engine, one of its steps at a time."""
 
+import gc
+import math
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from offbeat.config import Config
 from offbeat.errors import InputError, RunError
-from offbeat.models import base_of, load_architecture
-from offbeat.models.architectures import end_tokens, position_switch
+from offbeat.inference.sampling import reached_stop
+from offbeat.inference.vllm_weights import send_weights
+from offbeat.models import base_of, load_tokenizer
+from offbeat.models.architectures import position_switch
 from offbeat.models.hardware import choose_device, choose_dtype
+from offbeat.models.loading import load_end_tokens, load_published_config, skeleton
+from offbeat.models.memory import cache_bytes
+from offbeat.models.sources import opening
 from offbeat.records import Request, Sample
+
+# On a CPU, vLLM would need a compiler, and it crashes if a seeded prompt is split across steps.
+_ON_A_CPU: dict[str, Any] = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
+
+
+@dataclass
+class _Sequence:
+    """A sequence is one seed of a request. It is a request of its own to vLLM, whose cache shares the prompt."""
+
+    key: int
+    request: Request
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    sample: Sample | None = None  # once it has finished
 
 
 class VllmEngine:
@@ -21,88 +43,176 @@ class VllmEngine:
     def __init__(
         self,
         config: Config,
-        gpu_share: float,
+        gpu_share: float | None = None,
         on_tokens: Callable[[int], None] = lambda _: None,
         tensor_parallel: int = 1,
     ) -> None:
-        # With its engine in this process, vLLM takes our tensors as they are, without serialising them.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
+        """With a `gpu_share`, vLLM keeps that much of each GPU. Without one, it takes turns with a learner."""
+        vllm, self.on_tokens = _import_vllm(), on_tokens
+        options = _options(config, tensor_parallel) | _memory_options(config, gpu_share)
+        self._tokenizer, self._skeleton = load_tokenizer(config), skeleton(config)
+        self._ends, self._offloads = load_end_tokens(config, self._tokenizer), options["enable_sleep_mode"]
+        self._requests: dict[int, dict[str, _Sequence]] = {}  # the unfinished ones, by key and vLLM's id
+        self._running: dict[str, _Sequence] = {}
+        self._finished: dict[int, list[Sample]] = {}
         try:
-            import vllm
-        except ImportError as error:
+            self.core = vllm.LLM(**options).llm_engine
+        except Exception as error:
+            cause = " ".join(str(error).split())[:400]
             raise InputError(
-                f"vLLM cannot be imported ({error}). Run: pip install 'offbeat[vllm]'"
+                f"vLLM cannot start with the model {config.model}: {cause} Try rollout.engine=offbeat."
             ) from error
-
-        self.on_tokens, self._settings = on_tokens, vllm.SamplingParams
-        # vLLM knows the end tokens of the tokenizer and of the generation config, but not these.
-        self._ends = end_tokens(load_architecture(config))
-        self._waiting: dict[int, Request] = {}
-        cache, folder = config.rollout.cache_gib, Path(str(config.model)).expanduser()
-        self.llm = vllm.LLM(
-            base_of(str(folder if folder.is_dir() else config.model)),
-            trust_remote_code=config.trust_remote_code,
-            dtype=str(choose_dtype(config.dtype, choose_device(config.device))).removeprefix("torch."),
-            load_format="safetensors",  # never a pickle
-            logprobs_mode="processed_logprobs",  # its default leaves the temperature out
-            generation_config="vllm",  # not the model's own top_k or repetition penalty
-            enable_prefix_caching=True,
-            # As much as the cache can hold, but not so much that vLLM turns to longrope's other positions.
-            max_model_len=position_switch(load_architecture(config)) or -1,
-            tensor_parallel_size=tensor_parallel,
-            distributed_executor_backend="uni" if tensor_parallel == 1 else "mp",
-            gpu_memory_utilization=gpu_share,
-            kv_cache_memory_bytes=int(cache * 2**30) if cache else None,
-        )
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Load in place. It must be every weight, since vLLM rebuilds fused layers from what it is given."""
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        if not self.llm.reset_prefix_cache():
+        self._wake()
+        send_weights(self.core, self._skeleton, weights)
+        if not self.core.reset_prefix_cache(reset_running_requests=True):
             raise RunError("vLLM kept prompts that older weights computed. Use rollout.engine=offbeat.")
 
     def add(self, key: int, request: Request) -> None:
-        self._waiting[key] = request
+        # vLLM shortens its context to what the cache holds, and would cut a completion there without a word.
+        needed, room = len(request.prompt_ids) + request.max_tokens, self.core.model_config.max_model_len
+        if needed > room:
+            raise InputError(
+                f"A prompt and its completion may take {needed} tokens, but vLLM has room for {room}. "
+                "Raise rollout.cache_gib, or lower rollout.max_tokens."
+            )
+        self._requests[key] = {}
+        for index, seed in enumerate(request.seeds):
+            name = f"{key}/{index}"
+            self.core.add_request(
+                name, {"prompt_token_ids": request.prompt_ids}, self._sampling_params(request, seed)
+            )
+            self._requests[key][name] = self._running[name] = _Sequence(key, request)
 
-    def sleep(self) -> None:
-        """vLLM keeps its share of the GPU."""
+    def _sampling_params(self, request: Request, seed: int) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    def close(self) -> None:
-        self.llm.llm_engine.engine_core.shutdown()
-
-    def step(self) -> dict[int, list[Sample]]:
-        """Run all the requests that have come, which vLLM batches by itself."""
-        requests, self._waiting = self._waiting, {}
-        # One request a completion, so that each has its own seed. The prefix cache shares their prompt.
-        each = [(request, seed) for request in requests.values() for seed in request.seeds]
-        if not each:
-            return {}
-        outputs = self.llm.generate(
-            [{"prompt_token_ids": request.prompt_ids} for request, _ in each],
-            [self._settings_for(request, seed) for request, seed in each],
-            use_tqdm=False,
-        )
-        samples = [_sample(output.outputs[0]) for output in outputs]
-        self.on_tokens(sum(len(sample.token_ids) for sample in samples))
-        in_turn = iter(samples)
-        return {key: [next(in_turn) for _ in request.seeds] for key, request in requests.items()}
-
-    def _settings_for(self, request: Request, seed: int) -> Any:
-        return self._settings(
+        return SamplingParams(
             temperature=request.temperature,
             max_tokens=request.max_tokens,
             seed=seed,
             logprobs=0,  # those of the drawn tokens, and of no others
-            stop=list(request.stop),
-            stop_token_ids=list(self._ends),
-            detokenize=bool(request.stop),
-            skip_special_tokens=False,
+            ignore_eos=True,  # our end tokens take the place of its own
+            stop_token_ids=[end for end in self._ends if end < self.core.model_config.get_vocab_size()],
+            detokenize=False,  # we look for stop texts ourselves, since it takes only four
+            output_kind=RequestOutputKind.DELTA,
         )
 
+    def step(self) -> dict[int, list[Sample]]:
+        if self._running:
+            self._wake()
+            outputs = self.core.step()
+            self.on_tokens(sum(self._extend(output.request_id, output.outputs[0]) for output in outputs))
+        finished, self._finished = self._finished, {}
+        return finished
 
-def _sample(output: Any) -> Sample:
-    token_ids = list(output.token_ids)
-    logprobs = [found[token].logprob for token, found in zip(token_ids, output.logprobs, strict=True)]
-    return Sample(token_ids, logprobs, truncated=output.finish_reason == "length")
+    def _extend(self, name: str, output: Any) -> int:
+        """Add a step's tokens to their sequence, and return how many it took."""
+        sequence = self._running[name]
+        request, ids, before = sequence.request, sequence.token_ids, len(sequence.token_ids)
+        for token, found in zip(output.token_ids, output.logprobs or (), strict=True):
+            if not math.isfinite(found[token].logprob):
+                raise RunError("vLLM's log-probs are not finite. Lower optim.lr, or try dtype=float32.")
+            ids.append(token)
+            sequence.logprobs.append(found[token].logprob)
+            ended = token in self._ends or reached_stop(self._tokenizer, ids, request.stop)
+            if ended or len(ids) == request.max_tokens:
+                self._retire(name, Sample(ids, sequence.logprobs, truncated=not ended))
+                break
+        if output.finish_reason and sequence.sample is None:
+            raise RunError(f"vLLM gave up a completion ({output.finish_reason}). Use rollout.engine=offbeat.")
+        return len(ids) - before
+
+    def _retire(self, name: str, sample: Sample) -> None:
+        sequence = self._running.pop(name)
+        sequence.sample = sample
+        self.core.abort_request([name])  # it knows nothing of stop texts
+        group = self._requests[sequence.key].values()
+        if len(samples := [one.sample for one in group if one.sample]) == len(group):
+            self._finished[sequence.key] = samples
+            del self._requests[sequence.key]
+
+    def drawn(self, key: int) -> list[int]:
+        return list(self._requests[key][f"{key}/0"].token_ids) if key in self._requests else []
+
+    def abort(self, key: int) -> None:
+        self._finished.pop(key, None)
+        self.core.abort_request(
+            [name for name in self._requests.pop(key, ()) if self._running.pop(name, None)]
+        )
+
+    def sleep(self) -> None:
+        """Drop the cache, and beside a learner move the weights to main memory. A busy engine stays as it is."""
+        if self._running or self.core.is_sleeping():
+            return
+        if self._offloads:
+            self.core.sleep(level=1)
+        else:
+            self.core.reset_prefix_cache()
+
+    def _wake(self) -> None:
+        if self.core.is_sleeping():
+            torch.cuda.empty_cache()  # vLLM's allocator cannot use what torch keeps from the learner's step
+            self.core.wake_up()
+
+    def close(self) -> None:
+        """Shut vLLM down. It freezes the garbage collector's heap, so nothing else would free its memory."""
+        if hasattr(self, "core"):
+            self._wake()  # its allocator frees only memory that is mapped
+            self.core.engine_core.shutdown()
+            del self.core
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _import_vllm() -> Any:
+    # With its engine in this process, vLLM steps when we say, and takes our tensors without serialising them.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
+    try:
+        import vllm
+    except ImportError as error:
+        raise InputError(f"vLLM cannot be imported ({error}). Run: pip install 'offbeat[vllm]'") from error
+    return vllm
+
+
+def _options(config: Config, tensor_parallel: int) -> dict[str, Any]:
+    published = load_published_config(config)
+    if getattr(published, "quantization_config", None):
+        raise InputError(
+            f"The model {config.model} is stored quantised, so vLLM could not take its trained weights. "
+            "Use rollout.engine=offbeat, or the model that it was made from."
+        )
+    with opening(config) as name:
+        model, device = base_of(name), choose_device(config.device)
+    return (_ON_A_CPU if device.type == "cpu" else {}) | {
+        "model": model,
+        "trust_remote_code": config.trust_remote_code,
+        "dtype": str(choose_dtype(config.dtype, device)).removeprefix("torch."),
+        "load_format": "safetensors",  # never a pickle
+        "use_tqdm_on_load": False,
+        "language_model_only": True,  # a vision tower would only take memory
+        "logprobs_mode": "processed_logprobs",  # its default leaves the temperature out
+        "generation_config": "vllm",  # not the model's own top_k or repetition penalty
+        "enable_prefix_caching": True,
+        # As much as the cache can hold, but not so much that vLLM turns to longrope's other positions.
+        "max_model_len": position_switch(published.get_text_config()) or -1,
+        "tensor_parallel_size": tensor_parallel,
+        "distributed_executor_backend": "uni" if tensor_parallel == 1 else "mp",
+    }
+
+
+def _memory_options(config: Config, gpu_share: float | None) -> dict[str, Any]:
+    """Beside a learner, whose optimiser and gradients are yet to come, the cache is as large as our engine's."""
+    on_gpu = choose_device(config.device).type == "cuda"
+    sized = gpu_share is None or config.rollout.cache_gib or not on_gpu
+    return {
+        "enable_sleep_mode": on_gpu and gpu_share is None,
+        "kv_cache_memory_bytes": cache_bytes(config) if sized else None,
+        # Once the cache has a size, this is only the share that must be free at the start.
+        "gpu_memory_utilization": 0.01 if sized else gpu_share,
+    }

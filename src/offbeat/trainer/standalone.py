@@ -1,8 +1,9 @@
 """These jobs use a model without training it: they evaluate, sample to a file, serve, and export."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,11 +44,13 @@ def _model_of(run: Run | None, config: Config, tokenizer: Any) -> "LanguageModel
     return policy.model
 
 
-def _runner_of(run: Run | None, config: Config, tokenizer: Any, scorer: Scorer) -> "RolloutRunner":
+@contextlib.contextmanager
+def _runner_of(run: Run | None, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
     from offbeat.inference import load_engine
     from offbeat.rollouts.runner import RolloutRunner
 
-    return RolloutRunner({"policy": load_engine(_model_of(run, config, tokenizer), config)}, scorer)
+    with contextlib.closing(load_engine(_model_of(run, config, tokenizer), config)) as engine:
+        yield RolloutRunner({"policy": engine}, scorer)
 
 
 def _with_own_holdout(run: Run, config: Config) -> Config:
@@ -102,10 +105,9 @@ def evaluate(
     with open_inputs(to_read, for_training=False) as inputs:
         from offbeat.evals.episodes import evaluate_sets
 
-        runner = _runner_of(
-            None if overrides.get("model") else run, config, inputs.codec.tokenizer, inputs.scorer
-        )
-        result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
+        trained = None if overrides.get("model") else run
+        with _runner_of(trained, config, inputs.codec.tokenizer, inputs.scorer) as runner:
+            result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
     for name, rows in result.answers.items():
         write_lines(folder / f"{name}.jsonl", rows)
     write_lines(folder / "metrics.json", [result.metrics])
@@ -122,9 +124,12 @@ def sample(config: Config, file: Path) -> None:
     with open_inputs(config) as inputs:
         from offbeat.rollouts.batches import SampledBatches
 
-        runner = _runner_of(None, config, inputs.codec.tokenizer, inputs.scorer)
         source = SampledBatches(config, inputs.train, inputs.player)
-        with replacing(file) as partial, partial.open("w", encoding="utf-8") as lines:
+        with (
+            _runner_of(None, config, inputs.codec.tokenizer, inputs.scorer) as runner,
+            replacing(file) as partial,
+            partial.open("w", encoding="utf-8") as lines,
+        ):
 
             def write(batch: Batch) -> None:
                 lines.writelines(to_json(row) + "\n" for row in rollout_rows(batch))
@@ -149,8 +154,10 @@ def serve(
     codec = Codec(tokenizer, models.context_length(models.load_architecture(config)))
     chat = Chat(codec, config.data, models.loading.load_end_tokens(config, tokenizer))
     inbox = endpoint.inboxes[os.environ.get("OFFBEAT_API_KEY") or None] = Inbox()
-    with endpoint.serving(port):  # before the weights, since the port may be taken
-        runner = _runner_of(None if overrides.get("model") else run, config, tokenizer, Scorer(()))
+    with (
+        endpoint.serving(port),  # before the weights, since the port may be taken
+        _runner_of(None if overrides.get("model") else run, config, tokenizer, Scorer(())) as runner,
+    ):
         on_ready(endpoint.base_url)
         runner.run(serve_forever(inbox, chat, runner.start))
 

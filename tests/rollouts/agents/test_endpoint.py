@@ -150,12 +150,18 @@ def served(model):
     """The base URL of `offbeat serve`, and its runner."""
     found, ready, make = [], threading.Event(), standalone._runner_of
 
+    @contextlib.contextmanager
+    def noting(*given):
+        with make(*given) as runner:
+            found.append(runner)
+            yield runner
+
     def work():
         with contextlib.suppress(RunError):
             standalone.serve(model, {"dtype": "float32"}, 0, lambda url: found.append(url) or ready.set())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(standalone, "_runner_of", lambda *given: found.append(make(*given)) or found[0])
+        patch.setattr(standalone, "_runner_of", noting)
         (thread := threading.Thread(target=work, daemon=True)).start()
         assert ready.wait(200)
     yield found[::-1]
