@@ -167,6 +167,16 @@ class TestOneEngine:
         expected = tiny.reference_logprobs(newer, LONG, found.token_ids).tolist()
         assert old and found.logprobs[old:] == pytest.approx(expected[old:], abs=10 * GAP["float32"])
 
+    def test_a_sync_that_was_cut_short_can_be_made_again(self, engine):
+        def cut_short():
+            yield from weights_of(endless())[:14]
+            raise ConnectionError
+
+        with pytest.raises(ConnectionError):
+            engine.load_weights(cut_short())
+        engine.load_weights(weights_of(newer := changed(endless())))
+        assert gap(newer, REQUESTS, generate(engine, REQUESTS)) < GAP["float32"]
+
     def test_a_sync_logs_nothing(self, engine, caplog, monkeypatch):
         monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
         with caplog.at_level(logging.WARNING, "vllm"):
@@ -273,3 +283,9 @@ def test_a_real_model_in_bfloat16(settings):
     run = train(settings, rollout={"cache_gib": 0.2, "temperature": 1.5}, checkpoint={"every": 0})
     assert run.metrics[-1]["kl"] > 0.05, "the weights must move for the gap to show anything"
     assert all(row["sampler_gap"] < 0.1 for row in run.metrics)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
+def test_a_ray_sampler_spans_two_learners_devices(settings):
+    cluster = {"samplers": 1, "learners": 2, "tensor_parallel": 2, "colocate": True}
+    assert_learned_without_a_gap(train(settings, cluster=cluster))

@@ -32,7 +32,7 @@ class EngineWorker(Worker):
         assert config.cluster is not None
         with self.opened(config) as local:
             if config.rollout.engine == "vllm":
-                share = 0.3 if config.cluster.colocate else 0.5 if analyst_config(config) else 0.85
+                share = None if config.cluster.colocate else 0.5 if analyst_config(config) else 0.85
                 self.engines[role] = VllmEngine(local, share, tensor_parallel=config.cluster.tensor_parallel)
             else:
                 self.engines[role] = load_engine(
@@ -85,5 +85,4 @@ class EngineWorker(Worker):
 
     def close(self) -> None:
         for engine in self.engines.values():
-            if isinstance(engine, VllmEngine):
-                engine.close()
+            engine.close()

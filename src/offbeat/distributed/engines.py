@@ -82,6 +82,9 @@ class RemoteEngine:
         if not self._keys:
             self._homes.clear()
 
+    def close(self) -> None:
+        """The workers serve every role, so the pool closes their engines."""
+
     def step(self) -> dict[int, list[Sample]]:
         if self._homes or any(request.cache_key is not None for request in self._waiting.values()):
             self._stream()

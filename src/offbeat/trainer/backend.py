@@ -46,10 +46,11 @@ def start_backend(
 
     model = load_model(config, tokenizer)
     learner = Learner(model, method, config, check)
-    engines = {"policy": load_engine(model, config, count_and_check)}
-    tuned = engines["policy"].tuned and learner.tune()
-    if own := analyst_config(config):
-        engines["analyst"] = load_engine(
-            load_model(own, load_tokenizer(own), trainable=False), own, count_and_check
-        )
-    yield Backend(engines, learner, model.hardware() | {"path": "tuned" if tuned else "plain"})
+    with contextlib.closing(load_engine(model, config, count_and_check)) as policy:
+        engines = {"policy": policy}
+        tuned = policy.tuned and learner.tune()
+        if own := analyst_config(config):
+            engines["analyst"] = load_engine(
+                load_model(own, load_tokenizer(own), trainable=False), own, count_and_check
+            )
+        yield Backend(engines, learner, model.hardware() | {"path": "tuned" if tuned else "plain"})
