@@ -17,11 +17,12 @@ from offbeat.sweeps.grid import load_sweep
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
     red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel"""
-RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b"
+RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup guess"
 FLAGS = {
     "doctor": "--json",
     **dict.fromkeys(["demo", "train", "resume", "sweep", "export"], ""),
     **dict.fromkeys(["check", "eval"], "--json"),
+    "serve": "--port",
     "grade": "--reward",
     "sample": "-o --output",
     "report": "-o --output --rows --columns --colours --colors --log --smooth --target",
@@ -73,6 +74,21 @@ def test_rollouts_of_format_version_1_are_trained_on(v1):
     data = {"rollouts": "run/rollouts/000000.jsonl"}
     run = train({"model": "model", "data": data, "rollout": {"prompts": 2}, "steps": 1, "output": "again"})
     assert drawn(run) == drawn(offbeat.Run("run"))
+
+
+def test_episodes_of_format_version_2_resume_and_are_trained_on(v1):
+    shutil.copytree(Path(__file__).parent / "stored/v2/episodes", ".", dirs_exist_ok=True)
+    queued = json.loads(Path("game/checkpoints/step-000001/queue/000001.jsonl").read_text())
+    first = queued["groups"][0]["completions"][0]
+    run = offbeat.resume("game")
+    row = next(run.rollouts(1))
+    assert (row["loss_mask"], row["messages"]) == (
+        first["sample"]["loss_mask"],
+        first["transcript"]["messages"],
+    )
+    data = {"rollouts": "game/rollouts/000000.jsonl"}
+    again = train({"model": "model", "data": data, "rollout": {"prompts": 1}, "steps": 1, "output": "again"})
+    assert list(again.rollouts(0)) == list(run.rollouts(0)) and again.metrics[0]["turns"] == 2
 
 
 def test_every_key_of_format_version_1_keeps_its_default(v1):

@@ -152,15 +152,13 @@ class Learner:
         """Build the fields of `Tokens` that have no gradient."""
         constants = {
             "old": layout.join([t.old_logprobs or [0.0] * len(t.token_ids) for t in samples]),
-            "advantage": layout.spread([t.advantage for t in samples]) * layout.counted,
-            "scale": layout.spread([t.scale for t in samples]) * layout.counted,
-            "likelihood": layout.spread([t.likelihood for t in samples]) * layout.counted,
+            "advantage": layout.spread([t.advantage for t in samples]),
+            "scale": layout.spread([t.scale for t in samples]),
+            "likelihood": layout.spread([t.likelihood for t in samples]),
         }
         if self.method.algorithm.ratio == "sequence":  # spans chunks, so the output layer runs once more
-            log_ratios = ((layout.logprobs(hidden) - constants["old"]) * layout.counted).split(layout.lengths)
-            counts = layout.counted.split(layout.lengths)
-            means = [float(r.sum() / n.sum().clamp(min=1)) for r, n in zip(log_ratios, counts, strict=True)]
-            constants["sequence_log_ratio"] = layout.spread(means)
+            log_ratios = (layout.logprobs(hidden) - constants["old"]).split(layout.lengths)
+            constants["sequence_log_ratio"] = layout.spread([float(part.mean()) for part in log_ratios])
         return constants
 
     def _should_recompute(self, samples: Sequence[TrainSample]) -> bool:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from offbeat import kernels
 from offbeat.learner.packing import split
-from offbeat.learner.policy import HiddenStates, Policy
+from offbeat.learner.policy import HiddenStates, Policy, own_tokens
 from offbeat.models.memory import LOGITS_PER_CHUNK
-from offbeat.records import TrainSample
+from offbeat.records import TrainSample, written
 
 
 def micro_batches(policy: Policy, samples: Sequence[TrainSample], max_tokens: int) -> list[list[int]]:
@@ -24,17 +24,16 @@ def micro_batches(policy: Policy, samples: Sequence[TrainSample], max_tokens: in
 
 
 class Layout:
-    """Lays a micro-batch's tokens end to end, and cuts them into chunks for the output layer."""
+    """Lays the model's own tokens in a micro-batch end to end, and cuts them into chunks for the output layer."""
 
     def __init__(self, policy: Policy, samples: Sequence[TrainSample]) -> None:
         self.device, self.fused = policy.model.device, policy.tuned
-        self.lengths = [len(sample.token_ids) for sample in samples]
-        self.ids = torch.tensor(
-            [token for sample in samples for token in sample.token_ids], device=self.device
-        )
+        self._own, self._all_lengths = own_tokens(samples), [len(sample.token_ids) for sample in samples]
+        self.lengths = [len(written(sample.token_ids, sample.loss_mask)) for sample in samples]
+        ids = np.concatenate([sample.token_ids for sample in samples], dtype=np.int64)
+        self.ids = torch.from_numpy(ids[self._own]).to(self.device)
         self.temperatures = self.spread([sample.temperature for sample in samples])
         self._rescaled = any(sample.temperature != 1 for sample in samples)
-        self.counted = self.join([t.loss_mask or [True] * len(t.token_ids) for t in samples])
         count = -(-len(self.ids) * policy.model.architecture.vocab_size // LOGITS_PER_CHUNK[self.device.type])
         size = -(-len(self.ids) // count)
         self.chunks = [slice(start, start + size) for start in range(0, len(self.ids), size)]
@@ -45,10 +44,12 @@ class Layout:
         )
 
     def join(self, per_token: Sequence[Sequence[float]]) -> Tensor:
-        return torch.from_numpy(np.concatenate(per_token, dtype=np.float32)).to(self.device)
+        return torch.from_numpy(np.concatenate(per_token, dtype=np.float32)[self._own]).to(self.device)
 
     def apart(self, values: Tensor) -> list[list[float]]:
-        return [part.tolist() for part in values.cpu().split(self.lengths)]
+        """Give each sample a value for each of its tokens, with 0 where the model did not write."""
+        every = torch.zeros(len(self._own)).masked_scatter_(torch.from_numpy(self._own), values.float().cpu())
+        return [part.tolist() for part in every.split(self._all_lengths)]
 
     def logits(self, hidden: HiddenStates, states: Tensor, chunk: slice) -> Tensor:
         """Compute a chunk's logits at the sampling temperature."""

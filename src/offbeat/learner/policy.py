@@ -30,6 +30,11 @@ class HiddenStates:
     logits: Callable[[Tensor], Tensor]
 
 
+def own_tokens(samples: Sequence[TrainSample]) -> np.ndarray:
+    """Lay the samples' loss masks end to end."""
+    return np.concatenate([one.loss_mask or [True] * len(one.token_ids) for one in samples]).astype(bool)
+
+
 class Policy:
     def __init__(self, model: LanguageModel, config: Config) -> None:
         self.model, self.tuned = model, False
@@ -85,13 +90,19 @@ class Policy:
             self._plan = KernelRowPlan
 
     def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
-        """Run one pass: the model's own padded one, or the tuned one over a packed row."""
-        model = self.model
+        """Run one pass: the model's own padded one, or the tuned one over a packed row.
+
+        Only the tokens that the model wrote get a state, so a tool's result never reaches the output layer.
+        """
+        model, own = self.model, own_tokens(samples)
         if not self.tuned:
-            return HiddenStates(model.plain_logits(samples), Tensor.float)
+            logits = model.plain_logits(samples)
+            return HiddenStates(
+                logits if own.all() else logits[torch.from_numpy(own).to(model.device)], Tensor.float
+            )
         row = pack([sample.input_ids for sample in samples])
         places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(row.paths, samples, strict=True)]
-        arrays = row.ids, row.positions, np.concatenate(places)
+        arrays = row.ids, row.positions, np.concatenate(places)[own]
         ids, positions, wanted = (torch.from_numpy(array).to(model.device) for array in arrays)
         plan = self._plan(row, model.device)
         if family_of(model.architecture):
