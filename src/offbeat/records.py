@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Message = dict[str, Any]  # {"role": ..., "content": ...}
 STOP_REASONS = ("answered", "done", "max_turns", "max_tokens", "turn_tokens", "error")
+LARGEST_REWARD = 1e12  # in size; the square of a much larger gradient overflows float32
 
 
 def written(per_token: Sequence[T], loss_mask: Sequence[bool] | None) -> Sequence[T]:
@@ -101,6 +102,7 @@ class Outcome:
     is_final: bool = False  # no other reward is asked
     failure: str | None = None  # why the user's code broke, which leaves the episode with no reward
     environment: Any = None
+    prompt_ids: list[int] = field(default_factory=list)  # of its first turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +113,7 @@ class Attempt:
     text: str
     token_ids: list[int] = field(default_factory=list)
     outcome: Outcome | None = None
+    prompt_ids: list[int] = field(default_factory=list)  # all that the model saw before the text
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,16 @@
 """This module loads a user's own function, which is named as `file.py:function`."""
 
+import atexit
 import contextlib
+import functools
 import importlib.util
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from offbeat.config.process import forget_changes, users_code, users_folder
 from offbeat.errors import InputError
 from offbeat.seeds import derive_seed
 
@@ -18,8 +22,11 @@ def fresh_plugins() -> Iterator[None]:
     """Unloads the user's files, and the neighbours that they import, after a job, so the next starts afresh."""
     modules, paths = set(sys.modules), set(sys.path)
     try:
-        yield
+        forget_changes()
+        with users_folder():
+            yield
     finally:
+        forget_changes()
         new = {name: getattr(sys.modules[name], "__dict__", {}) for name in set(sys.modules) - modules}
         files = {name: Path(found["__file__"]) for name, found in new.items() if found.get("__file__")}
         folders = {file.parent for name, file in files.items() if name.startswith(_PREFIX)}
@@ -76,9 +83,26 @@ def _import_file(path: Path, key: str) -> Any:
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that the file can import its neighbours
+    _share_with_workers(module_name, path, source)
     try:
-        exec(compile(source, path, "exec"), module.__dict__)
-    except Exception as error:
+        with users_code():
+            exec(compile(source, path, "exec"), module.__dict__)
+    except (Exception, SystemExit) as error:
         del sys.modules[module_name]
         raise InputError(f"{key}: importing {path} failed with {type(error).__name__}: {error}") from error
     return module
+
+
+def _share_with_workers(module_name: str, path: Path, source: bytes) -> None:
+    """Lets a process started by `spawn` or `forkserver`, which gets our `sys.path`, import the module by name."""
+    folder = _workers_folder().name
+    code = f"__file__ = {str(path)!a}\nexec(compile({source!r}, __file__, 'exec'))\n"
+    Path(folder, f"{module_name}.py").write_text(code)
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+@functools.cache
+def _workers_folder() -> tempfile.TemporaryDirectory[str]:
+    atexit.register((folder := tempfile.TemporaryDirectory(prefix="offbeat-")).cleanup)
+    return folder

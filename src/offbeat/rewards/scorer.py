@@ -5,16 +5,18 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 from offbeat.config.plugins import load_plugin
+from offbeat.config.process import users_code
 from offbeat.config.schema import BUILT_IN_REWARDS, FROM_PYTHON, Reward
 from offbeat.errors import InputError, RunError
-from offbeat.records import STOP_REASONS, Attempt, Score
+from offbeat.records import STOP_REASONS, Attempt, Problem, Score
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.builtin import BUILT_IN
+from offbeat.rewards.user.conventions import as_result
 from offbeat.rewards.user.reward import UserReward
 
 logger = logging.getLogger("offbeat")
@@ -78,7 +80,8 @@ class Scorer:
             if not self._evaluating:
                 self._stop_if_broken("", attempts, results, f"{source} broke in every episode")
             self._warn_of_errors(source, attempts, results, "Broken")
-        columns, logged = self._ask_rewards(_open(attempts), step)
+        with users_code():
+            columns, logged = self._ask_rewards(_open(attempts), step)
         parts = (
             {name: found[id(one)] for name, found in columns.items() if id(one) in found} for one in attempts
         )
@@ -121,7 +124,16 @@ class Scorer:
         """Gives the slow rewards some whole groups now, and keeps the results for the step's `score`."""
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
             if self._slow[name] and (asked := _open(attempts)):
-                self._early.setdefault((name, step), []).append(self._call(reward_fn, asked, step))
+                with users_code():
+                    self._early.setdefault((name, step), []).append(self._call(reward_fn, asked, step))
+
+    def refuse_wrong_form(self, problems: Iterable[Problem]) -> None:
+        """Refuses a user's function that reads messages, where one of these problems would give it text."""
+        text = next((problem for problem in problems if isinstance(problem.prompt, str)), None)
+        for reward_fn in self._reward_fns:
+            if text and isinstance(reward_fn, UserReward):
+                with users_code():
+                    reward_fn.refuse_text(text)
 
     def _call(self, reward_fn: RewardFn, attempts: Sequence[Attempt], step: int) -> _Call:
         context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
@@ -214,7 +226,11 @@ def _own_result(attempt: Attempt) -> dict[str, RewardResult]:
     outcome = attempt.outcome
     if outcome is None or (outcome.reward is None and outcome.failure is None):
         return {}
-    return {outcome.source: RewardResult(None if outcome.failure else outcome.reward, outcome.failure)}
+    return {
+        outcome.source: RewardResult(None, outcome.failure)
+        if outcome.failure
+        else as_result(outcome.reward, {})
+    }
 
 
 def _load(reward: Reward) -> RewardFn:

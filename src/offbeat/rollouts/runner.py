@@ -8,6 +8,7 @@ An episode is a generator. It yields what it needs, is sent the answer, and retu
     results = yield [episode, episode]
 """
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -18,6 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from offbeat.config.process import users_folder
 from offbeat.inference import Engine
 from offbeat.models.hardware import release_idle_threads
 from offbeat.records import Attempt, Request, Sample
@@ -70,6 +72,7 @@ class RolloutRunner:
         self._graded_early = 0  # how many of those the slow rewards have had
         self._keys, self._busy_since = itertools.count(), 0.0
         self._failure: Exception | None = None
+        self._away: contextlib.ExitStack | None = None  # while episodes run, since a tool may call os.chdir
 
     def run(self, episode: Episode[T], check: Callable[[], None] = lambda: None) -> T:
         """Run an episode to its end, and return its result."""
@@ -79,14 +82,21 @@ class RolloutRunner:
         return results[0]
 
     def start(self, episode: Episode[Any], then: Resume = lambda _: None) -> None:
+        if self._away is None:
+            self._away = contextlib.ExitStack()
+            self._away.enter_context(users_folder())
         self._waiting.all_quick |= not self._waiting
         self._advance(episode, None, (), then)
 
     def finish(self, check: Callable[[], None] = lambda: None) -> None:
         """Run all episodes to their end. `check` is called between steps, and may raise to pause them."""
-        while self._failure is None and (self._generating or self._waiting or self._grading):
-            check()
-            self.poll()
+        with self._away or contextlib.nullcontext():
+            try:
+                while self._failure is None and (self._generating or self._waiting or self._grading):
+                    check()
+                    self.poll()
+            finally:
+                self._away = None
         if self._failure:
             raise self._failure
 

@@ -65,7 +65,10 @@ class SingleTurn:
         replay: Replay | None = None,
     ) -> Episode[Scored]:
         samples = yield Generate(request)
-        attempts = [Attempt(prompt.problem, self.codec.text(sample), sample.token_ids) for sample in samples]
+        attempts = [
+            Attempt(prompt.problem, self.codec.text(one), one.token_ids, prompt_ids=request.prompt_ids)
+            for one in samples
+        ]
         scores, logged = yield Grade(attempts, step, evaluating)
         return Group(prompt, list(map(Completion, samples, (one.text for one in attempts), scores))), logged
 

@@ -94,7 +94,8 @@ def _rehearse(config: Config) -> tuple[bool, str | None]:
         load_prompts(config.mel.prompts if config.mel else None)
         with open_scorer(config, task := Task(config)) as scorer:
             if not config.data.rollouts:
-                with_gold(read_data(config, task).train, scorer)
+                train = with_gold(read_data(config, task).train, scorer)
+                scorer.refuse_wrong_form(() if config.has_turns else train[:1])
             return scorer.needs_gold, None
     finally:
         log.setLevel(level)

@@ -41,6 +41,8 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
         data = read_data(config, task)
         recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
         train = with_gold(data.train, scorer) if for_training and not recorded else []
+        if not config.has_turns:
+            scorer.refuse_wrong_form(rows[0] for rows in (train, *data.eval.values()) if rows)
 
         from offbeat import models
         from offbeat.rollouts.single_turn import Codec

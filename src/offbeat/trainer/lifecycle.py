@@ -42,7 +42,8 @@ def train(
         with start_backend(
             config, setup.inputs.codec.tokenizer, setup.method, progress.on_tokens, stop.check
         ) as backend:
-            run = run or open_run(backend.hardware)
+            # Absolute, since a user's thread may call os.chdir at any moment.
+            run = run or Run(open_run(backend.hardware).path.absolute())
             try:
                 with stop.on_signals():
                     return run_to_end(build_trainer(setup, backend, run, checkpoint, progress, stop), run)

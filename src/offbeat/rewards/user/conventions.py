@@ -1,4 +1,4 @@
-"""This module builds the keywords that TRL and verl pass to a reward function, and reads what it returns."""
+"""This module builds the keywords that TRL, verl and OpenRLHF pass to a reward function, and reads what it returns."""
 
 import copy
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 
 from offbeat.config.fields import finite_number, shown
 from offbeat.errors import InputError
-from offbeat.records import Attempt, Problem
+from offbeat.records import LARGEST_REWARD, Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardResult
 
 
@@ -24,19 +24,29 @@ class Signature:
     takes_any: bool  # it has **kwargs
 
     @property
-    def is_verl(self) -> bool:
-        return "solution_str" in self.named
+    def form(self) -> str | None:
+        """This names the convention that the parameters follow."""
+        if "solution_str" in self.named:
+            return "verl"
+        if self.named & {"completions", "completion_ids", "environments"}:
+            return "trl"
+        if "solution_strs" in self.named:
+            return "verl_batch"
+        return "openrlhf" if "queries" in self.named else "trl" if self.takes_any else None
+
+    def takes(self, keyword: str) -> bool:
+        return self.takes_any or keyword in self.named
 
     def select(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         if missing := self.required - set(offered):
             raise ConventionError(
                 f"it needs {', '.join(sorted(missing))}, but there is only {', '.join(offered)}"
             )
-        return {key: value for key, value in offered.items() if self.takes_any or key in self.named}
+        return {key: value for key, value in offered.items() if self.takes(key)}
 
 
 def read_signature(function: Callable[..., Any], name: str) -> Signature:
-    """Reads a function's parameters, and refuses one that follows neither TRL's convention nor verl's."""
+    """Reads a function's parameters, and refuses one that follows none of the conventions."""
     advice = (
         f"Write {name}(completions, answer, **columns) and return a list, as for TRL, "
         f"or {name}(data_source, solution_str, ground_truth, extra_info) and return a number, as for verl."
@@ -55,13 +65,17 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
         required=frozenset(p.name for p in keywords if p.default is p.empty),
         takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
     )
-    is_trl = signature.takes_any or signature.named & {"completions", "completion_ids", "environments"}
-    if not (is_trl or signature.is_verl):
+    if signature.form is None:
         raise InputError(f"reward: {name} takes neither `completions` nor `solution_str`. {advice}")
-    unknown = signature.required - set(verl_keywords(Attempt(Problem(""), "")))
-    if signature.is_verl and unknown:
+    blank = Attempt(Problem(""), "")
+    library, passed = {
+        "verl": ("verl", verl_keywords(blank)),
+        "verl_batch": ("verl", verl_batch_keywords([blank])),
+        "openrlhf": ("OpenRLHF", openrlhf_keywords([blank])),
+    }.get(signature.form, ("TRL", signature.required))  # TRL passes every column
+    if unknown := signature.required - set(passed):
         raise InputError(
-            f"reward: {name} needs {', '.join(sorted(unknown))}, which verl does not pass. {advice}"
+            f"reward: {name} needs {', '.join(sorted(unknown))}, which {library} does not pass. {advice}"
         )
     return signature
 
@@ -76,9 +90,31 @@ def verl_keywords(attempt: Attempt, tokenizer: Any = None) -> dict[str, Any]:
         "solution_str": tokenizer.decode(_ids(attempt), skip_special_tokens=True)
         if attempt.outcome
         else attempt.text,
-        "ground_truth": raw.get("ground_truth", attempt.problem.answer),
-        "extra_info": dict(extra_info if isinstance(extra_info, Mapping) else columns),
+        "ground_truth": _copied(raw.get("ground_truth", attempt.problem.answer)),
+        "extra_info": _copied(dict(extra_info if isinstance(extra_info, Mapping) else columns)),
     }
+
+
+def verl_batch_keywords(attempts: Sequence[Attempt], tokenizer: Any = None) -> dict[str, Any]:
+    rows = [verl_keywords(attempt, tokenizer) for attempt in attempts]
+    return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+
+
+def openrlhf_keywords(attempts: Sequence[Attempt], tokenizer: Any = None) -> dict[str, Any]:
+    """Builds OpenRLHF's keywords. A query is the prompt as the model saw it, and then the response."""
+
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    prompts, queries = [], []
+    for attempt in attempts:
+        ids, given = (attempt.outcome or attempt).prompt_ids, attempt.problem.prompt
+        if not isinstance(given, str):
+            given = "".join(f"{message['content']}\n" for message in given)
+        prompts.append(decode(ids) if ids else given)
+        queries.append(prompts[-1] + (decode(_ids(attempt)) if attempt.outcome else attempt.text))
+    labels = [_copied(one.problem.columns.get("label", one.problem.answer)) for one in attempts]
+    return {"queries": queries, "prompts": prompts, "labels": labels}
 
 
 def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature: Signature) -> dict[str, Any]:
@@ -89,9 +125,10 @@ def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature:
         for name in names
         if isinstance(name, str) and name not in ("prompt", "completion")
     }
+    keywords |= {name: list(map(_copied, keywords[name])) for name in keywords if signature.takes(name)}
     keywords |= {
-        "answer": [problem.columns.get("answer", problem.answer) for problem in problems],
-        "prompts": [problem.prompt for problem in problems],
+        "answer": [_copied(problem.columns.get("answer", problem.answer)) for problem in problems],
+        "prompts": [_copied(problem.prompt) for problem in problems],
         "completions": [_as_completion(attempt) for attempt in attempts],
         "completion_ids": [_ids(attempt) for attempt in attempts],
         "trainer_state": SimpleNamespace(global_step=context.step, max_steps=context.total_steps),
@@ -99,9 +136,15 @@ def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature:
     environments = [attempt.outcome and attempt.outcome.environment for attempt in attempts]
     if any(environment is not None for environment in environments):
         keywords["environments"] = environments
-    if "processing_class" in signature.named:  # TRL does not pass it, so only those who ask get it
-        keywords["processing_class"] = context.tokenizer
     return keywords
+
+
+def _copied(value: Any) -> Any:
+    """Copies a row's value, since later steps use the row again, and a function may change its arguments."""
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # such as a connection, in rows that were passed in from Python
+        return value
 
 
 def _ids(attempt: Attempt) -> list[int]:
@@ -115,36 +158,60 @@ def _as_completion(attempt: Attempt) -> str | list[dict[str, Any]]:
     return [{"role": "assistant", "content": attempt.text}] if is_chat else attempt.text
 
 
-def read_trl_result(result: Any, count: int, extra: Mapping[str, Sequence[Any]]) -> list[RewardResult]:
+def one_each(result: Any, count: int) -> Sequence[Any]:
     values = _plain(result)
     if not isinstance(values, list | tuple):
         raise ConventionError(f"it returned {shown(result)}, not a list with one reward per completion")
     if len(values) != count:
         raise ConventionError(f"it returned {len(values)} rewards for {count} completions")
+    return values
+
+
+def read_trl_result(result: Any, count: int, extra: Mapping[str, Sequence[Any]]) -> list[RewardResult]:
+    values = one_each(result, count)
     for column, logged in extra.items():
         if len(logged) != count:
             raise ConventionError(f"log_extra({column!r}) got {len(logged)} values for {count} completions")
     return [
-        _as_result(value, {column: logged[index] for column, logged in extra.items()})
+        as_result(value, {column: logged[index] for column, logged in extra.items()})
         for index, value in enumerate(values)
     ]
+
+
+def read_openrlhf_result(result: Any, count: int) -> tuple[list[RewardResult], list[tuple[str, float]]]:
+    """Reads rewards, or a dict of `rewards`, `scores` and `extra_logs`. The last two become metrics."""
+    logs = {}
+    if isinstance(result, Mapping) and "rewards" in result:
+        logs = {"scores": result.get("scores")} | dict(result.get("extra_logs") or {})
+        result = result["rewards"]
+    metrics = [(str(name), finite_number(value)) for name in logs for value in _listed(logs[name])]
+    results = read_trl_result(_listed(result), count, {})
+    return results, [(name, value) for name, value in metrics if value is not None]
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return plain if isinstance(plain := _plain(value), list | tuple) else [plain]
 
 
 def read_verl_result(result: Any) -> RewardResult:
     if isinstance(result, Mapping):
         if "score" not in result:
             return RewardResult(None, f"it returned {shown(result)}, which has no `score`")
-        return _as_result(result["score"], {key: value for key, value in result.items() if key != "score"})
+        return as_result(result["score"], {key: value for key, value in result.items() if key != "score"})
     if result is None:  # verl has no "does not apply", so this is a forgotten `return`
         return RewardResult(None, "it returned None, not a number")
-    return _as_result(result, {})
+    return as_result(result, {})
 
 
-def _as_result(value: Any, extra: Mapping[str, Any]) -> RewardResult:
+def as_result(value: Any, extra: Mapping[str, Any]) -> RewardResult:
     extra = {str(key): _plain(item) for key, item in extra.items()}
     number = None if isinstance(value, str | bytes) else finite_number(value)
     if number is None and value is not None:
         return RewardResult(None, f"it returned {shown(value)}, not a finite number", extra)
+    if abs(number or 0) > LARGEST_REWARD:
+        return RewardResult(
+            None, f"it returned {number:g}, and a reward must be within ±{LARGEST_REWARD:g}", extra
+        )
     return RewardResult(number, extra=extra)
 
 

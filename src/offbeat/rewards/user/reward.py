@@ -1,23 +1,24 @@
 """This module runs a user's function on a batch. If that fails, it finds the bad rows, so the rest keep a reward."""
 
+import copy
 import logging
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
-from offbeat.errors import describe_error
-from offbeat.records import Attempt
+from offbeat.errors import InputError, describe_error
+from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
-from offbeat.rewards.user import conventions
+from offbeat.rewards.user import conventions, message_form
 from offbeat.rewards.user.conventions import ConventionError
 from offbeat.rewards.user.timeout import RewardTimeout, TimedCaller
 
 logger = logging.getLogger("offbeat")
 
 MOST_HANGS_IN_A_ROW = 4  # each costs a whole timeout, so the search for the bad rows must end somewhere
+LARGEST_METRIC = 1e100  # in size, so that sums and squares stay finite
 EVALUATION_PATIENCE = 1200  # seconds of hangs in a row; a row that is never tried would count as wrong
 
 
@@ -28,14 +29,17 @@ class UserReward(RewardFn):
         self._signature = conventions.read_signature(function, self.name)
         self._caller = TimedCaller(timeout)
         self._warned_of_retry = False
+        self._tokenizer: Any = None  # a copy, since the function may change it
 
     def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
         groups = [list(rows) for _, rows in groupby(range(len(attempts)), lambda i: attempts[i].problem)]
-        if self._signature.is_verl:
+        if self._signature.form == "verl":
             return self._call_in_parts(_single_rows(groups), attempts, context)
         try:
             return self._call(attempts, context)
-        except (Exception, RewardTimeout, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             failure = error
         if len(attempts) > 1:
             # Whole groups come first, because a reward may compare the completions of a group.
@@ -51,7 +55,24 @@ class UserReward(RewardFn):
         return [RewardResult(None, self._describe(failure), cause=failure)] * len(attempts)
 
     def takes(self, keyword: str) -> bool:
-        return keyword in self._signature.named or (self._signature.takes_any and not self._signature.is_verl)
+        return keyword in self._signature.named or (
+            self._signature.takes_any and self._signature.form == "trl"
+        )
+
+    def refuse_text(self, problem: Problem) -> None:
+        """Tries a function whose code reads messages on one text, and refuses it if that is why it fails."""
+        if self._signature.form != "trl" or not message_form.reads_messages(self._function):
+            return
+        try:
+            self._call([Attempt(problem, "The answer is 1.")], RewardContext(0, 0, None))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if message_form.took_text_for_messages(error):
+                raise InputError(
+                    f"reward: {self.name} expects messages, but {problem.origin or 'the first row'} holds text, so "
+                    f"prompts and completions are text: it raised {describe_error(error)}. {message_form.ADVICE}"
+                ) from None
 
     def close(self) -> None:
         self._caller.close()
@@ -67,7 +88,9 @@ class UserReward(RewardFn):
             rows = queue.popleft()
             try:
                 part, hangs = self._call([attempts[row] for row in rows], context), 0
-            except (Exception, RewardTimeout, SystemExit) as error:
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
                 part = [RewardResult(None, self._describe(error), cause=error)] * len(rows)
                 hangs = hangs + 1 if isinstance(error, RewardTimeout) else 0
                 if len(rows) > 1:
@@ -77,22 +100,35 @@ class UserReward(RewardFn):
         return results
 
     def _call(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        if self._signature.is_verl:
-            return [
-                conventions.read_verl_result(
-                    self._run(conventions.verl_keywords(attempts[0], context.tokenizer))
-                )
-            ]
+        if self._signature.form == "verl":
+            returned = self._run(conventions.verl_keywords(attempts[0], context.tokenizer))
+            return [conventions.read_verl_result(returned)]
+        if self._signature.form == "verl_batch":
+            returned = self._run(conventions.verl_batch_keywords(attempts, context.tokenizer))
+            return list(map(conventions.read_verl_result, conventions.one_each(returned, len(attempts))))
+        if self._signature.form == "openrlhf":
+            returned = self._run(conventions.openrlhf_keywords(attempts, context.tokenizer))
+            results, metrics = conventions.read_openrlhf_result(returned, len(attempts))
+        else:
+            results, metrics = self._call_as_trl(attempts, context)
+        for name, value in metrics:  # only now, so that a call that failed logs nothing
+            if abs(value) <= LARGEST_METRIC:
+                context.metrics.setdefault(name, []).append(value)
+        return results
+
+    def _call_as_trl(
+        self, attempts: Sequence[Attempt], context: RewardContext
+    ) -> tuple[list[RewardResult], list[tuple[str, float]]]:
         metrics: list[tuple[str, float]] = []
         extra: dict[str, list[Any]] = {}
         keywords = conventions.trl_keywords(attempts, context, self._signature)
         keywords["log_metric"] = lambda name, value: metrics.append((str(name), float(value)))
         keywords["log_extra"] = lambda column, values: extra.setdefault(column, []).extend(values)
-        results = conventions.read_trl_result(self._run(keywords), len(attempts), extra)
-        for name, value in metrics:  # only now, so that a call that failed logs nothing
-            if math.isfinite(value):
-                context.metrics.setdefault(name, []).append(value)
-        return results
+        if "processing_class" in self._signature.named:  # TRL does not pass it, so only those who ask get it
+            if self._tokenizer is None:
+                self._tokenizer = copy.deepcopy(context.tokenizer)
+            keywords["processing_class"] = self._tokenizer
+        return conventions.read_trl_result(self._run(keywords), len(attempts), extra), metrics
 
     def _run(self, offered: dict[str, Any]) -> Any:
         return self._caller.call(partial(self._function, **self._signature.select(offered)))
@@ -102,7 +138,7 @@ class UserReward(RewardFn):
             return f"it did not return within {self._caller.seconds:g} s (the reward's `timeout`)"
         if isinstance(error, ConventionError):
             return str(error)
-        return f"it raised {describe_error(error)}"
+        return f"it raised {describe_error(error)}{message_form.hint(error)}"
 
     def _warn_of_retry(self, failure: BaseException) -> None:
         if not self._warned_of_retry:

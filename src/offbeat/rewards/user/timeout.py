@@ -1,16 +1,19 @@
 """This module calls a user's function, plain or async, and gives up on it after a time."""
 
 import asyncio
+import contextlib
 import inspect
 import signal
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
+from types import FrameType
 from typing import Any
 
+from offbeat.rewards.user.unwinding import RewardTimeout, unwind, unwind_tasks, unwind_thread
 
-class RewardTimeout(BaseException):
-    """A reward ran out of time. This is no Exception, so that the function's `except Exception` lets it pass."""
+GRACE_SECONDS = 0.5  # that a function gets to clean up after its timeout, before it is stopped by force
 
 
 class TimedCaller:
@@ -36,17 +39,24 @@ class TimedCaller:
         coroutine = asyncio.wait_for(awaitable, timeout=None)  # the loop takes no other kind of awaitable
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            threading.Thread(target=run_loop, args=(self._loop,), daemon=True).start()
+            self._thread = threading.Thread(target=run_loop, args=(self._loop,), daemon=True)
+            self._thread.start()
         try:
             return _result(asyncio.run_coroutine_threadsafe(coroutine, self._loop), self.seconds)
         except RewardTimeout:
+            self._loop.call_soon_threadsafe(self._loop.call_later, GRACE_SECONDS, unwind_tasks)
             self.close()  # the function may be blocking the loop itself
+            _unwind_later(self._thread, 2 * GRACE_SECONDS)
             raise
 
 
 def run_loop(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:  # on leaving, it cancels what is left
-        runner.get_loop().run_forever()
+    """Runs a loop until it is stopped, and then cancels what is left."""
+    with contextlib.suppress(RewardTimeout), asyncio.Runner(loop_factory=lambda: loop) as runner:
+        while True:
+            # asyncio lets these two out of the loop, but also gives them to whoever awaits the task.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                return runner.get_loop().run_forever()
 
 
 def _call_here(function: Callable[[], Any], seconds: float) -> Any:
@@ -54,31 +64,40 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
     finished = threading.Event()
     caller = threading.get_ident()
 
-    def interrupt(*_: object) -> None:
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        nonlocal is_late
         if running:
+            if is_late:
+                unwind(frame)
+            is_late = True
             raise RewardTimeout
 
     def watch() -> None:
         pause = seconds
         while not finished.wait(pause):
             signal.pthread_kill(caller, signal.SIGUSR2)
-            pause = 0.05  # and again, in case a bare `except:` swallowed it
+            pause = GRACE_SECONDS  # and again, in case a bare `except:` swallowed it
 
-    running = True
+    running, is_late, tracer = True, False, sys.gettrace()
     previous = signal.signal(signal.SIGUSR2, interrupt)
     watcher = threading.Thread(target=watch, daemon=True)
     try:
         watcher.start()
-        return function()
+        result = function()
+        if is_late:  # it swallowed the interruption, so its values are those of its `except` block
+            raise RewardTimeout
+        return result
     finally:
         running = False
+        if is_late:
+            sys.settrace(tracer)
         finished.set()
         watcher.join()
         signal.signal(signal.SIGUSR2, previous or signal.SIG_DFL)
 
 
 def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
-    """Calls a function on a daemon thread. One that hangs cannot be killed, but does not block the exit."""
+    """Calls a function on a daemon thread. One that hangs in C code cannot be stopped, but does not block the exit."""
     future: Future[Any] = Future()
 
     def work() -> None:
@@ -87,8 +106,18 @@ def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    return _result(future, seconds)
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    try:
+        return _result(future, seconds)
+    except RewardTimeout:
+        _unwind_later(thread, GRACE_SECONDS)
+        raise
+
+
+def _unwind_later(thread: threading.Thread, seconds: float) -> None:
+    timer = threading.Timer(seconds, unwind_thread, [thread])
+    timer.daemon = True
+    timer.start()
 
 
 def _result(future: Future[Any], seconds: float) -> Any:

@@ -89,6 +89,7 @@ class MultiTurn:
             world.reward_is_final,
             failure,
             world.environment,
+            trajectory.rows[0].prompt_ids if trajectory.rows else [],
         )
         if failure or not self.keep_for_rewards or world.environment is None:
             yield from self._close(world)
@@ -96,7 +97,13 @@ class MultiTurn:
         if world.final_text is not None:
             return Attempt(trajectory.problem, world.final_text, outcome=outcome)
         last = trajectory.last_turn
-        return Attempt(trajectory.problem, self.chat.codec.text(last), last.token_ids, outcome)
+        return Attempt(
+            trajectory.problem,
+            self.chat.codec.text(last),
+            last.token_ids,
+            outcome,
+            trajectory.last_prompt_ids,
+        )
 
     def _take_place(self) -> Episode[None]:
         self._free -= 1

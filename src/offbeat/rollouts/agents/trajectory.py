@@ -59,6 +59,7 @@ class Trajectory:
         self.messages: list[Message] = []
         self.row, self.last_turn = OpenRow([]), Sample([], [], False)
         self.rows: list[OpenRow] = []
+        self.last_prompt_ids: list[int] = []
         self.turns = self.calls = self.errors = 0
         self.stop_reason = "error"  # until it has ended in a better way
 
@@ -100,7 +101,7 @@ class Trajectory:
         )
         for sample in (yield Generate(request, **watch)):
             self.row.extend(sample.token_ids, sample.logprobs)
-            self.turns, self.last_turn = self.turns + 1, sample
+            self.turns, self.last_turn, self.last_prompt_ids = self.turns + 1, sample, request.prompt_ids
             return sample
         return None
 
