@@ -5,7 +5,7 @@ import torch
 import transformers
 
 TEXT = tiny.SHAPE | {"vocab_size": 64, "num_hidden_layers": 4, "max_position_embeddings": 1024}
-TEXT |= {"bos_token_id": 1, "eos_token_id": tiny.END, "pad_token_id": None, "initializer_range": 0.1}
+TEXT |= {"bos_token_id": 1, "eos_token_id": tiny.END, "pad_token_id": None, "initializer_range": 0.05}
 EXPERTS = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
 DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}

@@ -2,6 +2,7 @@
 
 import json
 
+import families
 import pytest
 import tiny
 from runs_support import train
@@ -29,6 +30,11 @@ def test_odd_architectures_train_without_a_gap(settings, tmp_path, caplog, kind,
     assert all(row["sampler_gap"] < tolerance and row["grad_norm"] > 0 for row in run.metrics)
     plain = json.loads((run.path / "run.json").read_text())["speed_path"] == "plain"
     assert caplog.text.count("Taking the plain path") == plain == (kind == "bloom")
+
+
+def test_a_model_that_magnifies_rounding_is_not_taken_for_faulty():
+    built = families.model("qwen3_5_moe", initializer_range=0.2)
+    assert tiny.learner_of(built, dtype="bfloat16").policy.tuned
 
 
 def wrong_value(output):

@@ -16,6 +16,8 @@ from offbeat.models.self_check import (
     TOLERANCE,
     fault_of,
     fixed_experts,
+    is_rounding,
+    rounding_otherwise,
     trial_samples,
     warn_of_plain_path,
     why_not_tuned,
@@ -51,13 +53,22 @@ def decoding_fault(engine: PagedEngine | PlainEngine, model: LanguageModel) -> s
         pairs = zip(requests, generate(engine, requests), strict=True)
         engine.sleep()
         samples = [TrainSample(r.prompt_ids, s.token_ids, s.logprobs) for r, group in pairs for s in group]
+        ids = [token for sample in samples for token in sample.token_ids]
         logits = model.plain_logits(samples).float().cpu()
-    ids = [token for sample in samples for token in sample.token_ids]
-    sampled = torch.tensor([value for sample in samples for value in sample.old_logprobs or ()])
-    gap = float((logits.log_softmax(-1)[range(len(ids)), ids] - sampled).abs().mean())
-    if not gap < TOLERANCE[model.dtype] * float(logits.nan_to_num(neginf=0).std(-1).mean()) + 1e-5:
-        return f"its log-probs differ by {gap:.2g} a token between sampling and learning"
-    return None
+
+        def picked(logits: torch.Tensor) -> torch.Tensor:
+            return logits.float().cpu().log_softmax(-1)[range(len(ids)), ids]
+
+        def noise() -> float:
+            with rounding_otherwise(model):
+                return float((picked(model.plain_logits(samples)) - picked(logits)).abs().mean())
+
+        sampled = torch.tensor([value for sample in samples for value in sample.old_logprobs or ()])
+        gap = float((picked(logits) - sampled).abs().mean())
+        tolerance = TOLERANCE[model.dtype] * float(logits.nan_to_num(neginf=0).std(-1).mean()) + 1e-5
+        if is_rounding(model, gap, tolerance, noise):
+            return None
+    return f"its log-probs differ by {gap:.2g} a token between sampling and learning"
 
 
 def analyst_config(config: Config) -> Config | None:

@@ -81,7 +81,10 @@ class ModelRunner:
     ) -> Tensor:
         if self._hybrid:
             plan = HybridPlan(plan.attend, kind(self.states, tensors.slots, step.counts))
-        return self.model.hidden(tensors.ids, tensors.positions, plan)
+        states = self.model.hidden(tensors.ids, tensors.positions, plan)
+        if not (self.cache.layers or self._hybrid):
+            raise attention.UnsupportedError("its attention takes no plan")
+        return states
 
     def release(self) -> None:
         """Drop all that was built from the weights."""

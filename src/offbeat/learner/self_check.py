@@ -1,6 +1,6 @@
 """At start-up, compares a packed forward and backward pass with the model's own, kernels installed."""
 
-import contextlib
+import functools
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from offbeat.models.self_check import (
     TOLERANCE,
     fault_of,
     fixed_experts,
+    is_rounding,
     relative_error,
+    rounding_otherwise,
     trial_samples,
     why_not_tuned,
 )
@@ -22,24 +24,32 @@ Trial = tuple[Tensor, list[Tensor]]  # the logits, and some of each parameter's 
 
 def try_tuned_path(policy: Policy) -> str | None:
     """Leave the policy on the tuned path if that gives the model's own numbers, and otherwise say why not."""
-    undo, tolerance = contextlib.ExitStack(), TOLERANCE[policy.model.dtype]
+    model, tolerance = policy.model, TOLERANCE[policy.model.dtype]
 
     def compare() -> str | None:
         if reason := why_not_tuned(policy.model, lambda samples: policy.forward(samples).states):
             return reason
         expected = logits_and_gradient(policy)
-        undo.enter_context(policy.tune())
-        logits, gradient = errors(logits_and_gradient(policy), expected)
-        if not logits < tolerance:
+        with policy.tune():
+            logits, gradient = errors(logits_and_gradient(policy), expected)
+
+        @functools.cache
+        def noise() -> tuple[float, float]:
+            with rounding_otherwise(model):
+                return errors(logits_and_gradient(policy), expected)
+
+        if not is_rounding(model, logits, tolerance, lambda: noise()[0]):
             return "the tuned one does not reproduce this model's logits"
-        return None if gradient < 4 * tolerance else "the tuned one does not reproduce this model's gradient"
+        if not is_rounding(model, gradient, 4 * tolerance, lambda: noise()[1]):
+            return "the tuned one does not reproduce this model's gradient"
+        return None
 
     with fixed_experts(policy.model):
         reason = fault_of(compare)
     policy.release()
     policy.drop_gradients()
-    if reason:
-        undo.close()
+    if not reason:
+        policy.tune()
     return reason
 
 

@@ -13,6 +13,14 @@ from offbeat.models.recurrent_layers import family_of
 # These decoders are pre-norm with RMS norms, and attend with rotary embeddings by halves over the whole head.
 DENSE_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 _LLAMA_LIKE = (*DENSE_LLAMA_LIKE, "mixtral", "qwen2_moe", "qwen3_moe")
+_UNSUPPORTED_SETTINGS = (
+    "attention_chunk_size",
+    "index_topk",
+    "keep_window_size",
+    "mamba_d_state",
+    "lru_width",
+    "n_recurrent_loops",
+)
 
 
 def is_llama_like(module: Any) -> bool:
@@ -71,6 +79,13 @@ def after_head(architecture: Any, logits: Tensor) -> Tensor:
     return logits
 
 
+def has_stray_window(architecture: Any) -> bool:
+    """Tell whether a config has a window for no layers by name. `generate` would apply it, and `forward` may not."""
+    return bool(getattr(architecture, "sliding_window", None)) and not getattr(
+        architecture, "layer_types", None
+    )
+
+
 def key_layer(attention: Any) -> int:
     """Name the layer whose keys an attention module reads. Gemma 4's last layers reuse the latest of their type."""
     if not getattr(attention, "is_kv_shared_layer", False):
@@ -90,7 +105,7 @@ def unsupported_feature(architecture: Any) -> str | None:
     rope = str(getattr(architecture, "rope_parameters", ""))
     if "'dynamic'" in rope or "'longrope'" in rope:
         return "this model's positions depend on the sequence's length"
-    for name in ("attention_chunk_size", "index_topk", "keep_window_size", "mamba_d_state", "lru_width"):
+    for name in _UNSUPPORTED_SETTINGS:
         if getattr(architecture, name, None):
             return f"this model uses {name}"
     return None
@@ -117,7 +132,8 @@ def position_switch(architecture: Any) -> int | None:
 
 def context_length(architecture: Any) -> int | None:
     """Return the most tokens over which no log-prob depends on what comes after it or beside it."""
-    return position_switch(architecture) or getattr(architecture, "max_position_embeddings", None)
+    length = position_switch(architecture) or getattr(architecture, "max_position_embeddings", None)
+    return length if length and length > 0 else None  # XLNet writes −1 for no limit
 
 
 def explain_context(architecture: Any) -> str:

@@ -101,6 +101,7 @@ FAMILIES = {
     "qwen3_next": Family("linear_attention", "GatedDeltaNet", _qwen3_next, _delta_numbers),
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2,
+    "lfm3": _LFM2,
 }
 
 

@@ -1,13 +1,16 @@
 """Holds what the engine's and the learner's start-up checks share. Both compare with the model's own forward pass."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from offbeat.models.architectures import after_head, context_length, unsupported_feature
+from offbeat.models.attention import UnsupportedError
 from offbeat.models.hardware import is_out_of_memory
 from offbeat.models.model import LanguageModel
 from offbeat.records import TrainSample
@@ -45,14 +48,37 @@ def fixed_experts(*models: LanguageModel) -> contextlib.ExitStack:
     return hooks
 
 
+def rounding_otherwise(model: LanguageModel) -> RemovableHandle:
+    """Move the embeddings by less than bf16's spacing for a while, to show how much rounding alone changes."""
+
+    def move(module: object, inputs: object, output: Tensor) -> Tensor:
+        return output * (1 + torch.arange(output.shape[-1], device=output.device).cos() / 512)
+
+    return model.module.get_input_embeddings().register_forward_hook(move)
+
+
+def is_rounding(model: LanguageModel, error: float, tolerance: float, noise: Callable[[], float]) -> bool:
+    """Accept an error within the tolerance. A model that magnifies bf16's rounding gets up to three times that."""
+    return error < tolerance or (
+        model.dtype == torch.bfloat16 and error < 3 * tolerance and error < 3 * noise()
+    )
+
+
 def fault_of(check: Callable[[], str | None]) -> str | None:
     """Run a check that returns its fault, if any. Raising is a fault too."""
+    # It would advise installing kernels for the model's own recurrent layers, which only this check runs.
+    advice = logging.getLogger("transformers.integrations.hub_kernels")
+    disabled, advice.disabled = advice.disabled, True
     try:
         return check()
+    except UnsupportedError as error:
+        return str(error)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return f"a trial pass raised {type(error).__name__} ({str(error).partition(chr(10))[0]})"
+    finally:
+        advice.disabled = disabled
 
 
 def warn_of_plain_path(reason: str) -> None:
@@ -66,6 +92,8 @@ def why_not_tuned(model: LanguageModel, plain_logits: Callable[[list[TrainSample
         return "the tuned one does not run on mps"
     if reason := unsupported_feature(model.architecture):
         return reason
+    if "position_ids" not in inspect.signature(model.decoder.forward).parameters:
+        return "this model cannot be told its tokens' positions"
     # A soft cap hardly moves ordinary logits, so large ones take their place.
     raw = []
 
