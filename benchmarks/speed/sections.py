@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks.speed import workloads
 from benchmarks.speed.bench import Bench, per_step, print_table, succeeded
 from benchmarks.speed.case import WAIT, Case, Result
+from benchmarks.speed.hybrid import hybrid
 from benchmarks.speed.tuning import PAGED, PASS, PURE_BF16, SMALL, describe, on_trl, tune
 
 Rows = list[list[Any]]
@@ -282,6 +283,7 @@ SECTIONS: dict[str, Section] = {
         long,
         system,
         prompt,
+        hybrid,
         waiting,
         episodes,
         lookup,
