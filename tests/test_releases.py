@@ -21,8 +21,9 @@ RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup 
 FLAGS = {
     "doctor": "--json",
     **dict.fromkeys(["demo", "train", "resume", "sweep", "export"], ""),
-    **dict.fromkeys(["check", "eval"], "--json"),
-    "serve": "--port",
+    **dict.fromkeys(["check"], "--json"),
+    "eval": "--json --step",
+    "serve": "--port --step",
     "grade": "--reward",
     "sample": "-o --output",
     "report": "-o --output --rows --columns --colours --colors --log --smooth --target",

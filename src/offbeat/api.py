@@ -12,52 +12,63 @@ from offbeat.console.signals import Stop
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
 from offbeat.trainer import launch, loaded, standalone
+from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.progress import Progress
 
 
-def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+def train(
+    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    callbacks: Any = None,
+    **settings: Any,
+) -> Run:
     """Train a model. `config` is a `Config`, a dict or a YAML file, and `settings` go on top of it.
 
     `model` may be a loaded model, with `tokenizer=`. The run trains a copy, and leaves the object as it is.
+    Each of `callbacks` may have `on_step`, `on_eval` and `on_checkpoint`, and finishes the run by returning True.
 
     >>> run = train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data={"train": "arithmetic"}, steps=2)
     """
     if isinstance(config, Mapping) and loaded.is_loaded(config.get("model")):
         config = dict(config)
         settings = {key: config.pop(key) for key in ("model", "tokenizer") if key in config} | settings
+    listener = Callbacks(callbacks)
     model = loaded.take_loaded(settings)
     whole = load_config(config, settings)
     with fresh_plugins(), Stop().on_signals(at_once=True), contextlib.ExitStack() as held:
         if model:
             whole = held.enter_context(loaded.in_run_folder(launch.with_new_output(whole), *model))
-        return _finished(launch.start(whole), whole)
+        return _finished(launch.start(whole, None, listener), whole, callbacks)
 
 
-def resume(run: Run | str | os.PathLike[str], **settings: Any) -> Run:
+def resume(run: Run | str | os.PathLike[str], *, callbacks: Any = None, **settings: Any) -> Run:
     """Carry on from a run's last good checkpoint. `steps=N` extends it. A path needs Python rewards again."""
     run = run if isinstance(run, Run) else Run(run)
-    settings = merge(run._functions, settings)
+    settings, callbacks = merge(run._functions, settings), run._callbacks if callbacks is None else callbacks
     with fresh_plugins(), Stop().on_signals(at_once=True):
-        return _finished(launch.resume(run.path, settings), load_config(run.config, settings))
+        resumed = launch.resume(run.path, settings, None, Callbacks(callbacks))
+        return _finished(resumed, load_config(run.config, settings), callbacks)
 
 
-def evaluate(model_or_run: Any, **settings: Any) -> dict[str, float]:
+def evaluate(model_or_run: Any, *, step: int | str | None = None, **settings: Any) -> dict[str, float]:
     """Return the `eval/<set>/…` metrics of a hub model, a model folder, a loaded model or a run.
 
     Answers go under `output`. With a run, `model=` scores that model on the run's sets, template and reward.
+    `step` chooses among a run's weights: it is a number of steps, or "best".
     """
     if loaded.is_loaded(model_or_run):
         with loaded.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
-            return evaluate(copy, **settings)
+            return evaluate(copy, step=step, **settings)
     if isinstance(model_or_run, Run):
         settings = merge(model_or_run._functions, settings)
     with fresh_plugins():
-        metrics, folder = standalone.evaluate(model_or_run, settings)
+        metrics, folder = standalone.evaluate(model_or_run, settings, step)
     Progress().say(f"The answers are in {folder}")
     return metrics
 
 
-def _finished(run: Run, config: Config) -> Run:
+def _finished(run: Run, config: Config, callbacks: Any) -> Run:
+    run._callbacks = callbacks
     run._functions = {
         f"algorithm.{key}": value for key, value in vars(config.algorithm).items() if callable(value)
     }

@@ -18,10 +18,17 @@ def _load_config_from(words: list[str]) -> Config:
 
 def _report_finished_run(run: Any) -> None:
     from offbeat.report.report import write_run_report
+    from offbeat.runs.best import Best
 
     report = write_run_report(run)
     for line in describe_eval(run.evals[-1]) if run.evals else []:
         print(printable(line))
+    if best := Best.of(run.path):
+        print(
+            printable(
+                f"Best:   {run.path / 'best'}, with {best.key} {best.value:.3g} after {best.version} steps"
+            )
+        )
     print(printable(f"Model:  {run.path / 'model'}\nReport: {report}"))
 
 
@@ -52,13 +59,13 @@ def check(words: list[str], as_json: bool) -> None:
     print(json.dumps(report) if as_json else checking.describe(report))
 
 
-def evaluate(model_or_run: str, words: list[str], as_json: bool) -> None:
+def evaluate(model_or_run: str, words: list[str], as_json: bool, step: str | None) -> None:
     """Score a model or a run on data.eval, and save its answers."""
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
     from offbeat.trainer import standalone
 
-    metrics, folder = standalone.evaluate(model_or_run, overrides)
+    metrics, folder = standalone.evaluate(model_or_run, overrides, step)
     lines = describe_eval(metrics) or ["No gold answers."]
     print(json.dumps(metrics) if as_json else printable("\n".join(lines)))
     print(printable(f"The answers are in {folder}"), file=sys.stderr)
@@ -100,13 +107,13 @@ def sample(words: list[str], output: Path) -> None:
     print(printable(str(output)))
 
 
-def serve(model_or_run: str, words: list[str], port: int) -> None:
+def serve(model_or_run: str, words: list[str], port: int, step: str | None) -> None:
     """Serve a model or a run on this machine alone, behind OpenAI's chat API."""
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
     from offbeat.trainer import standalone
 
-    standalone.serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True))
+    standalone.serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True), step)
 
 
 def sweep(file: Path, words: list[str]) -> None:
@@ -137,12 +144,12 @@ def report(paths: list[Path], output: Path, target: str | None, **choices: Any) 
     print(*write_report(paths, output, options), sep="\n")
 
 
-def export(run: Path, folder: Path, dtype: str) -> None:
-    """Write a run's newest weights as a plain model folder, with any adapter merged in."""
+def export(run: Path, folder: Path, dtype: str, step: str | None) -> None:
+    """Write a run's weights as a plain model folder, with any adapter merged in."""
     from offbeat.runs import Run
     from offbeat.trainer import standalone
 
-    standalone.export(Run(run), folder, dtype)
+    standalone.export(Run(run), folder, dtype, step)
     print(printable(str(folder)))
 
 

@@ -15,6 +15,7 @@ _CONFIG = _WORDS | {
     "metavar": "CONFIG.yaml | key=value",
     "help": "a config file or a recipe's name if any, then overrides",
 }
+_STEP: dict[str, Any] = {"metavar": "N|best", "help": "which weights of a run; by default the newest"}
 _JSON: dict[str, Any] = {"dest": "as_json", "action": "store_true", "help": "print one JSON object"}
 
 
@@ -34,6 +35,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add("--json", **_JSON)
     add = command("eval", commands.evaluate)
     add("model_or_run", metavar="MODEL_OR_RUN")
+    add("--step", **_STEP)
     add(**_OVERRIDES)
     add("--json", **_JSON)
     add = command("grade", commands.grade)
@@ -44,6 +46,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add("-o", "--output", type=Path, required=True, metavar="ROLLOUTS.jsonl")
     add = command("serve", commands.serve)
     add("model_or_run", metavar="MODEL_OR_RUN")
+    add("--step", **_STEP)
     add(**_OVERRIDES)
     add("--port", type=int, default=8000, metavar="N", help="8000 by default; 0 takes any free one")
     add = command("sweep", commands.sweep)
@@ -62,6 +65,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add = command("export", commands.export)
     add("run", type=Path, metavar="RUN")
     add("folder", type=Path, metavar="DIR")
+    add("--step", **_STEP)
     add("--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 is dithered")
     command("doctor", commands.doctor)("--json", **_JSON)
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
+from offbeat.config.renamed import OUR_NAME
 from offbeat.errors import InputError
 
 _BOUNDS = {">=": "at least", ">": "above", "<=": "at most", "<": "below"}
@@ -63,6 +64,8 @@ class Section:
             )
         for name in value:
             if name not in names:
+                if name in OUR_NAME:
+                    raise InputError(f"Unknown key {cls.KEY}{name}. In offbeat that is {OUR_NAME[name]}.")
                 # Such as `lr` for `optim.lr`.
                 nested = " or ".join(key for key, _ in walk(cls) if key.rpartition(".")[2] == str(name))
                 near = suggest(name, names).replace("mean ", f"mean {cls.KEY}")

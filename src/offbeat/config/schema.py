@@ -308,6 +308,9 @@ class Eval(Section):
     limit: PositiveInt | None = setting(None, "Only the first this many problems of each set are used.")
     samples: PositiveInt = setting(1, "Above 1, this many samples are also drawn for avg@k and pass@k.")
     temperature: PositiveFloat | None = setting(None, "Those samples use it, or `rollout.temperature`.")
+    patience: PositiveInt | None = setting(
+        None, "The run finishes after this many evaluations with no gain in `checkpoint.best`."
+    )
     max_tokens: PositiveInt | None = setting(None, "It caps an answer. Null means `rollout.max_tokens`.")
 
 
@@ -318,6 +321,9 @@ class Checkpoint(Section):
         20, "Checkpoints are this many steps apart; 0 means only at the end or when stopped."
     )
     keep: PositiveInt = setting(2, "This many of the newest checkpoints are kept.")
+    best: str | None = setting(
+        None, "`best/` keeps the weights at which this key was highest, such as `eval/holdout/accuracy`."
+    )
 
 
 @dataclass(frozen=True)
@@ -452,6 +458,8 @@ class Config(Section):
         ways = [key for key in EPISODE_KEYS if getattr(self, key)]
         if len(ways) > 1 and ways != ["tools", "environment"]:
             raise InputError(f"{ways[0]} and {ways[-1]} cannot be combined. Keep one of them.")
+        if self.eval.patience and not self.checkpoint.best:
+            raise InputError("eval.patience needs a key to watch. Add checkpoint.best=eval/<set>/accuracy.")
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
         self._refuse_quantised_conflicts()

@@ -58,9 +58,14 @@ def greedy_metrics(groups: Sequence[Group]) -> dict[str, float]:
     return metrics | {"problems": len(scores), "truncated_fraction": truncated}
 
 
+def pass_sizes(samples: int) -> list[int]:
+    """List the k for which pass@k is logged: 2, 4 and 6 for 6 samples."""
+    return sorted({2**power for power in range(1, samples.bit_length())} | {samples})
+
+
 def sampled_metrics(groups: Sequence[Group], samples: int) -> dict[str, float]:
     right = [sum(completion.score.correct for completion in group.completions) for group in _graded(groups)]
     metrics = _estimate(f"avg@{samples}", [count / samples for count in right], samples)
-    for k in sorted({2**power for power in range(1, samples.bit_length())} | {samples}):
+    for k in pass_sizes(samples):
         metrics |= _estimate(f"pass@{k}", [pass_at_k(samples, count, k) for count in right], samples // k)
     return metrics

@@ -29,6 +29,7 @@ class Run:
         self.path = Path(path)
         # Settings that hold Python functions, which a folder cannot keep.
         self._functions: dict[str, Any] = {}
+        self._callbacks: Any = None
         if not is_run(path):
             raise InputError(f"{path} is not a run folder: it has no run.json.")
         version = read_record(self.path).get("format_version")

@@ -6,6 +6,7 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -13,6 +14,7 @@ from offbeat.config import Config
 from offbeat.errors import RunError
 from offbeat.learner import Learner
 from offbeat.runs import Run
+from offbeat.runs.best import Best, score_in
 from offbeat.runs.checkpoints import Checkpoints, write_whole
 from offbeat.runs.files import remove, replacing
 from offbeat.runs.queue import BatchQueue
@@ -99,6 +101,19 @@ class Checkpointer:
             log.warning("Removing %s to make room for the model.", self.checkpoints.path(older[0]))
             remove(self.checkpoints.path(older[0]))
             self.save_model()
+
+    def keep_if_best(self, evaluation: dict[str, Any]) -> None:
+        """Write best/, if this evaluation of the present weights beats the one that it holds."""
+        if not (key := self.config.checkpoint.best):
+            return
+        now, kept = Best(key, score_in(evaluation, key), evaluation["version"]), Best.of(self.run.path)
+        if kept is None or kept.key != key or now.value > kept.value:
+            try:
+                with replacing(self.run.path / "best") as partial:
+                    self.learner.save_model(partial)
+                    now.write(partial)
+            except (OSError, SafetensorError) as error:
+                log.warning("Could not write best/ at step %d (%s). It stays as it was.", now.version, error)
 
     def how_to_resume(self) -> str:
         return f"`offbeat resume {self.run.path}` carries on from step {self.saved or 0}."

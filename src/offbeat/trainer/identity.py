@@ -31,7 +31,7 @@ log = logging.getLogger("offbeat")
 _MAY_CHANGE = (
     *("steps", "model", "reward", "data.train", "data.eval", "data.rollouts", "checkpoint", "log.trackers"),
     *("device", "cluster", "speed", "rollout.engine", "rollout.cache_gib"),
-    *(*EPISODE_KEYS, "rollout.tool_timeout", "rollout.concurrency"),
+    *("eval.patience", *EPISODE_KEYS, "rollout.tool_timeout", "rollout.concurrency"),
     *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
 )
 _MODEL_FILES = (

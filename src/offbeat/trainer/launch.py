@@ -17,6 +17,7 @@ from offbeat.runs.run import read_metrics, read_record
 from offbeat.runs.stored_config import copy_method_files, rows_in_memory, write_config
 from offbeat.runs.writer import RunWriter, creating, locked, refuse_existing, unused_folder
 from offbeat.trainer import identity
+from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.progress import Progress
 from offbeat.trainer.setup import set_up
 
@@ -30,7 +31,7 @@ def with_new_output(config: Config) -> Config:
     return dataclasses.replace(config, output=str(folder))
 
 
-def start(config: Config, progress: Progress | None = None) -> Run:
+def start(config: Config, progress: Progress | None = None, callbacks: Callbacks | None = None) -> Run:
     config = with_new_output(config)
     folder = Path(str(config.output))
     with set_up(config) as setup, contextlib.ExitStack() as held:
@@ -51,19 +52,24 @@ def start(config: Config, progress: Progress | None = None) -> Run:
             held.enter_context(locked(folder))
             return Run(folder)
 
-        train(setup, create, None, progress or Progress())
+        train(setup, create, None, progress or Progress(), callbacks or Callbacks())
     return Run(folder)
 
 
 def resume(
-    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, progress: Progress | None = None
+    path: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+    callbacks: Callbacks | None = None,
 ) -> Run:
     run = Run(path)
     with locked(run.path):
         before, config = identity.last_config(run), load_config(run.config, overrides or {})
         identity.refuse_other_settings(run, before, config)
-        if run.status == "finished" and config.steps == before.steps:
-            log.warning("%s is finished. To extend it, add steps=N with N above %d.", run.path, config.steps)
+        if run.status == "finished" and not _extends(run, before, config, overrides or {}):
+            log.warning(
+                "%s is finished. To extend it, add steps=N with N above %d.", run.path, len(run.metrics)
+            )
             return run
         with set_up(config) as setup:
             if setup.inputs.data_hash != read_record(run.path)["data_hash"]:
@@ -84,8 +90,14 @@ def resume(
                 _record_changes(run, before, config, checkpoint, known | {"speed_path": hardware["path"]})
                 return run
 
-            train(setup, reopen, checkpoint, progress or Progress())
+            train(setup, reopen, checkpoint, progress or Progress(), callbacks or Callbacks())
     return run
+
+
+def _extends(run: Run, before: Config, config: Config, overrides: Mapping[str, Any]) -> bool:
+    """Tell whether a resume asks for more of a finished run, which may have finished before its last step."""
+    asks_again = "steps" in overrides or config.eval.patience != before.eval.patience
+    return config.steps != before.steps or (asks_again and len(run.metrics) < config.steps)
 
 
 def _report_lost_lines(run: Run, steps_done: int) -> None:

@@ -17,6 +17,7 @@ from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove
 from offbeat.runs.writer import RunWriter
 from offbeat.trainer.backend import Backend, start_backend
+from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.listeners import HealthMonitor, MetricsLogger
 from offbeat.trainer.loop import Trainer
@@ -29,7 +30,11 @@ _RESTARTS = 3  # from one and the same checkpoint
 
 
 def train(
-    setup: Setup, open_run: Callable[[dict[str, Any]], Run], checkpoint: int | None, progress: Progress
+    setup: Setup,
+    open_run: Callable[[dict[str, Any]], Run],
+    checkpoint: int | None,
+    progress: Progress,
+    callbacks: Callbacks,
 ) -> None:
     """Train from a checkpoint. `open_run` gets the hardware once the weights have loaded, and readies the folder.
 
@@ -46,7 +51,9 @@ def train(
             run = run or Run(open_run(backend.hardware).path.absolute())
             try:
                 with stop.on_signals():
-                    return run_to_end(build_trainer(setup, backend, run, checkpoint, progress, stop), run)
+                    return run_to_end(
+                        build_trainer(setup, backend, run, checkpoint, progress, stop, callbacks), run
+                    )
             except LearnerLost as lost:
                 setup.inputs.player.abandon()
                 restarts.append(checkpoint := Checkpoints(run.path).newest_good())
@@ -59,7 +66,13 @@ def train(
 
 
 def build_trainer(
-    setup: Setup, backend: Backend, run: Run, checkpoint: int | None, progress: Progress, stop: Stop
+    setup: Setup,
+    backend: Backend,
+    run: Run,
+    checkpoint: int | None,
+    progress: Progress,
+    stop: Stop,
+    callbacks: Callbacks,
 ) -> Trainer:
     runner = RolloutRunner(backend.engines, setup.inputs.scorer)
     if not isinstance(backend.learner, Learner):  # a remote one leaves the driver free to run episodes
@@ -69,7 +82,7 @@ def build_trainer(
     count = sum(weight.shape.numel() for weight in checkpointer.tensors["weights"].values())
     progress.say(f"Training {count:,} weights{' in LoRA adapters' if setup.config.lora else ''}.")
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]
-    return Trainer(setup, backend, runner, state, checkpointer, listeners, stop)
+    return Trainer(setup, backend, runner, state, checkpointer, [*listeners, callbacks], stop, callbacks)
 
 
 def run_to_end(trainer: Trainer, run: Run) -> None:

@@ -33,6 +33,9 @@ class Listener:
     def on_eval(self, metrics: dict[str, Any]) -> None:
         """An evaluation has ended, of the weights that `metrics["version"]` names."""
 
+    def on_checkpoint(self, path: Path) -> None:
+        """A checkpoint has been written."""
+
     def flush(self) -> None:
         """A checkpoint is about to be written, and logs must not be left behind it."""
 

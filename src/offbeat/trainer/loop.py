@@ -1,5 +1,6 @@
 """The training loop is the same for every method and schedule."""
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +10,17 @@ from offbeat.errors import RunError
 from offbeat.evals.episodes import evaluate_sets
 from offbeat.records import Batch
 from offbeat.rollouts.runner import RolloutRunner
+from offbeat.runs.best import evaluations_without_gain
 from offbeat.trainer.backend import Backend
+from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.listeners import Listener
 from offbeat.trainer.schedule import steps_to_sample
 from offbeat.trainer.setup import Setup
 from offbeat.trainer.state import TrainState
 from offbeat.trainer.update import learn
+
+log = logging.getLogger("offbeat")
 
 _SKIPS_IN_A_ROW = 3
 
@@ -29,6 +34,7 @@ class Trainer:
     checkpointer: Checkpointer
     listeners: Sequence[Listener]
     stop: Stop
+    callbacks: Callbacks  # which is also among the listeners
     _synced: tuple[int, int] | None = None  # the version that the engine holds, and the step of its last use
 
     def train(self) -> None:
@@ -36,6 +42,9 @@ class Trainer:
         assigned = state.queue.first_unsampled  # every step before this one is sampled, or on its way
         while state.step < config.steps:
             self.evaluate_if_due()
+            if reason := self.reason_to_finish():
+                log.info("Finishing after %d of %d steps, since %s.", state.step, config.steps, reason)
+                break
             started = time.perf_counter()
 
             # No old weights are kept: each version is given all of its batches before the learner moves on.
@@ -62,11 +71,17 @@ class Trainer:
             self.stop_if_diverged()
             if config.checkpoint.every and state.step % config.checkpoint.every == 0:
                 self.checkpoint(leave_room_for_model=True)
-        self.evaluate_if_due()
+        self.evaluate_if_due(last=True)
 
-    def evaluate_if_due(self) -> None:
+    def reason_to_finish(self) -> str | None:
+        patience, key = self.setup.config.eval.patience, self.setup.config.checkpoint.best
+        if patience and key and evaluations_without_gain(self.state.evals, key) >= patience:
+            return f"{key} has not risen in {patience} evaluations (eval.patience)"
+        return "a callback returned True" if self.callbacks.ask_to_finish else None
+
+    def evaluate_if_due(self, last: bool = False) -> None:
         config, state, sets = self.setup.config, self.state, self.setup.inputs.eval
-        due = state.step in (0, config.steps) or (config.eval.every and state.step % config.eval.every == 0)
+        due = last or state.step == 0 or (config.eval.every and state.step % config.eval.every == 0)
         if due and sets and not state.evaluated:
             self.sync(state.step, "evaluating")
             seconds = self.runner.seconds.copy()
@@ -77,6 +92,8 @@ class Trainer:
             state.evals.append({"version": state.step} | result.metrics)
             self.tell("on_answers", state.step, result.answers)
             self.tell("on_eval", state.evals[-1])
+        if state.evaluated:  # also when a run resumes between an evaluation and this
+            self.checkpointer.keep_if_best(state.evals[-1])
 
     def sync(self, version: int, activity: str) -> None:
         """Give the engine the learner's present weights or, for an older version, the reference model's."""
@@ -107,12 +124,15 @@ class Trainer:
 
     def checkpoint(self, leave_room_for_model: bool = False) -> None:
         """Write the state down. If that fails, the run goes on with a warning."""
+        before = self.checkpointer.saved
         with self.checkpointer.tolerating_failure():
             if self._synced and self._synced[1] < self.state.step:
                 self.runner.finish()  # what older weights owe could not be sampled after a resume
             self.tell("on_activity", "saving")
             self.tell("flush")
             self.checkpointer.save(self.state, leave_room_for_model)
+        if self.checkpointer.saved != before:
+            self.tell("on_checkpoint", self.checkpointer.checkpoints.path(self.state.step))
 
     def tell(self, event: str, *arguments: object) -> None:
         for listener in self.listeners:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from offbeat.config import Config
+from offbeat.config.fields import suggest
 from offbeat.config.loading import dump_config
 from offbeat.errors import InputError
+from offbeat.evals.statistics import pass_sizes
 from offbeat.runs.stored_config import stored_form
 from offbeat.trainer.inputs import Inputs, open_inputs, require
 
@@ -66,6 +68,26 @@ def check_installed(config: Config) -> None:
         require(*need)
 
 
+def _check_best(config: Config, inputs: Inputs) -> None:
+    """Refuse a `checkpoint.best` that no evaluation will log. Names that the user chose are checked at the first."""
+    if not (key := config.checkpoint.best):
+        return
+    if not inputs.eval:
+        raise InputError("checkpoint.best needs an eval set. Add data.holdout=0.1, or data.eval=FILE.")
+    count = config.eval.samples
+    scores = [
+        "accuracy",
+        "reward",
+        *[f"avg@{count}", *(f"pass@{k}" for k in pass_sizes(count))] * (count > 1),
+    ]
+    keys = [f"eval/{name}/{score}" for name in inputs.eval for score in scores]
+    named = tuple(f"eval/{name}/{section}/" for name in inputs.eval for section in ("reward", "source"))
+    if key.removesuffix("_low").removesuffix("_high") not in keys and not key.startswith(named):
+        raise InputError(
+            f"checkpoint.best is {key}, which is not a score of an evaluation. {suggest(key, keys)}"
+        )
+
+
 def _build(config: Config, inputs: Inputs) -> Setup:
     from offbeat import models
     from offbeat.algorithms import Method
@@ -74,6 +96,7 @@ def _build(config: Config, inputs: Inputs) -> Setup:
     from offbeat.rollouts.single_turn import Codec
 
     method = Method(config.algorithm)
+    _check_best(config, inputs)
     if config.cluster is None or config.cluster.address == "local":
         models.hardware.choose_device(config.device)
     else:

@@ -18,38 +18,18 @@ from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run, read_record
 from offbeat.runs.writer import refuse_existing, unused_folder
 from offbeat.trainer.inputs import data_hash, open_inputs, require
+from offbeat.trainer.weights import Step, Weights
 
 if TYPE_CHECKING:
-    from offbeat.models import LanguageModel
     from offbeat.rollouts.runner import RolloutRunner
-
-
-def _model_of(run: Run | None, config: Config, tokenizer: Any) -> "LanguageModel":
-    """Load a run's newest weights, or with no run the config's model."""
-    from offbeat.learner.policy import Policy
-    from offbeat.models import load_model
-    from offbeat.runs.checkpoints import Checkpoints
-
-    if run is None or (run.status == "finished" and (run.path / "model").is_dir()):
-        name = str(run.path / "model") if run else config.model
-        return load_model(dataclasses.replace(config, model=name, lora=None), tokenizer, trainable=False)
-    checkpoints = Checkpoints(run.path)
-    if (step := checkpoints.newest_good()) is None:
-        raise InputError(
-            f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint."
-        )
-    policy = Policy(load_model(config, tokenizer), config)
-    checkpoints.load(step, {"weights": policy.parameters})
-    policy.cast()
-    return policy.model
 
 
 @contextlib.contextmanager
-def _runner_of(run: Run | None, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
+def _runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
     from offbeat.inference import load_engine
     from offbeat.rollouts.runner import RolloutRunner
 
-    with contextlib.closing(load_engine(_model_of(run, config, tokenizer), config)) as engine:
+    with contextlib.closing(load_engine(weights.load(config, tokenizer), config)) as engine:
         yield RolloutRunner({"policy": engine}, scorer)
 
 
@@ -85,7 +65,7 @@ def _run_and_settings(model_or_run: Run | str | os.PathLike[str]) -> tuple[Run |
 
 
 def evaluate(
-    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any]
+    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], step: Step = None
 ) -> tuple[dict[str, float], Path]:
     """Return the metrics, and the folder where the answers are saved."""
     run, base = _run_and_settings(model_or_run)
@@ -105,8 +85,12 @@ def evaluate(
     with open_inputs(to_read, for_training=False) as inputs:
         from offbeat.evals.episodes import evaluate_sets
 
-        trained = None if overrides.get("model") else run
-        with _runner_of(trained, config, inputs.codec.tokenizer, inputs.scorer) as runner:
+        with _runner_of(
+            Weights.of(None if overrides.get("model") else run, step),
+            config,
+            inputs.codec.tokenizer,
+            inputs.scorer,
+        ) as runner:
             result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
     for name, rows in result.answers.items():
         write_lines(folder / f"{name}.jsonl", rows)
@@ -126,7 +110,7 @@ def sample(config: Config, file: Path) -> None:
 
         source = SampledBatches(config, inputs.train, inputs.player)
         with (
-            _runner_of(None, config, inputs.codec.tokenizer, inputs.scorer) as runner,
+            _runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,
             replacing(file) as partial,
             partial.open("w", encoding="utf-8") as lines,
         ):
@@ -138,7 +122,11 @@ def sample(config: Config, file: Path) -> None:
 
 
 def serve(
-    model_or_run: str, overrides: Mapping[str, Any], port: int, on_ready: Callable[[str], None]
+    model_or_run: str,
+    overrides: Mapping[str, Any],
+    port: int,
+    on_ready: Callable[[str], None],
+    step: Step = None,
 ) -> None:
     """Answer OpenAI's chat requests until interrupted. `on_ready` is given the base URL."""
     run, base = _run_and_settings(model_or_run)
@@ -156,18 +144,20 @@ def serve(
     inbox = endpoint.inboxes[os.environ.get("OFFBEAT_API_KEY") or None] = Inbox()
     with (
         endpoint.serving(port),  # before the weights, since the port may be taken
-        _runner_of(None if overrides.get("model") else run, config, tokenizer, Scorer(())) as runner,
+        _runner_of(
+            Weights.of(None if overrides.get("model") else run, step), config, tokenizer, Scorer(())
+        ) as runner,
     ):
         on_ready(endpoint.base_url)
         runner.run(serve_forever(inbox, chat, runner.start))
 
 
-def export(run: Run, folder: Path, dtype: str = "float32") -> None:
-    """Write a run's newest weights as a plain model folder, with any adapter merged in."""
+def export(run: Run, folder: Path, dtype: str = "float32", step: Step = None) -> None:
+    """Write a run's weights as a plain model folder, with any adapter merged in."""
     refuse_existing(folder)
     from offbeat.models import hardware, load_tokenizer
 
     config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
-    model = _model_of(run, config, load_tokenizer(config))
+    model = Weights.of(run, step).load(config, load_tokenizer(config))
     with replacing(folder) as partial:
         model.save(partial, {}, merged=True, dtype=hardware.choose_dtype(dtype, model.device))
