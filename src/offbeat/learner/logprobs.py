@@ -34,7 +34,12 @@ class Layout:
         self.ids = torch.from_numpy(ids[self._own]).to(self.device)
         self.temperatures = self.spread([sample.temperature for sample in samples])
         self._rescaled = any(sample.temperature != 1 for sample in samples)
-        count = -(-len(self.ids) * policy.model.architecture.vocab_size // LOGITS_PER_CHUNK[self.device.type])
+        width = policy.model.architecture.vocab_size
+        if (
+            self.device.type == "cpu"
+        ):  # each chunk adds to the whole output layer's gradient, so none may be thin
+            width = min(width, 100_000)
+        count = -(-len(self.ids) * width // LOGITS_PER_CHUNK[self.device.type])
         size = -(-len(self.ids) // count)
         self.chunks = [slice(start, start + size) for start in range(0, len(self.ids), size)]
 
