@@ -26,14 +26,9 @@ from offbeat.seeds import derive_seed
 log = logging.getLogger("offbeat")
 
 # With any of these, an adapter is more than a sum B·A, which is all that the engine merges.
-_VARIANTS = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication")
-_VARIANTS += (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "use_qalora",
-    "use_bdlora",
-    "velora_config",
-    "kasa_config",
+_VARIANTS = (
+    *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication"),
+    *("alora_invocation_tokens", "arrow_config", "use_qalora", "use_bdlora", "velora_config", "kasa_config"),
 )
 
 

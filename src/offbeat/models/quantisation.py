@@ -12,7 +12,7 @@ import logging
 import mmap
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -160,7 +160,7 @@ def record_bits(model: Any, folder: Path) -> None:
         (folder / _RECORD).write_text(json.dumps({"base_bits": layers[0].bits}) + "\n")
 
 
-def recorded_bits(adapter: str | None) -> int | None:
+def recorded_bits(adapter: str | None) -> Literal[4, 8] | None:
     with contextlib.suppress(FileNotFoundError):
         return json.loads(Path(adapter, _RECORD).read_bytes())["base_bits"] if adapter else None
     return None

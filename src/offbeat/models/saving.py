@@ -48,7 +48,8 @@ def _unread_weights(name: str, model: Any) -> dict[str, Tensor]:
     skipped, own = "|".join(model._keys_to_ignore_on_load_unexpected or ()), model.state_dict()
     if not skipped:
         return {}
-    index, weights = find_file(name, "model.safetensors.index.json"), {}
+    weights: dict[str, Tensor] = {}
+    index = find_file(name, "model.safetensors.index.json")
     files = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
     for path in filter(None, (find_file(name, file) for file in sorted(files))):
         with safe_open(path, "pt") as stored:
