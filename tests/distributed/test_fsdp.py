@@ -78,7 +78,7 @@ def test_each_learner_writes_its_own_rows_and_any_number_can_read_them(pair, tmp
 
     def copy_step(step):
         def write(folder, _):
-            first, second = on_both(pair, copy_checkpoint, config, store.path(step), folder, 12_000)
+            first, second = on_both(pair, copy_checkpoint, config, store.path(step), folder, 2000)
             assert len(first) > 2 and len(second) > 2 and not first.keys() & second.keys()
             return first | second
 
