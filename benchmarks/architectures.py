@@ -207,7 +207,12 @@ def outcome(kind: str, dtype: str, folder: Path) -> dict[str, Any]:
 
 
 def measure(kind: str, dtype: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+    noise = io.StringIO()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stderr(noise),
+        contextlib.redirect_stdout(noise),
+    ):
         return outcome(kind, dtype, Path(folder))
 
 

@@ -78,6 +78,12 @@ def test_a_model_that_disagrees_with_itself_is_refused(monkeypatch):
         tiny.engine(tiny.model(), speed={"path": "plain"})
 
 
+def test_a_model_with_no_backward_pass_is_refused(settings, tmp_path):
+    shape = {"axial_pos_embds_dim": [16, 16], "axial_pos_shape": [32, 32], "attn_layers": ["local"]}
+    with pytest.raises(InputError, match="cannot be trained, even on the plain path"):
+        train(settings, model=tiny.save(tmp_path / "reformer", "reformer", is_decoder=True, **shape))
+
+
 def longrope(folder, switch, short=1.0):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [short] * 4, "long_factor": [8.0] * 4}
     return tiny.save(folder, "phi3", rope_parameters=rope, original_max_position_embeddings=switch)

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from offbeat.errors import InputError
 from offbeat.learner.logprobs import token_logprobs
 from offbeat.learner.policy import Policy
 from offbeat.models import gathered
@@ -51,6 +52,20 @@ def try_tuned_path(policy: Policy) -> str | None:
     if not reason:
         policy.tune()
     return reason
+
+
+def require_gradient(policy: Policy) -> None:
+    """Refuse a model whose own backward pass fails, before anything is sampled for it."""
+
+    def attempt() -> None:
+        logits_and_gradient(policy)
+
+    reason = fault_of(attempt)
+    policy.drop_gradients()
+    if reason:
+        raise InputError(
+            f"The model {policy.model.name} cannot be trained, even on the plain path: {reason}."
+        )
 
 
 def errors(found: Trial, expected: Trial) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from offbeat.algorithms import Method
 from offbeat.config import Config
 from offbeat.inference import Engine, analyst_config, load_engine
 from offbeat.learner import Learner
+from offbeat.learner.self_check import require_gradient
 from offbeat.models import load_model, load_tokenizer
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ def start_backend(
     with contextlib.closing(load_engine(model, config, count_and_check)) as policy:
         engines = {"policy": policy}
         tuned = policy.tuned and learner.tune()
+        if not tuned:
+            require_gradient(learner.policy)
         if own := analyst_config(config):
             engines["analyst"] = load_engine(
                 load_model(own, load_tokenizer(own), trainable=False), own, count_and_check
