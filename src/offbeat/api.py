@@ -5,9 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from offbeat.config import Config, load_config, merge
+from offbeat.config import Config, load_config, merge, to_plain
 from offbeat.config.plugins import fresh_plugins
-from offbeat.config.schema import EPISODE_KEYS
 from offbeat.console.signals import Stop
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
@@ -68,12 +67,21 @@ def evaluate(model_or_run: Any, *, step: int | str | None = None, **settings: An
 
 
 def _finished(run: Run, config: Config, callbacks: Any) -> Run:
-    run._callbacks = callbacks
-    run._functions = {
-        f"algorithm.{key}": value for key, value in vars(config.algorithm).items() if callable(value)
-    }
-    if any(callable(reward.fn) for reward in config.reward):
-        run._functions["reward"] = config.reward
-    run._functions |= {key: getattr(config, key) for key in EPISODE_KEYS if getattr(config, key)}
+    run._functions, run._callbacks = _code_in(to_plain(config, keep_functions=True)), callbacks
     write_run_report(run)
     return run
+
+
+def _code_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the settings that hold Python functions, which a run folder cannot. A list is kept whole."""
+    kept = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            value = _code_in(value)
+        elif key in ("reward", "tools") and isinstance(value, list):
+            value = any(callable(item["fn"] if key == "reward" else item) for item in value) and value
+        else:
+            value = callable(value) and value
+        if value not in (False, {}):
+            kept[key] = value
+    return kept

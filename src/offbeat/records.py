@@ -28,6 +28,7 @@ class Problem:
     origin: str = ""  # such as "train.jsonl line 7", for messages
     tools: list[dict[str, Any]] | None = None  # JSON schemas of the functions that may be called
     answer_as_written: str | None = None  # the cell, such as "9 (apples)" where the gold is "9"
+    source: str | None = None  # its name in `data.mix`
 
 
 @dataclass(frozen=True, slots=True)

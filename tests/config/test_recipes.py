@@ -25,6 +25,8 @@ def test_each_passes_check_and_trains_with_a_small_model(name, tmp_path):
         "model": tiny.save(tmp_path / "model", max_position_embeddings=8192),
         "data": {"train": file, "eval": dict.fromkeys(recipe.data.eval, file)},
     }
+    if recipe == "guess":
+        pytest.importorskip("gem")
     assert checking.check(load_config(recipe, swapped))["memory"]["total"] > 0
     small = {
         "rollout": {"prompts": 2, "max_tokens": 4},

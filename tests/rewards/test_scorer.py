@@ -37,7 +37,7 @@ def test_a_weighted_list_adds_up_and_the_first_reward_decides_what_is_right():
 
     with Scorer([Reward(fn="math"), Reward(fn=tidy, weight=0.25), Reward(fn="math", weight=0)]) as scorer:
         scores, _ = scorer.score(ATTEMPTS)
-        assert (scorer.names, scorer.needs_gold) == (["math", "tidy", "math-2"], True)
+        assert (scorer.names, scorer.needs_gold(Problem(""))) == (["math", "tidy", "math-2"], True)
     assert rewards(scores) == [1.25, 0.25, 1.25, 0]
     assert [score.correct for score in scores] == [True, False, True, False]
     assert scores[3].parts == {"math": 0, "tidy": None, "math-2": 0}
@@ -100,7 +100,7 @@ def test_a_trl_function_gets_its_keywords_and_can_log():
     scorer = Scorer([Reward(fn=reward)], correct_at=2, total_steps=9)
     scores, metrics = scorer.score(ATTEMPTS, step=3)
     state = seen.pop("trainer_state")
-    assert (state.global_step, state.max_steps, scorer.needs_gold) == (3, 9, False)
+    assert (state.global_step, state.max_steps, scorer.needs_gold(Problem(""))) == (3, 9, False)
     assert seen == {
         "prompts": ["Q1", "Q1", "Q2", "Q2"],
         "completions": ["1", "bad", "2", "3"],

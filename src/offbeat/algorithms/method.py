@@ -83,6 +83,8 @@ class Method:
         self, groups: Sequence[Group], max_tokens: int, temperature: float, seed: int
     ) -> list[TrainSample]:
         """List what the learner must compute for a step. N also counts the completions that it can skip."""
+        if self.algorithm.is_supervised:
+            return supervised_samples(groups)
         counted: list[tuple[Group, Completion, float]] = [
             (group, completion, advantage)
             for group, values in zip(groups, self.advantages([g.rewards for g in groups], seed), strict=True)
@@ -106,6 +108,18 @@ class Method:
             if advantage != 0 or self.algorithm.regularised
             for row in completion.rows(group.prompt)
         ]
+
+
+def supervised_samples(groups: Sequence[Group]) -> list[TrainSample]:
+    """Make the loss the mean −logp of the given tokens: answers of 1 and 3 tokens weigh each by 1/4."""
+    rows = [
+        row for group in groups for completion in group.completions for row in completion.rows(group.prompt)
+    ]
+    weight = 1 / sum(row.sample.length for row in rows)
+    return [
+        TrainSample(row.prompt_ids, row.sample.token_ids, likelihood=weight, loss_mask=row.sample.loss_mask)
+        for row in rows
+    ]
 
 
 def normalisers(kind: str, lengths: Sequence[int], max_tokens: int) -> list[int]:

@@ -13,7 +13,8 @@ import yaml
 
 from offbeat.config.fields import Section, shown, suggest, walk
 from offbeat.config.plugins import map_code
-from offbeat.config.schema import EPISODE_KEYS, FROM_PYTHON, Config, Schedule
+from offbeat.config.schema import EPISODE_KEYS, FROM_PYTHON, Config, Data, Schedule
+from offbeat.config.sources import is_split
 from offbeat.errors import InputError
 
 FORMAT_VERSION = 1
@@ -179,6 +180,8 @@ def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, A
             nested[first] = _merged(nested.get(first), value, None)
         if isinstance(nested.get("algorithm"), Mapping) and "name" in nested["algorithm"]:
             merged.pop("algorithm", None)
+        if "steps" in nested and "epochs" not in nested:
+            merged.pop("epochs", None)  # which would otherwise decide
         merged = _merged(merged, nested, "")
     return merged
 
@@ -187,6 +190,8 @@ def _merged(old: Any, new: Any, key: str | None) -> Any:
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
     if (key in _REPLACED and new.keys() & {"path", "fn"}) or (key == "data.eval" and not new):
+        return new
+    if key == "data.train" and is_split(new.get("train")):
         return new
     return dict(old) | {
         name: _merged(old.get(name), value, None if key is None else f"{key}.{name}".lstrip("."))
@@ -213,8 +218,9 @@ def to_plain(value: Any, keep_functions: bool = False) -> Any:
     if isinstance(value, Section):
         fields = dataclasses.fields(value)
         plain = {field.name: to_plain(getattr(value, field.name), keep_functions) for field in fields}
-        if isinstance(value, Config):
-            plain["environment"] = map_code(lambda code: to_plain(code, keep_functions), value.environment)
+        for key in {Config: ("environment",), Data: ("eval", "mix")}.get(type(value), ()):
+            if isinstance(plain[key], dict):  # by name
+                plain[key] = {name: to_plain(item, keep_functions) for name, item in plain[key].items()}
         return plain
     if isinstance(value, tuple):
         return [to_plain(item, keep_functions) for item in value]

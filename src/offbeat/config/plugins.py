@@ -14,6 +14,9 @@ from offbeat.config.process import forget_changes, users_code, users_folder
 from offbeat.errors import InputError
 from offbeat.seeds import derive_seed
 
+# How config.yaml records a function that was passed in from Python, and so cannot be loaded again.
+FROM_PYTHON = "python:"
+
 _PREFIX = "offbeat_plugin_"
 
 

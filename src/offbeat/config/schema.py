@@ -2,23 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
 from offbeat.config.fields import Section, convert, setting, shown, suggest
-from offbeat.config.plugins import split_plugin
+from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.presets import PRESETS
+from offbeat.config.sources import Source, is_split, parse_eval_sets, parse_source
 from offbeat.errors import InputError
-
-# A file, folder, hub id or built-in task; {path, name, split} on the hub; or rows in memory.
-Source = str | dict[str, str] | list[dict[str, Any]]
-
-# How config.yaml records a function that was passed in from Python, and so cannot be loaded again.
-FROM_PYTHON = "python:"
 
 EPISODE_KEYS = ("tools", "environment", "gym", "agent")  # each names the user's code
 BUILT_IN_REWARDS = ("math", "exact", "tool_call")
@@ -44,84 +39,6 @@ def _name_or_function(doc: str, *names: str) -> Any:
     return setting(names[0], doc.format(", ".join(f"`{name}`" for name in names)), parse)
 
 
-def is_built_in_task(name: str) -> bool:
-    """Tells whether a source names a task of ours. Data of the user's that is called `lookup` comes first."""
-    return name == "arithmetic" or (
-        name == "lookup" and (not Path(name).exists() or Path(name, "run.json").exists())
-    )
-
-
-def _is_hub_set(value: Mapping[str, Any]) -> bool:
-    return "path" in value and set(value) <= {"path", "name", "split"}
-
-
-def _parse_source(value: Any, key: str) -> Source | None:
-    if value is None or isinstance(value, str | os.PathLike):
-        return (value and os.fspath(value)) or None
-    if isinstance(value, Mapping):
-        if _is_hub_set(value):
-            return {name: str(part) for name, part in value.items() if part is not None}
-    elif isinstance(value, Iterable):
-        rows = list(value)
-        if all(isinstance(row, Mapping) for row in rows):
-            return rows
-    raise InputError(
-        f"{key} is {shown(value)}, but must be a file, a folder, a built-in task, "
-        "{path, name, split} of a hub set, or a list of rows that are dicts."
-    )
-
-
-def _set_name(source: Source) -> str:
-    """Names an eval set: `math500/test.jsonl` is "math500", `held_out.csv` is "held_out", and rows are "eval"."""
-    if isinstance(source, list):
-        return "eval"
-    path = PurePath(source if isinstance(source, str) else source["path"])
-    stem = path.name.split(".")[0]
-    generic = stem in ("test", "eval", "dev", "val", "valid", "validation", "train", "data")
-    return (path.parent.name.strip(".") if generic else "") or stem or "eval"
-
-
-def _parse_eval_sets(value: Any, key: str) -> dict[str, Source]:
-    if isinstance(value, Mapping) and "path" not in value:
-        named = {str(name): _parse_source(item, f"{key}.{name}") for name, item in value.items()}
-        if any("/" in name or "\\" in name for name in named):
-            raise InputError(f"{key}: the name of a set cannot hold a slash. Write {{name: path}}.")
-        return {name: source for name, source in named.items() if source is not None}
-    several = isinstance(value, list | tuple) and all(
-        _is_hub_set(item) for item in value if isinstance(item, Mapping)
-    )
-    sets: dict[str, Source] = {}
-    for item in value if several else [value]:
-        if (source := _parse_source(item, key)) is not None:
-            name = _set_name(source)
-            sets[f"{name}-{len(sets) + 1}" if name in sets else name] = source
-    return sets
-
-
-@dataclass(frozen=True)
-class Data(Section):
-    KEY = "data."
-    train: Source | None = setting(
-        None,
-        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, or rows.",
-        parse=_parse_source,
-    )
-    eval: dict[str, Source] = setting(
-        dict, "It is a source, a list, or `{name: source}`.", parse=_parse_eval_sets
-    )
-    rollouts: str | None = setting(None, "The run trains offline on this rollout file, not on `train`.")
-    holdout: Annotated[float, Meta(ge=0, lt=1)] = setting(
-        0.0, "This share of `train` is set aside as the eval set `holdout`."
-    )
-    template: str | None = setting(None, "It builds the prompt from columns: `Pick one. {subject} {body}`.")
-    prompt_key: str | None = setting(None, "This column holds the prompt. It is detected when null.")
-    answer_key: str | None = setting(None, "This column (`a.b` if nested) holds the gold. Null detects it.")
-    system_prompt: str | None = setting(None, "Rows that have no system message get this one.")
-    chat_template_kwargs: dict[str, Any] = setting(
-        dict, "The chat template gets these, such as `enable_thinking`."
-    )
-
-
 @dataclass(frozen=True)
 class Reward(Section):
     KEY = "reward."
@@ -137,6 +54,88 @@ def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...] | None:
         return value
     items = value if isinstance(value, list | tuple) else [value]
     return tuple(Reward.parse(item if isinstance(item, Mapping | Reward) else {"fn": item}) for item in items)
+
+
+@dataclass(frozen=True)
+class MixedSource(Section):
+    KEY = "data.mix.NAME."
+    source: Source | None = setting(None, "The rows come from here.", parse=parse_source)
+    weight: PositiveFloat = setting(1.0, "Its share of the prompts is in proportion to this.")
+    reward: tuple[Reward, ...] | None = setting(None, "Null means the run's.", parse=_parse_rewards)
+    template: str | None = setting(None, "Null means that of `data`.")
+    prompt_key: str | None = setting(None, "Null means that of `data`.")
+    answer_key: str | None = setting(None, "Null means that of `data`.")
+
+
+def _parse_mix(value: Any, key: str) -> dict[str, MixedSource]:
+    mix = {}
+    for name, given in convert(value or {}, dict, key).items():
+        if "/" in name or "\\" in name:
+            raise InputError(f"{key}: the name of a source cannot hold a slash.")
+        whole = isinstance(given, MixedSource) or (isinstance(given, Mapping) and "path" not in given)
+        try:
+            if given is not None:
+                mix[name] = MixedSource.parse(given if whole else {"source": given})
+        except InputError as error:
+            raise InputError(str(error).replace(MixedSource.KEY, f"{key}.{name}.")) from None
+    return mix
+
+
+@dataclass(frozen=True)
+class Data(Section):
+    KEY = "data."
+    train: Source | None = setting(
+        None,
+        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, rows, or a generator.",
+        parse=parse_source,
+    )
+    eval: dict[str, Source] = setting(
+        dict, "It is a source, a list, or `{name: source}`.", parse=parse_eval_sets
+    )
+    mix: Mapping[str, "MixedSource"] = setting(
+        dict,
+        "Instead of `train`, it is `{name: {source, weight, reward, template, prompt_key, answer_key}}`.",
+        parse=_parse_mix,
+    )
+    rollouts: str | None = setting(None, "The run trains offline on this rollout file, not on `train`.")
+    holdout: Annotated[float, Meta(ge=0, lt=1)] = setting(
+        0.0, "This share of `train` is set aside as the eval set `holdout`."
+    )
+    template: str | None = setting(None, "It builds the prompt from columns: `Pick one. {subject} {body}`.")
+    prompt_key: str | None = setting(None, "This column holds the prompt. It is detected when null.")
+    answer_key: str | None = setting(None, "This column (`a.b` if nested) holds the gold. Null detects it.")
+    system_prompt: str | None = setting(None, "Rows that have no system message get this one.")
+    chat_template_kwargs: dict[str, Any] = setting(
+        dict, "The chat template gets these, such as `enable_thinking`."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mix and self.train is not None:
+            raise InputError("data.mix takes the place of data.train. Remove one, as with data.train=null.")
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        if isinstance(value, Mapping):  # in a DatasetDict, every split but `train` is an eval set
+            sets = {
+                name: rows for name, rows in value.items() if is_split(rows) and name not in ("train", "eval")
+            }
+            value = {key: item for key, item in value.items() if key not in sets} | (
+                {"eval": sets} if sets else {}
+            )
+        return super().parse(value)
+
+    @property
+    def sources(self) -> dict[str | None, Source]:
+        """These are the sources to train on, by their name in `mix`, or under None."""
+        named = {None: self.train} | {name: one.source for name, one in self.mix.items()}
+        return {name: source for name, source in named.items() if source is not None}
+
+    def for_source(self, name: str | None) -> "Data":
+        """Returns these settings with those of a source in `mix` on top."""
+        own = vars(self.mix[name]) if name and name in self.mix else {}
+        keys = {key: own[key] for key in ("template", "prompt_key", "answer_key") if own.get(key) is not None}
+        return dataclasses.replace(self, **keys) if keys else self
 
 
 def _parse_code(value: Any, key: str) -> Any:
@@ -214,6 +213,10 @@ class Algorithm(Section):
         return super().parse(given)
 
     @property
+    def is_supervised(self) -> bool:
+        return self.name == "sft"
+
+    @property
     def regularised(self) -> bool:
         """This is true when a completion with zero advantage still has a gradient."""
         return any((self.drift_coef, self.likelihood_coef, self.kl_coef, self.entropy_coef))
@@ -261,7 +264,9 @@ class Optim(Section):
     name: Literal["adamw", "adamw-8bit"] = setting(
         "adamw", "`adamw-8bit` keeps the moments in a quarter of the room. It needs `offbeat[bitsandbytes]`."
     )
-    lr: NonNegativeFloat | None = setting(None, "The learning rate defaults to 1e-6, or 1e-5 with `lora`.")
+    lr: NonNegativeFloat | None = setting(
+        None, "The learning rate defaults to 1e-6, times ten for each of `lora` and `sft`."
+    )
     warmup_steps: NonNegativeInt = setting(0, "The rate rises linearly over this many steps.")
     decay: Literal["constant", "linear", "cosine"] = setting(
         "constant", "The rate falls this way until `steps`."
@@ -427,6 +432,9 @@ class Config(Section):
     )
     cluster: Cluster | None = setting(None, "When it is set, Ray workers train instead of one process.")
     steps: PositiveInt = setting(100, "The run takes this many optimiser steps.")
+    epochs: PositiveFloat | None = setting(
+        None, "When it is set, `steps` becomes this many passes over the data."
+    )
     seed: NonNegativeInt = setting(0, "Every random draw is derived from this seed.")
     output: str | None = setting(None, "The run is written to this folder, or to a new one under `runs/`.")
     # For each key whose value follows other keys: what the user gave, and what took its place.
@@ -441,7 +449,7 @@ class Config(Section):
         values |= {key: given for key, (given, made) in (_derived or {}).items() if values[key] is made}
         derived: dict[str, Any] = {}
         if values["optim.lr"] is None:
-            derived["optim.lr"] = 1e-5 if self.lora else 1e-6
+            derived["optim.lr"] = (1e-6, 1e-5, 1e-4)[bool(self.lora) + self.algorithm.is_supervised]
         if values["mel"] is None and self.algorithm.name == "mel":
             derived["mel"] = Mel()
         if values["reward"] is None:
@@ -458,6 +466,8 @@ class Config(Section):
         ways = [key for key in EPISODE_KEYS if getattr(self, key)]
         if len(ways) > 1 and ways != ["tools", "environment"]:
             raise InputError(f"{ways[0]} and {ways[-1]} cannot be combined. Keep one of them.")
+        if self.algorithm.is_supervised and (self.mel or self.data.rollouts):
+            raise InputError("sft learns from data.train alone. Remove mel and data.rollouts.")
         if self.eval.patience and not self.checkpoint.best:
             raise InputError("eval.patience needs a key to watch. Add checkpoint.best=eval/<set>/accuracy.")
         if self.data.rollouts and self.mel:
@@ -475,7 +485,10 @@ class Config(Section):
 
     @property
     def makes_own_problems(self) -> bool:
-        return self.has_own_program and self.data.train is None and not isinstance(self.environment, dict)
+        return self.has_own_program and not self.data.sources and not isinstance(self.environment, dict)
+
+    def rewards_of(self, source: str | None) -> tuple[Reward, ...]:
+        return (source and source in self.data.mix and self.data.mix[source].reward) or self.reward
 
     @property
     def has_turns(self) -> bool:

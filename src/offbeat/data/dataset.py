@@ -5,16 +5,23 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import zip_longest
 from typing import Any
 
-from offbeat.config import Data
+from offbeat.config import Data, Source
+from offbeat.config.sources import is_generator
+from offbeat.data.generated import draw_rows
 from offbeat.data.messages import prompt_identity
 from offbeat.data.problems import load_problems
 from offbeat.errors import InputError
 from offbeat.records import Problem
 from offbeat.seeds import derive_seed
+
+_EVAL_ROWS = 100  # from a generator, unless eval.limit says otherwise
+_HOLDOUT_AMONG = 1000  # a generator's first rows, so that a longer run holds out the same ones
+_HASHED_ROWS = 8  # of a generator
 
 
 @dataclass(frozen=True)
@@ -22,33 +29,49 @@ class Dataset:
     train: list[Problem]
     eval: dict[str, list[Problem]]
     fingerprint: str  # of the content, not of where it came from
+    read: list[Problem]  # the training problems before any were held out
 
 
-def load_data(data: Data, seed: int, for_program: bool = False) -> Dataset:
-    train = [] if data.train is None else load_problems(data.train, data, "train", for_program)
-    return build_dataset(train, data, seed, for_program)
+def load_data(
+    data: Data, seed: int, for_program: bool = False, needed: int = 0, eval_limit: int | None = None
+) -> Dataset:
+    """Reads every source. A generator gives the `needed` training problems, and `eval_limit` for an eval set."""
+    if data.holdout and not data.sources:
+        raise InputError("data.holdout is a share of data.train, which is not set. Use data.eval instead.")
+    if data.holdout and "holdout" in data.eval:
+        raise InputError("data.holdout makes an eval set called holdout, and data.eval has one. Rename it.")
 
+    def load(source: Source, name: str | None, role: str, count: int) -> list[Problem]:
+        if is_generator(
+            source
+        ):  # hashed seeds lie far apart, and neighbouring ones may give the same problems
+            key = f"data.{'mix' if name and role == 'train' else role}{f'.{name}' if name else ''}"
+            source = draw_rows(source, count, derive_seed(seed, "generator", role, name or ""), key)
+        problems = load_problems(source, data.for_source(name), role, for_program)
+        return [replace(problem, source=name) for problem in problems] if name in data.mix else problems
 
-def build_dataset(train: list[Problem], data: Data, seed: int, for_program: bool = False) -> Dataset:
-    """Does what `load_data` does, for a caller that has read `data.train` already."""
-    sets = {name: load_problems(source, data, "eval", for_program) for name, source in data.eval.items()}
-    if data.holdout:
-        if data.train is None:
-            raise InputError(
-                "data.holdout is a share of data.train, which is not set. Use data.eval instead."
+    read, train, hashed, held = [], [], [], []
+    for name, source in data.sources.items():
+        endless = is_generator(source)
+        read += (
+            own := load(
+                source, name, "train", max(needed, _HASHED_ROWS) + _HOLDOUT_AMONG * bool(data.holdout)
             )
-        if "holdout" in sets:
-            raise InputError(
-                "data.holdout makes an eval set called holdout, and data.eval has one. Rename it."
-            )
-        train, sets["holdout"] = _hold_out(train, data.holdout, seed, for_program)
-    return Dataset(train, sets, _fingerprint(train, sets))
+        )
+        if data.holdout:
+            held.append(_hold_out(own[:_HOLDOUT_AMONG] if endless else own, data.holdout, seed, for_program))
+            taken = {problem_identity(problem, for_program) for problem in held[-1]}
+            own = [problem for problem in own if problem_identity(problem, for_program) not in taken]
+        train += own
+        hashed += own[:_HASHED_ROWS] if endless else own
+    sets = {name: load(source, name, "eval", eval_limit or _EVAL_ROWS) for name, source in data.eval.items()}
+    if held:  # the sources take turns, so that eval.limit keeps some of each
+        sets["holdout"] = [problem for turn in zip_longest(*held) for problem in turn if problem]
+    return Dataset(train, sets, _fingerprint(hashed, sets), read)
 
 
-def _hold_out(
-    problems: Sequence[Problem], share: float, seed: int, for_program: bool
-) -> tuple[list[Problem], list[Problem]]:
-    """Splits off a share of the problems, shuffled for `eval.limit`. Repeats of a prompt stay together."""
+def _hold_out(problems: Sequence[Problem], share: float, seed: int, for_program: bool) -> list[Problem]:
+    """Chooses a share of the problems, shuffled for `eval.limit`. Repeats of a prompt stay together."""
     repeats = defaultdict(list)
     for at, problem in enumerate(problems):
         repeats[problem_identity(problem, for_program)].append(at)
@@ -62,8 +85,7 @@ def _hold_out(
         if len(held) >= wanted:
             break
         held += repeats[prompt]
-    taken = set(held)
-    return [problem for at, problem in enumerate(problems) if at not in taken], [problems[at] for at in held]
+    return [problems[at] for at in held]
 
 
 def problem_identity(problem: Problem, for_program: bool) -> str:

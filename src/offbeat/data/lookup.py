@@ -1,6 +1,7 @@
 """The built-in task `lookup` asks for a person's code, which only a tool knows."""
 
 from offbeat.data.rows import Rows
+from offbeat.records import Message
 from offbeat.seeds import derive_seed
 
 EVAL_PROBLEMS = 100
@@ -14,16 +15,24 @@ def code_of(name: str) -> int:
     return 10 + derive_seed("lookup", name) % 90
 
 
-def lookup_rows(role: str) -> Rows:
+def _exchange(name: str) -> list[Message]:
+    call = {"type": "function", "function": {"name": "lookup", "arguments": {"name": name}}}
+    return [
+        {"role": "user", "content": f"What is the code of {name}?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "lookup", "content": str(code_of(name))},
+        {"role": "assistant", "content": f"The code of {name} is {code_of(name)}."},
+    ]
+
+
+def lookup_rows(role: str, worked_example: bool = True) -> Rows:
+    """Yields the problems. Each has a right `completion`, for a supervised warm start."""
     names = [start + end for start in _STARTS.split() for end in _ENDS.split()]
     names.sort(key=lambda name: derive_seed("lookup order", name))
-    call = {"type": "function", "function": {"name": "lookup", "arguments": {"name": "Bob"}}}
-    worked = [
-        {"role": "user", "content": "What is the code of Bob?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "name": "lookup", "content": str(code_of("Bob"))},
-        {"role": "assistant", "content": f"The code of Bob is {code_of('Bob')}."},
-    ]
     for number, name in enumerate(names[EVAL_PROBLEMS:] if role == "train" else names[:EVAL_PROBLEMS], 1):
-        question = {"role": "user", "content": f"What is the code of {name}?"}
-        yield f"lookup {role} problem {number}", {"prompt": [*worked, question], "answer": str(code_of(name))}
+        question, *completion = _exchange(name)
+        prompt = [*_exchange("Bob") * worked_example, question]
+        yield (
+            f"lookup {role} problem {number}",
+            {"prompt": prompt, "completion": completion, "answer": str(code_of(name))},
+        )

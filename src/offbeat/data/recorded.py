@@ -96,9 +96,11 @@ def _problem(row: Row, origin: str) -> Problem:
     if is_empty(prompt) and not _is_episode(row):
         raise InputError(f"{origin} has an empty prompt. Fill it in, or remove the row.")
     columns = {name: cell for name, cell in row.items() if name not in _PER_COMPLETION}
-    return Problem(
-        prompt, answer_text(row.get("answer")), columns, origin, tool_schemas(row.get("tools"), origin)
+    tools, source = (
+        tool_schemas(row.get("tools"), origin),
+        row.get("format_version") and answer_text(row.get("source")),
     )
+    return Problem(prompt, answer_text(row.get("answer")), columns, origin, tools, source=source or None)
 
 
 def _is_episode(row: Row) -> bool:

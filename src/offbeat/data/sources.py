@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Source
-from offbeat.config.schema import is_built_in_task
+from offbeat.config.sources import is_built_in_task
 from offbeat.data.arithmetic import arithmetic_rows
 from offbeat.data.folders import FORMATS, GOLD_FOLDER, SPLIT_NAMES, file_format, split_files
 from offbeat.data.json_rows import json_line, read_json
@@ -24,10 +24,13 @@ def read_rows(source: Source, role: str = "train") -> Rows:
     """Yields each row with its origin. `role`, "train" or "eval", picks the split where a source has several."""
     if isinstance(source, list):
         return _read_memory(source)
+    assert not callable(source)  # data/generated.py has drawn its rows
     spec = {"path": source} if isinstance(source, str) else source
     split_names = (spec["split"],) if "split" in spec else SPLIT_NAMES[role]
     path = Path(spec["path"]).expanduser()
     if is_built_in_task(spec["path"]):
+        if spec["path"] == "lookup" and spec.get("name") == "bare":
+            return lookup_rows("train" if split_names[0] == "train" else "eval", worked_example=False)
         return _TASKS[spec["path"]]("train" if split_names[0] == "train" else "eval")
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _read_datasets(spec, split_names, on_disk=True)

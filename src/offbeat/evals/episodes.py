@@ -7,6 +7,7 @@ from typing import Any
 from offbeat.config import Config
 from offbeat.evals.statistics import greedy_metrics, sampled_metrics
 from offbeat.records import Group, Prompt, Request
+from offbeat.rollouts.metrics import by_source
 from offbeat.rollouts.runner import Episode
 from offbeat.rollouts.single_turn import Player
 from offbeat.runs.rows import answer_rows
@@ -36,6 +37,8 @@ def evaluate_sets(
     for name in sets:
         greedy = yield from solve(name, 1, temperature=0.0)
         metrics, rows = greedy_metrics(greedy), list(answer_rows(greedy, greedy=True))
+        if name not in config.data.mix:
+            metrics |= by_source(greedy, greedy_metrics)
         if samples > 1:
             sampled = yield from solve(name, samples, config.eval.temperature or config.rollout.temperature)
             metrics |= sampled_metrics(sampled, samples)

@@ -1,7 +1,7 @@
 # The model must call a tool for a person's code, and repeat what it returns. It is scored on names that it never saw.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: lookup, eval: lookup}
-tools: [lookup.py:get_code]
+tools: [lookup.py:lookup]
 reward: math
 algorithm: {name: rec-oneside-nois, eps_low: 0.6, eps_high: 2.0}
 schedule: {sync_interval: 2}

@@ -30,6 +30,7 @@ class RewardContext:
     total_steps: int
     tokenizer: Any
     evaluating: bool = False
+    epoch: float = 0.0  # passes over the data so far
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
 

@@ -52,11 +52,19 @@ class Scorer:
     """A scorer scores attempts with a weighted list of rewards. It loads and checks users' functions at once."""
 
     def __init__(
-        self, rewards: Sequence[Reward], correct_at: float = 1.0, total_steps: int = 0, tokenizer: Any = None
+        self,
+        rewards: Sequence[Reward],
+        correct_at: float = 1.0,
+        total_steps: int = 0,
+        tokenizer: Any = None,
+        by_source: Mapping[str, Sequence[Reward]] | None = None,
     ) -> None:
+        """`by_source` has the rewards that take the place of `rewards` on problems from those sources."""
+        lists: dict[str | None, Sequence[Reward]] = {None: rewards, **(by_source or {})}  # type: ignore[dict-item]
+        rewards, places = _pooled(lists)
         self._reward_fns = [_load(reward) for reward in rewards]
         self._correct_at = correct_at
-        self._total_steps = total_steps
+        self.total_steps, self.steps_per_epoch = total_steps, math.inf
         self._error_counts: Counter[str] = Counter()
         self._working: set[str] = set()  # the rewards whose last batch was not all failures
         self._evaluating = False
@@ -66,10 +74,24 @@ class Scorer:
         self._weights = {name: reward.weight for name, reward in zip(self.names, rewards, strict=True)}
         self._slow = dict.fromkeys(self.names, False)
         self._early: dict[tuple[str, int], list[_Call]] = {}  # by reward and step
-        self.needs_gold = any(reward.fn in BUILT_IN_REWARDS for reward in rewards)
+        self._names_by_source = {source: [self.names[at] for at in found] for source, found in places.items()}
+        self._built_in = {
+            name for name, one in zip(self.names, rewards, strict=True) if one.fn in BUILT_IN_REWARDS
+        }
         self.reads_environments = any(
             isinstance(fn, UserReward) and fn.takes("environments") for fn in self._reward_fns
         )
+
+    def needs_gold(self, problem: Problem) -> bool:
+        return not self._built_in.isdisjoint(self._names_for(problem))
+
+    def _names_for(self, problem: Problem) -> list[str]:
+        return self._names_by_source.get(problem.source, self._names_by_source[None])
+
+    def _open(self, attempts: Sequence[Attempt], name: str) -> list[Attempt]:
+        """Picks a reward's attempts. Episodes that broke, or whose own reward is final, go to none."""
+        own = [one for one in attempts if name in self._names_for(one.problem)]
+        return [one for one in own if not (one.outcome and (one.outcome.failure or one.outcome.is_final))]
 
     def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
         """Returns one score per attempt, and the mean of each metric that users' functions logged."""
@@ -81,20 +103,25 @@ class Scorer:
                 self._stop_if_broken("", attempts, results, f"{source} broke in every episode")
             self._warn_of_errors(source, attempts, results, "Broken")
         with users_code():
-            columns, logged = self._ask_rewards(_open(attempts), step)
+            columns, logged = self._ask_rewards(attempts, step)
         parts = (
-            {name: found[id(one)] for name, found in columns.items() if id(one) in found} for one in attempts
+            {
+                name: columns[name][id(one)]
+                for name in self._names_for(one.problem)
+                if id(one) in columns.get(name, ())
+            }
+            for one in attempts
         )
         return [self._combine(named | more) for named, more in zip(parts, own, strict=True)], logged
 
     def _ask_rewards(
-        self, attempts: Sequence[Attempt], step: int
+        self, everything: Sequence[Attempt], step: int
     ) -> tuple[dict[str, dict[int, RewardResult]], dict[str, float]]:
-        if not attempts:
-            return {}, {}
-        columns, asked = {}, set(map(id, attempts))
+        columns, asked = {}, set(map(id, everything))
         logged: dict[str, list[tuple[float, float]]] = defaultdict(list)  # each value with its call's share
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
+            if not (attempts := self._open(everything, name)):
+                continue
             # Early calls for other attempts are left from a step that a cluster abandoned.
             calls = [call for call in self._early.pop((name, step), []) if call.results.keys() <= asked]
             done = {key for call in calls for key in call.results}
@@ -123,20 +150,23 @@ class Scorer:
     def score_early(self, attempts: Sequence[Attempt], step: int) -> None:
         """Gives the slow rewards some whole groups now, and keeps the results for the step's `score`."""
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            if self._slow[name] and (asked := _open(attempts)):
+            if self._slow[name] and (asked := self._open(attempts, name)):
                 with users_code():
                     self._early.setdefault((name, step), []).append(self._call(reward_fn, asked, step))
 
     def refuse_wrong_form(self, problems: Iterable[Problem]) -> None:
         """Refuses a user's function that reads messages, where one of these problems would give it text."""
-        text = next((problem for problem in problems if isinstance(problem.prompt, str)), None)
-        for reward_fn in self._reward_fns:
+        texts = [problem for problem in problems if isinstance(problem.prompt, str)]
+        for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
+            text = next((problem for problem in texts if name in self._names_for(problem)), None)
             if text and isinstance(reward_fn, UserReward):
                 with users_code():
                     reward_fn.refuse_text(text)
 
     def _call(self, reward_fn: RewardFn, attempts: Sequence[Attempt], step: int) -> _Call:
-        context = RewardContext(step, self._total_steps, self.tokenizer, self._evaluating)
+        context = RewardContext(
+            step, self.total_steps, self.tokenizer, self._evaluating, step / self.steps_per_epoch
+        )
         started = time.perf_counter() - time.thread_time()
         results = dict(zip(map(id, attempts), reward_fn(attempts, context), strict=True))
         return _Call(attempts, results, context.metrics, time.perf_counter() - time.thread_time() - started)
@@ -216,9 +246,16 @@ class Scorer:
                 )
 
 
-def _open(attempts: Sequence[Attempt]) -> list[Attempt]:
-    """Leaves out the episodes that broke, and those whose own reward is final."""
-    return [one for one in attempts if not (one.outcome and (one.outcome.failure or one.outcome.is_final))]
+def _pooled(lists: Mapping[str | None, Sequence[Reward]]) -> tuple[list[Reward], dict[str | None, list[int]]]:
+    """Lists each reward once however many sources share it, and gives the places of each source's rewards."""
+    pool: list[Reward] = []
+    places: dict[str | None, list[int]] = {source: [] for source in lists}
+    for source, rewards in lists.items():
+        for reward in rewards:
+            same = (at for at, one in enumerate(pool) if one == reward and at not in places[source])
+            places[source].append(place := next(same, len(pool)))
+            pool[place : place + 1] = [reward]
+    return pool, places
 
 
 def _own_result(attempt: Attempt) -> dict[str, RewardResult]:

@@ -1,6 +1,7 @@
 """Samples each step's batch. All the steps of one version decode together, so staleness buys batch size."""
 
 import dataclasses
+import functools
 import random
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from offbeat.config import Config
 from offbeat.records import Batch, Group, Prompt, Request
 from offbeat.rollouts.mel import LessonGenerator
 from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.rollouts.order import problems_for
+from offbeat.rollouts.order import Order
 from offbeat.rollouts.runner import Episode
 from offbeat.rollouts.single_turn import Player
 from offbeat.seeds import derive_seed
@@ -23,6 +24,10 @@ class SampledBatches:
     prompts: list[Prompt]
     player: Player
     mel: LessonGenerator | None = None
+
+    @functools.cached_property
+    def order(self) -> Order:
+        return Order(self.config, self.prompts)
 
     def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
         """Hand `put` one batch for each step, in order."""
@@ -39,7 +44,7 @@ class SampledBatches:
 
     def _batch(self, step: int, version: int) -> Episode[Batch]:
         config = self.config
-        problems = problems_for(step, config.rollout.prompts, len(self.prompts), config.seed)
+        problems = self.order.of_step(step)
         groups, logged = yield from self._groups(problems, step, attempt=0)
         seen = list(groups)
         # In DAPO, a group with equal rewards gives its place to a fresh prompt. Metrics still cover both.
@@ -47,8 +52,9 @@ class SampledBatches:
             if flat := [place for place, group in enumerate(groups) if not group.has_signal]:
                 # These are drawn apart from the epoch's order, so that later steps keep their prompts.
                 draws = random.Random(derive_seed(config.seed, "refill", step, attempt))
+                pools = [self.order.sources[groups[place].prompt.problem.source] for place in flat]
                 fresh, _ = yield from self._groups(
-                    [draws.randrange(len(self.prompts)) for _ in flat], step, attempt
+                    [pool[draws.randrange(len(pool))] for pool in pools], step, attempt
                 )
                 seen += fresh
                 for place, group in zip(flat, fresh, strict=True):

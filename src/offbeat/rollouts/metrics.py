@@ -1,13 +1,26 @@
 """Summarises a step's completions."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from offbeat.records import STOP_REASONS, Completion, Group
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    return _summary(groups) | by_source(groups, lambda own: _summary(own) | {"prompts": len(own)})
+
+
+def by_source(groups: Sequence[Group], measure: Callable[[list[Group]], dict[str, Any]]) -> dict[str, Any]:
+    """Measure the groups of each source in `data.mix` apart, under `source/<name>/`."""
+    return {
+        f"source/{name}/{key}": value
+        for name in sorted(filter(None, {group.prompt.problem.source for group in groups}))
+        for key, value in measure([group for group in groups if group.prompt.problem.source == name]).items()
+    }
+
+
+def _summary(groups: Sequence[Group]) -> dict[str, Any]:
     completions = [completion for group in groups for completion in group.completions]
     rewards = [c.score.reward for c in completions if c.score.reward is not None]
     lengths = [c.length for c in completions]

@@ -92,7 +92,7 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
     prompts = config.rollout.prompts
     width = max(10, math.ceil(160 / prompts))
     shares = _latest(metrics, "signal_fraction", width)
-    if not shares or fmean(shares) > 0.01:
+    if not shares or fmean(shares) > 0.01 or config.algorithm.is_supervised:
         return None
     waited = len(shares) * prompts >= 32 or len(metrics) >= config.steps or config.rollout.group_size == 1
     if len(shares) < width and (any(shares) or not waited):
@@ -104,7 +104,8 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
     else:
         advice = (
             "Read some completions to check that the reward recognises right answers. Then raise "
-            "rollout.group_size or rollout.temperature, or give data.train easier problems."
+            "rollout.group_size or rollout.temperature, or give data.train easier problems. If the model never earns a "
+            "reward, warm it up with algorithm=sft on worked answers, and then train with model=THAT_RUN."
         )
     return (
         f"No learning signal: in {1 - fmean(shares):.0%} of recent groups every completion "

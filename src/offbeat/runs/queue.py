@@ -40,11 +40,17 @@ class BatchQueue:
 def _to_plain(batch: Batch) -> dict[str, Any]:
     # Once a batch is scored, nothing reads its problems' raw columns, which may hold anything.
     groups = [
-        Group(Prompt(Problem(p.prompt, p.answer, origin=p.origin), group.prompt.ids), group.completions)
+        Group(
+            Prompt(Problem(p.prompt, p.answer, origin=p.origin, source=p.source), group.prompt.ids),
+            group.completions,
+        )
         for group in batch.groups
         for p in [group.prompt.problem]
     ]
     plain = msgspec.to_builtins(dataclasses.replace(batch, groups=groups), enc_hook=str)
+    for problem in (group["prompt"]["problem"] for group in plain["groups"]):
+        if problem["source"] is None:
+            del problem["source"]
     completions = [completion for group in plain["groups"] for completion in group["completions"]]
     if any(completion["transcript"] for completion in completions):
         return {"format_version": EPISODE_VERSION} | plain

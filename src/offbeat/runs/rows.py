@@ -22,8 +22,12 @@ def _graded(group: Group, completion: Completion) -> dict[str, Any]:
     if episode := completion.transcript:
         row |= {"prompt": episode.prompt, "messages": episode.messages}
         row |= {"turns": episode.turns, "stop_reason": episode.stop_reason}
-    optional = {"rewards": dict(score.parts) if len(score.parts) > 1 else None, "extra": dict(score.extra)}
-    return row | {key: value for key, value in (optional | {"error": score.error}).items() if value}
+    optional: dict[str, Any] = {
+        "rewards": dict(score.parts) if len(score.parts) > 1 else None,
+        "extra": dict(score.extra),
+    }
+    optional |= {"error": score.error, "source": group.prompt.problem.source}
+    return row | {key: value for key, value in optional.items() if value}
 
 
 def rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,8 @@ from typing import Any
 from offbeat.config import Config, flatten, to_plain
 from offbeat.config.loading import dump_config
 from offbeat.config.plugins import map_code, split_plugin
-from offbeat.config.schema import EPISODE_KEYS, is_built_in_task
+from offbeat.config.schema import EPISODE_KEYS
+from offbeat.config.sources import is_built_in_task
 from offbeat.runs.files import sha256, write_file
 
 Flat = dict[str, Any]  # dotted key to value
@@ -28,6 +29,7 @@ def absolute(value: Any) -> Any:
 def rows_in_memory(config: Config) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     """Yields each list of rows in the config, with the file in the run folder that takes its place."""
     sources = {"train": config.data.train} | {f"eval-{name}": rows for name, rows in config.data.eval.items()}
+    sources |= {f"mix-{name}": one.source for name, one in config.data.mix.items()}
     return ((f"data/{name}.jsonl", rows) for name, rows in sources.items() if isinstance(rows, list))
 
 
@@ -37,9 +39,11 @@ def stored_form(config: Config) -> dict[str, Any]:
     data = plain["data"]
     data["train"] = copies.get(id(data["train"])) or absolute(data["train"])
     data["eval"] = {name: copies.get(id(source)) or absolute(source) for name, source in data["eval"].items()}
+    for one in data["mix"].values():
+        one["source"] = copies.get(id(one["source"])) or absolute(one["source"])
     paths = [(plain, "model"), (data, "rollouts")]
     paths += [(plain["mel"], key) for key in ("prompts", "analyst") if config.mel]
-    functions = [(reward, "fn") for reward in plain["reward"]]
+    functions = [(reward, "fn") for one in (plain, *data["mix"].values()) for reward in one["reward"] or ()]
     functions += [(plain["algorithm"], key) for key in OWN_FUNCTIONS]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
         section[key] = absolute(section[key])

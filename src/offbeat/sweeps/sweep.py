@@ -9,6 +9,7 @@ from pathlib import Path
 
 from offbeat.config import load_config
 from offbeat.config.plugins import fresh_plugins, split_plugin
+from offbeat.config.sources import is_generator
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError, RunError
 from offbeat.report.labels import text_of, write_manifest
@@ -93,6 +94,7 @@ def _check_same_config(job: Job) -> None:
     changes = [
         f"{key} is {text_of(stored.get(key))} there and {text_of(asked.get(key))} now"
         for key in differing([stored, asked])
+        if key != "steps" or not job.config.epochs  # from which the run derived it
     ]
     if changes:
         raise InputError(
@@ -120,7 +122,8 @@ def _check_same_data(jobs: list[Job]) -> None:
     hashes: dict[str, str] = {}  # most sweeps have one data set, which is then read once
     for job in jobs:
         data = job.config.data
-        key = repr((data, job.config.seed if data.holdout else None))
+        seeded = data.holdout or any(map(is_generator, (*data.sources.values(), *data.eval.values())))
+        key = repr((data, job.config.seed if seeded else None))
         if key not in hashes:
             hashes[key] = data_hash(job.config)
         if read_record(job.folder)["data_hash"] != hashes[key]:

@@ -22,7 +22,7 @@ from offbeat.rollouts.agents.threads import CallFailed
 from offbeat.rollouts.mel import load_prompts
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.trainer import launch
-from offbeat.trainer.inputs import Inputs, for_episodes, open_scorer, read_data, with_gold
+from offbeat.trainer.inputs import Inputs, needs_gold, open_scorer, read_data, with_gold
 from offbeat.trainer.setup import check_settings, set_up
 
 Identity = Callable[[Problem], object]
@@ -34,15 +34,8 @@ _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
 def check(config: Config) -> dict[str, Any]:
     """Return a report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
     data = config.data
-    needs_gold, opening = _rehearse(config)
-    read = (
-        []
-        if data.train is None
-        else datasets.load_problems(data.train, data, "train", config.has_own_program)
-    )
-    dataset = for_episodes(
-        datasets.build_dataset(read, data, config.seed, config.has_own_program), config, Task(config)
-    )
+    wants_gold, opening = _rehearse(config)
+    dataset = read_data(config, Task(config))
     groups = datasets.read_rollouts(data.rollouts) if data.rollouts else []
     train_name, train = (ROLLOUTS, [group.problem for group in groups]) if groups else (TRAIN, dataset.train)
     evals = {f"eval set {name}": problems for name, problems in dataset.eval.items()}
@@ -52,7 +45,11 @@ def check(config: Config) -> dict[str, Any]:
     identity = functools.partial(_identity, for_program=config.has_own_program)
     warnings = [
         *(warning for name, problems in graded.items() for warning in _repeats(name, problems, identity)),
-        *(w for name, problems in graded.items() if needs_gold for w in _bad_golds(name, problems, config)),
+        *(
+            w
+            for name, rows in graded.items()
+            for w in _bad_golds(name, list(filter(wants_gold, rows)), config)
+        ),
         *(() if config.makes_own_problems else _overlap(train, evals, identity)),
         *_rollout_warnings(groups),
     ]
@@ -62,7 +59,7 @@ def check(config: Config) -> dict[str, Any]:
         warnings.append(f"There is no eval set, so nothing will show whether the model improves. Add {fix}.")
     first = next(iter(sets.values()))[0]
     report = {
-        "problems": [{"prompt": problem.prompt, "answer": problem.answer} for problem in read],
+        "problems": [{"prompt": problem.prompt, "answer": problem.answer} for problem in dataset.read],
         "counts": {name: len(problems) for name, problems in sets.items()},
         "completions": sum(len(group.completions) for group in groups) if groups else None,
         "example": {
@@ -79,8 +76,8 @@ def check(config: Config) -> dict[str, Any]:
     return report if config.model is None else _with_model(report, config, sets, first)
 
 
-def _rehearse(config: Config) -> tuple[bool, str | None]:
-    """Set up as `train` does, up to the weights. Return whether the reward needs gold, and an episode's prompt."""
+def _rehearse(config: Config) -> tuple[Callable[[Problem], bool], str | None]:
+    """Set up as `train` does, up to the weights. Return which problems need gold, and an episode's prompt."""
     log = logging.getLogger("offbeat")
     level = log.level
     log.setLevel(logging.ERROR)  # the report has its own, fuller warnings
@@ -88,15 +85,17 @@ def _rehearse(config: Config) -> tuple[bool, str | None]:
         config = launch.with_new_output(config)
         if config.model is not None:
             with set_up(config) as setup:
-                return setup.inputs.scorer.needs_gold, _opening(setup.inputs)
+                return functools.partial(needs_gold, scorer=setup.inputs.scorer, config=config), _opening(
+                    setup.inputs
+                )
         check_settings(config)
         Method(config.algorithm)
         load_prompts(config.mel.prompts if config.mel else None)
         with open_scorer(config, task := Task(config)) as scorer:
             if not config.data.rollouts:
-                train = with_gold(read_data(config, task).train, scorer)
+                train = with_gold(read_data(config, task).train, scorer, config)
                 scorer.refuse_wrong_form(() if config.has_turns else train[:1])
-            return scorer.needs_gold, None
+            return functools.partial(needs_gold, scorer=scorer, config=config), None
     finally:
         log.setLevel(level)
 
@@ -184,9 +183,10 @@ def _bad_golds(name: str, problems: Sequence[Problem], config: Config) -> Iterat
             f"{name}: {_count(missing, problems)} have no gold answer, and will {fate} "
             f"(first: {missing[0].origin}).{fix}"
         )
-    for reward in config.reward:
+    by_source = {problem.source: config.rewards_of(problem.source) for problem in problems}
+    for source, reward in ((source, reward) for source, own in by_source.items() for reward in own):
         by_reason = defaultdict(list)
-        for problem in problems:
+        for problem in (problem for problem in problems if problem.source == source):
             if problem.answer is not None and (reason := rewards.unsuitable_gold(reward, problem)):
                 by_reason[reason].append(problem)
         for reason, unsuited in list(by_reason.items())[:3]:

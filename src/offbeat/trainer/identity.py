@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,10 @@ log = logging.getLogger("offbeat")
 _MAY_CHANGE = (
     *("steps", "model", "reward", "data.train", "data.eval", "data.rollouts", "checkpoint", "log.trackers"),
     *("device", "cluster", "speed", "rollout.engine", "rollout.cache_gib"),
-    *("eval.patience", *EPISODE_KEYS, "rollout.tool_timeout", "rollout.concurrency"),
+    *("epochs", "eval.patience", *EPISODE_KEYS, "rollout.tool_timeout", "rollout.concurrency"),
     *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
 )
+_MOVABLE_IN_MIX = re.compile(r"data\.mix\..*\.(source(\.\w+)?|reward)")
 _MODEL_FILES = (
     *("model*.safetensors", "adapter_model.safetensors", "config.json", "generation_config.json"),
     "modeling*.py",
@@ -104,7 +106,11 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
     flat = flatten(_as_json(config))
     for key in [*method_files(config), *_models(config)]:
         flat[key] = f"FILE.py:{plugin[1]}" if (plugin := split_plugin(flat[key])) else "PATH"
-    return {key: value for key, value in flat.items() if not under(key, _MAY_CHANGE)}
+    return {
+        key: value
+        for key, value in flat.items()
+        if not under(key, _MAY_CHANGE) and not _MOVABLE_IN_MIX.fullmatch(key)
+    }
 
 
 def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
@@ -163,9 +169,14 @@ def reward_history(
     history: list[dict[str, Any]], config: Config, step: int, hashed: bool = True
 ) -> list[dict[str, Any]]:
     """Returns the run's history of rewards, updated so that the config's reward holds from `step` on."""
+    plain = stored_form(config)
+    holders: Any = zip(
+        (config, *config.data.mix.values()), (plain, *plain["data"]["mix"].values()), strict=True
+    )
     reward = [
         {"fn": stored["fn"], "weight": part.weight, "sha256": _code_hash(part.fn) if hashed else None}
-        for part, stored in zip(config.reward, stored_form(config)["reward"], strict=True)
+        for holder, as_stored in holders
+        for part, stored in zip(holder.reward or (), as_stored["reward"] or (), strict=True)
     ]
     if history and history[-1]["reward"] != reward:
         log.warning("The reward is not the one on record. run.json notes that it holds from step %d.", step)

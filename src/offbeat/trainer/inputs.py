@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import importlib.util
 import logging
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config
+from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
 from offbeat.errors import InputError
 from offbeat.records import Problem, Prompt
@@ -23,6 +25,7 @@ log = logging.getLogger("offbeat")
 
 @dataclass(frozen=True)
 class Inputs:
+    config: Config  # with any steps that `epochs` gives
     codec: "Codec"
     architecture: Any
     scorer: Scorer
@@ -37,12 +40,16 @@ class Inputs:
 def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
     """Load the user's code and data, and the tokenizer. What the code has started is stopped on leaving."""
     task = Task(config)
-    with open_scorer(config, task, config.steps if for_training else 0) as scorer:
+    with open_scorer(config, task) as scorer:
         data = read_data(config, task)
         recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
-        train = with_gold(data.train, scorer) if for_training and not recorded else []
+        train = with_gold(data.train, scorer, config) if for_training and not recorded else []
         if not config.has_turns:
-            scorer.refuse_wrong_form(rows[0] for rows in (train, *data.eval.values()) if rows)
+            scorer.refuse_wrong_form(
+                one
+                for rows in (train, *data.eval.values())
+                for one in {p.source: p for p in reversed(rows)}.values()
+            )
 
         from offbeat import models
         from offbeat.rollouts.single_turn import Codec
@@ -63,23 +70,35 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
         sets = {
             name: encode(rows[:count], f"the eval set {name}", longest) for name, rows in data.eval.items()
         }
+        if for_training:
+            scorer.steps_per_epoch = len(recorded or prompts) / config.rollout.prompts
+            config = _with_epochs(config, scorer.steps_per_epoch)
+            scorer.total_steps = config.steps
         with _player(config, task, codec, scorer) as player:
             digest = _with_rollouts(data.fingerprint, recorded)
-            yield Inputs(codec, architecture, scorer, player, prompts, recorded, sets, digest)
+            yield Inputs(config, codec, architecture, scorer, player, prompts, recorded, sets, digest)
 
 
-def open_scorer(config: Config, task: Task, steps: int = 0) -> Scorer:
-    scorer = Scorer(task.rewards(config.reward), config.correct_at, steps)
-    scorer.needs_gold &= not config.agent  # which may return the reward itself
-    return scorer
+def _with_epochs(config: Config, steps_per_epoch: float) -> Config:
+    if config.epochs is None:
+        return config
+    if config.makes_own_problems or any(map(is_generator, config.data.sources.values())):
+        raise InputError("epochs counts passes over the data, and these problems never end. Use steps.")
+    return replace(config, steps=math.ceil(round(config.epochs * steps_per_epoch, 9)))
+
+
+def open_scorer(config: Config, task: Task) -> Scorer:
+    own = {name: one.reward for name, one in config.data.mix.items() if one.reward}
+    return Scorer(task.rewards(config.reward), config.correct_at, by_source=own)
+
+
+def _load(config: Config, needed: int) -> Dataset:
+    return load_data(config.data, config.seed, config.has_own_program, needed, config.eval.limit)
 
 
 def read_data(config: Config, task: Task) -> Dataset:
-    return for_episodes(load_data(config.data, config.seed, config.has_own_program), config, task)
-
-
-def for_episodes(data: Dataset, config: Config, task: Task) -> Dataset:
-    """Give the problems their tools. A game or an environment that has no data makes up its own."""
+    """Read the problems, with their tools. A game or an environment that has no data makes up its own."""
+    data = _load(config, config.steps * config.rollout.prompts)
     train, sets = data.train, data.eval
     if config.makes_own_problems:
         train = [Problem("", origin="a new episode")]  # each group starts it from another seed
@@ -87,8 +106,8 @@ def for_episodes(data: Dataset, config: Config, task: Task) -> Dataset:
             sets = {
                 "episodes": [Problem("", origin=f"eval episode {n + 1}") for n in range(config.eval.limit)]
             }
-    return Dataset(
-        task.with_tools(train), {name: task.with_tools(rows) for name, rows in sets.items()}, data.fingerprint
+    return replace(
+        data, train=task.with_tools(train), eval={name: task.with_tools(rows) for name, rows in sets.items()}
     )
 
 
@@ -118,27 +137,33 @@ def require(why: str, package: str, extra: str) -> None:
 def data_hash(config: Config) -> str:
     """Return the hash that a run with this config would record, without loading a tokenizer."""
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts else []
-    return _with_rollouts(load_data(config.data, config.seed, config.has_own_program).fingerprint, recorded)
+    return _with_rollouts(_load(config, 0).fingerprint, recorded)
 
 
-def with_gold(problems: list[Problem], scorer: Scorer) -> list[Problem]:
-    if not scorer.needs_gold:
+def needs_gold(problem: Problem, scorer: Scorer, config: Config) -> bool:
+    # An agent may return the reward itself.
+    return scorer.needs_gold(problem) and not (config.agent or config.algorithm.is_supervised)
+
+
+def with_gold(problems: list[Problem], scorer: Scorer, config: Config) -> list[Problem]:
+    """Leave out the problems that lack the gold answer which their reward needs."""
+    lacking = [one for one in problems if one.answer is None and needs_gold(one, scorer, config)]
+    if not lacking:
         return problems
-    lacking = [problem for problem in problems if problem.answer is None]
-    if lacking and not problems[0].columns:
+    kept = [one for one in problems if one.answer is not None or not needs_gold(one, scorer, config)]
+    sources = {problem.source for problem in kept}
+    if config.makes_own_problems:
         raise InputError(
             "The reward needs gold answers, and there is no data.train. Add one, or name another reward."
         )
-    if lacking and len(lacking) == len(problems):
+    if bare := next((problem for problem in lacking if problem.source not in sources), None):
+        name, section = (f"data.mix.{bare.source}",) * 2 if bare.source else ("data.train", "data")
         raise InputError(
-            f"The reward needs gold answers, and data.train has none. Name their column with data.answer_key; "
-            f"the columns are {', '.join(problems[0].columns)}."
+            f"The reward needs gold answers, and {name} has none. Name their column with {section}.answer_key; "
+            f"the columns are {', '.join(bare.columns)}."
         )
-    if lacking:
-        log.warning(
-            "Left out %d problems with no gold answer; the first is %s.", len(lacking), lacking[0].origin
-        )
-    return [problem for problem in problems if problem.answer is not None]
+    log.warning("Left out %d problems with no gold answer; the first is %s.", len(lacking), lacking[0].origin)
+    return kept
 
 
 def _with_rollouts(fingerprint: str, recorded: list[RecordedGroup]) -> str:

@@ -35,6 +35,7 @@ def start(config: Config, progress: Progress | None = None, callbacks: Callbacks
     config = with_new_output(config)
     folder = Path(str(config.output))
     with set_up(config) as setup, contextlib.ExitStack() as held:
+        config = setup.config
         if not setup.inputs.eval:
             fix = "data.eval=FILE, or data.holdout=0.1 to set some problems aside"
             log.warning(
@@ -72,6 +73,7 @@ def resume(
             )
             return run
         with set_up(config) as setup:
+            config = setup.config
             if setup.inputs.data_hash != read_record(run.path)["data_hash"]:
                 raise InputError(
                     f"The data has changed since {run.path} began. Restore the files that its config.yaml "
@@ -97,7 +99,11 @@ def resume(
 def _extends(run: Run, before: Config, config: Config, overrides: Mapping[str, Any]) -> bool:
     """Tell whether a resume asks for more of a finished run, which may have finished before its last step."""
     asks_again = "steps" in overrides or config.eval.patience != before.eval.patience
-    return config.steps != before.steps or (asks_again and len(run.metrics) < config.steps)
+    return (
+        config.steps != before.steps
+        or config.epochs not in (None, before.epochs)
+        or (asks_again and len(run.metrics) < config.steps)
+    )
 
 
 def _report_lost_lines(run: Run, steps_done: int) -> None:

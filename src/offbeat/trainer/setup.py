@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # these load torch, which takes seconds
     from offbeat.algorithms import Method
     from offbeat.rollouts.batches import SampledBatches
     from offbeat.rollouts.recorded import RecordedBatches
+    from offbeat.rollouts.supervised import SupervisedBatches
 
 log = logging.getLogger("offbeat")
 
@@ -27,24 +28,31 @@ class Setup:
     config: Config
     inputs: Inputs
     method: "Method"
-    source: "SampledBatches | RecordedBatches"
+    source: "SampledBatches | RecordedBatches | SupervisedBatches"
 
 
 @contextlib.contextmanager
 def set_up(config: Config) -> Iterator[Setup]:
     check_settings(config)
     with open_inputs(config) as inputs:
-        yield _build(config, inputs)
+        yield _build(inputs.config, inputs)
 
 
 def check_settings(config: Config) -> None:
     """Refuse what is wrong whatever the model and the data hold."""
-    if config.data.train is None and config.data.rollouts is None and not config.makes_own_problems:
+    for name, one in config.data.mix.items():
+        if one.source is None:
+            raise InputError(f"data.mix.{name} has no source. Add data.mix.{name}.source=FILE.")
+    if not (config.data.sources or config.data.rollouts or config.makes_own_problems):
         raise InputError(
             "Nothing to train on. Add data.train=FILE, or data.train=arithmetic to try things out."
         )
     built_in = isinstance(config.algorithm.advantage, str) and ":" not in config.algorithm.advantage
-    if config.rollout.group_size == 1 and built_in and config.data.rollouts is None:
+    if (
+        config.rollout.group_size == 1
+        and built_in
+        and not (config.data.rollouts or config.algorithm.is_supervised)
+    ):
         raise InputError(
             "rollout.group_size is 1, so each reward would be its own baseline and every advantage 0. Use 2 or more."
         )
@@ -92,7 +100,8 @@ def _build(config: Config, inputs: Inputs) -> Setup:
     from offbeat import models
     from offbeat.algorithms import Method
     from offbeat.inference import analyst_config
-    from offbeat.rollouts import batches, mel, recorded
+    from offbeat.rollouts import batches, mel, recorded, supervised
+    from offbeat.rollouts.agents.chat import Chat
     from offbeat.rollouts.single_turn import Codec
 
     method = Method(config.algorithm)
@@ -113,6 +122,9 @@ def _build(config: Config, inputs: Inputs) -> Setup:
             message = "%s needs old log-probs and %s has none, so they are taken from the starting model."
             log.warning(message, config.algorithm.name, config.data.rollouts)
         return Setup(config, inputs, method, source)
+    if config.algorithm.is_supervised:
+        chat = Chat(inputs.codec, config.data, models.loading.load_end_tokens(config, inputs.codec.tokenizer))
+        return Setup(config, inputs, method, supervised.SupervisedBatches(config, inputs.train, chat))
     analyst = lessons = None
     if own := analyst_config(config):
         analyst = Codec(models.load_tokenizer(own), models.context_length(models.load_architecture(own)))

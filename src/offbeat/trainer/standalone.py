@@ -41,13 +41,15 @@ def _with_own_holdout(run: Run, config: Config) -> Config:
             f"data.holdout is {data.holdout:g}, but {run.path} set aside {own.data.holdout:g} and trained on "
             f"the rest. Leave data.holdout out. {advice}"
         )
-    as_trained = dataclasses.replace(own.data, train=data.train)  # the file may have moved
+    as_trained = dataclasses.replace(own.data, train=data.train, mix=data.mix)  # the file may have moved
     if data_hash(dataclasses.replace(own, data=as_trained)) != read_record(run.path)["data_hash"]:
         raise InputError(
             f"The data is not what {run.path} began with, so its holdout cannot be found again. "
             f"Restore the files that its config.yaml names, and leave data.train out. {advice}"
         )
-    if any(getattr(data, key) != getattr(own.data, key) for key in ("template", "prompt_key", "answer_key")):
+    if not data.mix and any(
+        getattr(data, key) != getattr(own.data, key) for key in ("template", "prompt_key", "answer_key")
+    ):
         # The split goes by the prompts' text, so it is made with the run's way of reading them.
         held = load_data(
             dataclasses.replace(as_trained, holdout=data.holdout), own.seed, own.has_own_program
@@ -73,7 +75,8 @@ def evaluate(
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)
     if not config.data.holdout:
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, train=None))
+        mix = {name: dataclasses.replace(one, source=None) for name, one in config.data.mix.items()}
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, train=None, mix=mix))
         if not (config.data.eval or (config.makes_own_problems and config.eval.limit)):
             games = ", or eval.limit=50 for that many new episodes" * config.makes_own_problems
             raise InputError(f"Nothing to evaluate on. Add data.eval=FILE{games}.")
@@ -102,12 +105,13 @@ def sample(config: Config, file: Path) -> None:
     """Write the `steps` batches that an offline run with this config would train on."""
     if file.exists():
         raise InputError(f"{file} exists already. Choose another name.")
-    if config.data.train is None and not config.makes_own_problems:
+    if not config.data.sources and not config.makes_own_problems:
         raise InputError("Nothing to sample from. Add data.train=FILE.")
     config = load_config(config, {"data.rollouts": None})
     with open_inputs(config) as inputs:
         from offbeat.rollouts.batches import SampledBatches
 
+        config = inputs.config
         source = SampledBatches(config, inputs.train, inputs.player)
         with (
             _runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,

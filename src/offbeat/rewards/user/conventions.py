@@ -131,7 +131,9 @@ def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature:
         "prompts": [_copied(problem.prompt) for problem in problems],
         "completions": [_as_completion(attempt) for attempt in attempts],
         "completion_ids": [_ids(attempt) for attempt in attempts],
-        "trainer_state": SimpleNamespace(global_step=context.step, max_steps=context.total_steps),
+        "trainer_state": SimpleNamespace(
+            global_step=context.step, max_steps=context.total_steps, epoch=context.epoch
+        ),
     }
     environments = [attempt.outcome and attempt.outcome.environment for attempt in attempts]
     if any(environment is not None for environment in environments):

@@ -61,6 +61,27 @@ class Chat:
         ids = ids[_shared(head_ids, ids) :]
         return ids[1:] if ids[:1] == [last_id] and last_id in self.end_tokens else ids
 
+    def as_turn(self, problem: Problem, message: Message, following: list[Message]) -> list[int]:
+        """Give the ids with which the model would write this message after the problem's prompt, and then stop."""
+        tokenizer, history, text = self.codec.tokenizer, as_messages(problem.prompt), message["content"]
+        is_raw = not self.template.has_template and isinstance(problem.prompt, str) and not problem.tools
+        if not is_raw and history[-1]["role"] != "assistant":
+            before = self._first.render(problem)
+            after, marked = (
+                self._first.render(dataclasses.replace(problem, prompt=[*history, turn]), then_model=False)
+                for turn in (message, {"role": "assistant", "content": _MARKER})
+            )
+            # The template may open a turn with more than it shows of a finished one, such as `<think>`.
+            text = after[len(before) if after.startswith(before) else _shared(before, marked) :]
+            at, end = max(
+                (text.rfind(self.codec.decode([end], special=True)), end) for end in self.end_tokens or [0]
+            )
+            if at >= 0 and self.end_tokens:
+                return [*tokenizer.encode(text[:at], add_special_tokens=False), end]
+        opener = self.between(-1, following or as_messages("Hello"))[0]  # with GLM, the next role ends a turn
+        end = opener if opener in self.end_tokens else tokenizer.eos_token_id
+        return tokenizer.encode(text, add_special_tokens=False) + [end] * (end is not None)
+
     def _after_marker(self, messages: list[Message], calls: bool) -> Problem:
         turn: list[Message] = [{"role": "assistant", "content": _MARKER}]
         if calls:

@@ -1,0 +1,102 @@
+"""Makes batches of given answers, for `algorithm: sft`. Their ids are those that an episode would have had."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from offbeat.config import Config
+from offbeat.data import answer_text, encode_prompt
+from offbeat.data.messages import as_messages, as_prompt
+from offbeat.data.rows import column_name, is_blank
+from offbeat.errors import InputError
+from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Sample, Score, Transcript
+from offbeat.rollouts.agents.chat import Chat
+from offbeat.rollouts.agents.trajectory import OpenRow
+from offbeat.rollouts.metrics import rollout_metrics
+from offbeat.rollouts.order import Order
+from offbeat.rollouts.runner import Episode
+
+log = logging.getLogger("offbeat")
+
+_TRANSCRIPTS = ("messages", "conversations", "conversation")
+_COMPLETIONS = ("completion", "response", "output", "solution")
+
+
+class SupervisedBatches:
+    def __init__(self, config: Config, prompts: list[Prompt], chat: Chat) -> None:
+        self.config, self.chat = config, chat
+        self.groups: list[Group] = []
+        left_out: dict[str, list[Problem]] = {
+            "have no answer to learn": [],
+            "do not fit the model's context": [],
+        }
+        for prompt in prompts:
+            group = self._group(prompt)
+            if group and chat.codec.fits(len(group.prompt.ids) + len(group.completions[0].sample.token_ids)):
+                self.groups.append(group)
+            else:
+                list(left_out.values())[group is not None].append(prompt.problem)
+        for reason, problems in left_out.items():
+            if problems and not self.groups:
+                raise InputError(
+                    f"sft: the rows {reason} (first: {problems[0].origin}). Each needs `messages` that end with "
+                    "the assistant's turn, or a prompt with a `completion` or an answer."
+                )
+            if problems:
+                log.warning(
+                    "Left out %d rows that %s; the first is %s.", len(problems), reason, problems[0].origin
+                )
+        self.order = Order(config, [group.prompt for group in self.groups])
+
+    def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
+        yield from ()  # this episode needs nothing
+        for step in steps:
+            groups = [self.groups[index] for index in self.order.of_step(step)]
+            put(Batch(step, version, groups, metrics=rollout_metrics(groups)))
+
+    def _group(self, prompt: Prompt) -> Group | None:
+        problem, messages = _prompt_and_replies(prompt.problem, self.config.data.answer_key)
+        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        if turns[:1] != [0] or not problem.prompt:
+            return None
+        unchanged = problem is prompt.problem and prompt.ids
+        row = OpenRow(
+            prompt.ids if unchanged else encode_prompt(problem, self.chat.codec.tokenizer, self.config.data)
+        )
+        for turn, following in zip(turns, [*turns[1:], None], strict=True):
+            so_far = (
+                dataclasses.replace(problem, prompt=[*as_messages(problem.prompt), *messages[:turn]])
+                if turn
+                else problem
+            )
+            between = messages[turn + 1 : following]
+            ids = self.chat.as_turn(so_far, messages[turn], between)
+            row.extend(ids, [0.0] * len(ids))
+            if following is not None and between:
+                row.extend(self.chat.between(ids[-1], between))
+        transcript = (
+            Transcript(problem.prompt, row.prompt_ids, messages, "answered", len(turns))
+            if len(turns) > 1
+            else None
+        )
+        sample = Sample(row.token_ids, None, False, row.loss_mask if transcript else None)
+        completion = Completion(sample, messages[turns[-1]]["content"], Score(None), transcript)
+        return Group(Prompt(problem, row.prompt_ids), [completion])
+
+
+def _prompt_and_replies(problem: Problem, answer_key: str | None) -> tuple[Problem, list[Message]]:
+    """Split a row at the first turn to learn. In `messages` that is the assistant's first."""
+    cells = {column_name(name): cell for name, cell in problem.columns.items() if not is_blank(cell)}
+    whole = next((as_prompt(cells[name], problem.origin) for name in _TRANSCRIPTS if name in cells), "")
+    if isinstance(whole, list) and isinstance(problem.prompt, list) and whole[-1]["role"] == "assistant":
+        whole = [*problem.prompt, whole[-1]]  # the prompt has any template applied
+        roles = [message["role"] for message in whole]
+        first = roles.index("assistant", roles.index("user") if "user" in roles else 0)
+        return dataclasses.replace(problem, prompt=whole[:first]), whole[first:]
+    given = None if answer_key else next((cells[name] for name in _COMPLETIONS if name in cells), None)
+    if isinstance(given, list) and isinstance(given[0], dict) and "role" in given[0]:
+        return problem, as_messages(as_prompt(given, problem.origin))
+    text = (
+        given if isinstance(given, str) else answer_text(given) or problem.answer_as_written or problem.answer
+    )
+    return problem, [{"role": "assistant", "content": text}] if text else []
