@@ -10,11 +10,11 @@ from offbeat.config.loading import RECIPES
 from offbeat.errors import InputError
 from offbeat.trainer import check as checking
 
-PAPERS = sorted(file.stem for file in RECIPES.glob("*.yaml") if file.stem != "quickstart")
+NAMES = sorted(file.stem for file in RECIPES.glob("*.yaml") if file.stem != "quickstart")
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 
 
-@pytest.mark.parametrize("name", PAPERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_each_passes_check_and_trains_with_a_small_model(name, tmp_path):
     recipe, file = load_config(name), str(tmp_path / "rows.jsonl")
     rows = [
@@ -25,7 +25,7 @@ def test_each_passes_check_and_trains_with_a_small_model(name, tmp_path):
         "model": tiny.save(tmp_path / "model", max_position_embeddings=8192),
         "data": {"train": file, "eval": dict.fromkeys(recipe.data.eval, file)},
     }
-    if recipe == "guess":
+    if name == "guess":
         pytest.importorskip("gem")
     assert checking.check(load_config(recipe, swapped))["memory"]["total"] > 0
     small = {
@@ -37,7 +37,9 @@ def test_each_passes_check_and_trains_with_a_small_model(name, tmp_path):
     run = train(load_config(recipe, swapped), **small)
     assert [row["lr"] for row in run.metrics] == [recipe.optim.lr] * 2
     assert ("mel/candidates" in run.metrics[0]) == name.startswith("mel")
-    assert "Not run at full size" in (RECIPES / f"{name}.yaml").read_text()
+    assert ("Not run at full size" in (RECIPES / f"{name}.yaml").read_text()) == name.startswith(
+        ("rec", "mel")
+    )
 
 
 def test_a_file_comes_before_a_recipe_and_a_slip_is_named(tmp_path, monkeypatch):
