@@ -44,6 +44,7 @@ def test_qlora_with_8_bit_adamw_samples_what_it_learns_resumes_and_exports(bits,
     settings |= {"dtype": dtype, "lora": {"rank": 128, "base_bits": bits}, "steps": 4}
     settings["optim"] |= {"name": "adamw-8bit"}
     run = train(settings)
+    assert run.config.optim.gradient_checkpointing is True
     assert json.loads((run.path / "run.json").read_text())["speed_path"] == "tuned"
     assert max(step["sampler_gap"] for step in run.metrics) < (1e-4 if dtype == "float32" else 0.03)
     halted = train(settings, steps=2, output=str(tmp_path / "halted"))

@@ -277,7 +277,9 @@ class Optim(Section):
         None, "A pass takes this many tokens, which changes memory, not the gradient. Null is automatic."
     )
     gradient_checkpointing: Literal["auto", True, False] = setting(
-        "auto", "Layers are recomputed to save memory. `auto` does so past twice `micro_batch_tokens`."
+        "auto",
+        "Layers are recomputed to save memory. `auto` does so past twice `micro_batch_tokens`, and becomes "
+        "true with `lora.base_bits`.",
     )
 
 
@@ -459,6 +461,9 @@ class Config(Section):
         object.__setattr__(self, "_derived", {key: (values[key], made) for key, made in derived.items()})
         values |= derived
         values["optim"] = dataclasses.replace(self.optim, lr=values.pop("optim.lr"))
+        if self.lora and self.lora.base_bits and self.optim.gradient_checkpointing == "auto":
+            # Even the smallest pass's activations would outweigh the quantised base.
+            values["optim"] = dataclasses.replace(values["optim"], gradient_checkpointing=True)
         for name, value in values.items():
             object.__setattr__(self, name, value)
         if not self.reward and not self.has_own_program:
