@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Message = dict[str, Any]  # {"role": ..., "content": ...}
+IMAGE_MARK = "<image>"  # in the text of a problem that has pictures, this stands where the next one goes
 STOP_REASONS = ("answered", "done", "max_turns", "max_tokens", "turn_tokens", "error")
 LARGEST_REWARD = 1e12  # in size; the square of a much larger gradient overflows float32
 
@@ -16,6 +17,22 @@ def written(per_token: Sequence[T], loss_mask: Sequence[bool] | None) -> Sequenc
     if loss_mask is None:
         return per_token
     return [value for value, own in zip(per_token, loss_mask, strict=True) if own]
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A picture is an image file that has been checked. Its bytes are in `data`, or else at `path`."""
+
+    digest: str  # the SHA-256 of its bytes
+    size: tuple[int, int]  # width and height, once it is upright
+    format: str
+    path: str = field(default="", compare=False)
+    data: bytes = field(default=b"", compare=False, repr=False)
+    name: str = field(default="", compare=False)  # the path as its row gives it
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.digest[:32]}.{self.format}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +46,7 @@ class Problem:
     tools: list[dict[str, Any]] | None = None  # JSON schemas of the functions that may be called
     answer_as_written: str | None = None  # the cell, such as "9 (apples)" where the gold is "9"
     source: str | None = None  # its name in `data.mix`
+    images: tuple[Picture, ...] = ()  # in the order that the prompt shows them
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +68,7 @@ class Request:
     stop: tuple[str, ...] = ()
     # Requests with one key share a prompt or extend each other, so their cache is kept, and on one worker.
     cache_key: int | None = None
+    images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,6 +241,7 @@ class TrainSample:
     likelihood: float = 0.0
     temperature: float = 1.0
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
+    images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
 
     @property
     def input_ids(self) -> list[int]:

@@ -101,6 +101,7 @@ class Method:
                 scale=1 / max(divisor, 1),
                 temperature=temperature,
                 loss_mask=row.sample.loss_mask,
+                images=group.prompt.problem.images,
             )
             for (group, completion, advantage), divisor in zip(
                 counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True
@@ -113,12 +114,21 @@ class Method:
 def supervised_samples(groups: Sequence[Group]) -> list[TrainSample]:
     """Make the loss the mean −logp of the given tokens: answers of 1 and 3 tokens weigh each by 1/4."""
     rows = [
-        row for group in groups for completion in group.completions for row in completion.rows(group.prompt)
+        (row, group.prompt.problem.images)
+        for group in groups
+        for completion in group.completions
+        for row in completion.rows(group.prompt)
     ]
-    weight = 1 / sum(row.sample.length for row in rows)
+    weight = 1 / sum(row.sample.length for row, _ in rows)
     return [
-        TrainSample(row.prompt_ids, row.sample.token_ids, likelihood=weight, loss_mask=row.sample.loss_mask)
-        for row in rows
+        TrainSample(
+            row.prompt_ids,
+            row.sample.token_ids,
+            likelihood=weight,
+            loss_mask=row.sample.loss_mask,
+            images=images,
+        )
+        for row, images in rows
     ]
 
 

@@ -16,7 +16,7 @@ from offbeat.data.generated import draw_rows
 from offbeat.data.messages import prompt_identity
 from offbeat.data.problems import load_problems
 from offbeat.errors import InputError
-from offbeat.records import Problem
+from offbeat.records import Picture, Problem
 from offbeat.seeds import derive_seed
 
 _EVAL_ROWS = 100  # from a generator, unless eval.limit says otherwise
@@ -92,7 +92,7 @@ def problem_identity(problem: Problem, for_program: bool) -> str:
     """Returns a key that is equal for repeats. A program reads the whole row, so rows with one prompt can differ."""
     if for_program:
         return json.dumps(problem.columns, sort_keys=True, default=_stable_text)
-    return prompt_identity(problem.prompt)
+    return " ".join([prompt_identity(problem.prompt), *(picture.digest for picture in problem.images)])
 
 
 def _fingerprint(train: Sequence[Problem], sets: Mapping[str, Sequence[Problem]]) -> str:
@@ -106,6 +106,8 @@ def _fingerprint(train: Sequence[Problem], sets: Mapping[str, Sequence[Problem]]
 
 
 def _stable_text(value: Any) -> str:
-    """Returns a value's text for hashing, or its type where the text would hold an address, as an image's does."""
+    """Returns a value's text for hashing, or its type where the text would hold an address."""
+    if isinstance(value, Picture):
+        return value.digest
     stable = bytes | Decimal | datetime.date | datetime.time | datetime.timedelta
     return str(value) if isinstance(value, stable) else type(value).__name__

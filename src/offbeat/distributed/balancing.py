@@ -25,10 +25,11 @@ def balance_samples(samples: Sequence[TrainSample], shares: int) -> list[list[in
     """Balance whole groups, so that each prompt is still computed once."""
     by_prompt = defaultdict(list)
     for index, sample in enumerate(samples):
-        by_prompt[tuple(sample.prompt_ids)].append(index)
+        by_prompt[tuple(sample.prompt_ids), sample.images].append(index)
     groups = list(by_prompt.values())
     costs = [
-        len(prompt) + sum(len(samples[i].token_ids) for i in group) for prompt, group in by_prompt.items()
+        len(prompt) + sum(len(samples[i].token_ids) for i in group)
+        for (prompt, _), group in by_prompt.items()
     ]
     return [[index for place in share for index in groups[place]] for share in balance(costs, shares)]
 

@@ -17,6 +17,7 @@ from offbeat.distributed.broadcast import Layout
 from offbeat.distributed.pool import REPLACEMENTS, EnginePool
 from offbeat.distributed.workers import last_line
 from offbeat.errors import RunError
+from offbeat.pictures import portable
 from offbeat.records import Request, Sample
 
 _WAIT_SECONDS = 0.004  # in a step with nothing ready, since the driver has tools to look after too
@@ -58,7 +59,7 @@ class RemoteEngine:
 
     def add(self, key: int, request: Request) -> None:
         ticket = self._ticket_of[key] = next(self._tickets)
-        self._keys[ticket], self._waiting[ticket] = key, request
+        self._keys[ticket], self._waiting[ticket] = key, portable([request])[0]
 
     def drawn(self, key: int) -> list[int]:
         return self._drawn.setdefault(self._ticket_of[key], [])

@@ -20,6 +20,7 @@ from offbeat.distributed.workers import WorkerGroup, last_line
 from offbeat.errors import InputError, LearnerLost, RunError
 from offbeat.learner import ReferenceStats, Update
 from offbeat.models import is_out_of_memory
+from offbeat.pictures import portable
 from offbeat.records import TrainSample
 from offbeat.runs import checkpoints
 
@@ -71,7 +72,7 @@ class RemoteLearner:
         self.on_pass()
         shares = balance_samples(samples, len(self.workers))
         return shares, self._call(
-            [("learn", method, [samples[i] for i in share], *arguments) for share in shares]
+            [("learn", method, portable([samples[i] for i in share]), *arguments) for share in shares]
         )
 
     def ask(self, *call: Any) -> Any:

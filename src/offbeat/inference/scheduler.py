@@ -11,6 +11,7 @@ import numpy as np
 from offbeat.inference.blocks import BLOCK, BlockManager
 from offbeat.inference.sequences import Sequence, SequenceTable
 from offbeat.inference.states import SlotManager
+from offbeat.models.vision import PictureInputs
 from offbeat.records import Request
 
 MAX_ROWS = 2048
@@ -28,6 +29,7 @@ class Step:
     only_decodes: bool = False  # no token reads what another writes in this step
     slots: np.ndarray = field(default_factory=lambda: np.zeros(0))  # [sequences]: where recurrent states lie
     slot_copies: list[tuple[int, int]] = field(default_factory=list)
+    pictures: PictureInputs | None = None
 
 
 class Scheduler:
@@ -118,7 +120,7 @@ class Scheduler:
     def _admit(self, taken: int, copies: list[tuple[int, int]]) -> int | None:
         """Start the first waiting sequence if there is room for it and its forks, beside `taken` others."""
         sequence, blocks = self.waiting[0], self.blocks
-        ids = np.array(sequence.request.prompt_ids + sequence.token_ids, np.int32)
+        ids = np.array(sequence.request.prompt_ids + sequence.token_ids, np.int64)
         # However small the budget, one sequence always fits.
         longest = -(-(len(sequence.request.prompt_ids) + sequence.request.max_tokens) // BLOCK)
         blocks.capacity = max(blocks.capacity, longest)

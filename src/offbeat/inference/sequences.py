@@ -26,7 +26,7 @@ class SequenceTable:
         self.sequences: dict[int, Sequence] = {}  # by row, oldest first
         self._free: list[int] = []
         # These are [rows, positions], counted from the start of the prompt.
-        self.ids = np.zeros((0, 0), np.int32)
+        self.ids = np.zeros((0, 0), np.int64)  # a picture's placeholders hold its hash
         self.logprobs, self.uniforms = np.zeros((2, 0, 0), np.float32)
         self.blocks = np.zeros((0, 0), np.int32)  # each row's block table
         # These are [rows]: the tokens that exist, those in the cache, and the most that there may be.

@@ -31,6 +31,16 @@ def accept_plain_text(tokenizer: Any) -> None:
         tokenizer.chat_template = TEXT_AS_PARTS + own
 
 
+def showing_pictures(tokenizer: Any, processors_own: Any, token: str) -> str | None:
+    """Choose the template that writes `token` for an image part: the processor's, or else the tokenizer's."""
+    picture = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}]
+    for template in (processors_own, tokenizer.chat_template):
+        if isinstance(template, str) and token in _render(tokenizer, picture, chat_template=template):
+            plain = _render(tokenizer, [{"role": "user", "content": _PROBE}], chat_template=template)
+            return template if _PROBE in plain else TEXT_AS_PARTS + template
+    return None
+
+
 class _Markers:
     """Lists the added tokens, such as <|im_end|>, that a template writes after the probe's text."""
 

@@ -1,6 +1,7 @@
 """This module writes the report: an HTML file that needs no scripts or network, and its figure and CSV files."""
 
 import base64
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from offbeat.report.curves import (
 from offbeat.report.excerpts import excerpts, readable
 from offbeat.report.options import Goal, Options
 from offbeat.report.pooling import Pool, Trial, find_runs, pool_runs
+from offbeat.report.thumbnails import thumbnails
 from offbeat.runs import Run
 from offbeat.runs.files import write_file
 from offbeat.runs.health import review
@@ -123,6 +125,7 @@ def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
         readable=readable, metric_title=figures.title, number=_format_number, counted=scores.counted
     )
     environment.filters.update(turns=transcripts.turns, spans=transcripts.spans)
+    environment.filters.update(thumbnails=functools.partial(thumbnails, runs[0].path))
     return environment.get_template("report.html.jinja").render(
         name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
         study=study,

@@ -71,6 +71,7 @@ class SampledBatches:
                 for i in range(rollout.group_size)
             ]
             request = Request(prompt.ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
+            request = dataclasses.replace(request, images=prompt.problem.images)
             episodes.append(self.player.play(prompt, request, step))
         results = yield episodes
         return [group for group, _ in results], results[0][1]

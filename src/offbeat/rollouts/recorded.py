@@ -8,7 +8,7 @@ from offbeat.config import Config
 from offbeat.data import RecordedCompletion, RecordedGroup, encode_prompt
 from offbeat.errors import InputError
 from offbeat.models import context_length
-from offbeat.records import Batch, Completion, Group, Prompt, Sample, Score
+from offbeat.records import Batch, Completion, Group, Problem, Prompt, Sample, Score
 from offbeat.rollouts.metrics import rollout_metrics
 from offbeat.rollouts.order import problems_for
 from offbeat.rollouts.runner import Episode
@@ -57,6 +57,7 @@ class RecordedBatches:
             rows = (completion := self._completion(one)).rows(prompt)
             for row in rows:
                 self._check_ids(row.prompt_ids + row.sample.token_ids, one.origin)
+                self._check_pictures(row.prompt_ids, recorded.problem, one.origin)
             if all(0 < len(row.sample.token_ids) <= context - len(row.prompt_ids) for row in rows):
                 kept.append(completion)
         return Group(prompt, kept)
@@ -74,6 +75,17 @@ class RecordedBatches:
         correct = recorded.reward is not None and recorded.reward >= self.config.correct_at
         sample = Sample(ids, logprobs, bool(recorded.truncated), recorded.loss_mask)
         return Completion(sample, recorded.text, Score(recorded.reward, correct), recorded.transcript)
+
+    def _check_pictures(self, ids: list[int], problem: Problem, origin: str) -> None:
+        if not problem.images:
+            return
+        processor = self.tokenizer.processor
+        found, needed = ids.count(processor.image_token_id), sum(map(processor.count, problem.images))
+        if found != needed:
+            raise InputError(
+                f"{origin}: its prompt_ids have {found} tokens for pictures, where the processor makes {needed}. "
+                "Use the model and the data.processor_kwargs that sampled it."
+            )
 
     def _check_ids(self, ids: list[int], origin: str, text: str | None = None) -> None:
         def spell() -> bool:

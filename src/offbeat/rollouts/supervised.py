@@ -7,6 +7,7 @@ from collections.abc import Callable
 from offbeat.config import Config
 from offbeat.data import answer_text, encode_prompt
 from offbeat.data.messages import as_messages, as_prompt
+from offbeat.data.picture_cells import count_marks
 from offbeat.data.rows import column_name, is_blank
 from offbeat.errors import InputError
 from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Sample, Score, Transcript
@@ -59,6 +60,10 @@ class SupervisedBatches:
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         if turns[:1] != [0] or not problem.prompt:
             return None
+        if problem.images and count_marks(messages):
+            raise InputError(
+                f"{problem.origin} shows a picture after the first answer, but sft takes them only before it."
+            )
         unchanged = problem is prompt.problem and prompt.ids
         row = OpenRow(
             prompt.ids if unchanged else encode_prompt(problem, self.chat.codec.tokenizer, self.config.data)

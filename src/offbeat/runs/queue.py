@@ -7,15 +7,16 @@ from typing import Any
 import msgspec
 
 from offbeat.records import Batch, Group, Problem, Prompt
+from offbeat.runs import picture_files
 from offbeat.runs.files import link_or_copy, read_lines, remove, write_lines
-from offbeat.runs.rows import EPISODE_VERSION
+from offbeat.runs.rows import EPISODE_VERSION, PICTURE_VERSION
 from offbeat.runs.run import step_file
 
 
 class BatchQueue:
     def __init__(self, folder: Path, step: int = 0, saved: Path | None = None) -> None:
         """`saved` is a checkpoint's copy of the queue at `step`."""
-        self.folder = folder
+        self.folder, self.pictures = folder, folder.parent / picture_files.FOLDER
         remove(folder)
         files = list(saved.glob("*.jsonl")) if saved else []
         for file in files:
@@ -23,11 +24,17 @@ class BatchQueue:
         self.first_unsampled = step + len(files)
 
     def put(self, batch: Batch) -> None:
+        for group in batch.groups:  # the data may have moved by the time that a resumed run needs them
+            for picture in group.prompt.problem.images:
+                picture_files.store(picture, self.pictures)
         write_lines(step_file(self.folder, batch.step), [_to_plain(batch)])
         self.first_unsampled = batch.step + 1
 
     def get(self, step: int) -> Batch:
         (plain,) = read_lines(step_file(self.folder, step))
+        for group in plain["groups"]:
+            for picture in group["prompt"]["problem"].get("images", ()):
+                picture["path"] = str(self.pictures / picture["path"])
         return msgspec.convert(plain, Batch)
 
     def done(self, step: int) -> None:
@@ -41,16 +48,23 @@ def _to_plain(batch: Batch) -> dict[str, Any]:
     # Once a batch is scored, nothing reads its problems' raw columns, which may hold anything.
     groups = [
         Group(
-            Prompt(Problem(p.prompt, p.answer, origin=p.origin, source=p.source), group.prompt.ids),
+            Prompt(
+                Problem(p.prompt, p.answer, origin=p.origin, source=p.source, images=images), group.prompt.ids
+            ),
             group.completions,
         )
         for group in batch.groups
         for p in [group.prompt.problem]
+        for images in [tuple(dataclasses.replace(one, path=one.file_name, data=b"") for one in p.images)]
     ]
     plain = msgspec.to_builtins(dataclasses.replace(batch, groups=groups), enc_hook=str)
     for problem in (group["prompt"]["problem"] for group in plain["groups"]):
         if problem["source"] is None:
             del problem["source"]
+        if not problem["images"]:
+            del problem["images"]
+    if any(group.prompt.problem.images for group in groups):
+        return {"format_version": PICTURE_VERSION} | plain
     completions = [completion for group in plain["groups"] for completion in group["completions"]]
     if any(completion["transcript"] for completion in completions):
         return {"format_version": EPISODE_VERSION} | plain

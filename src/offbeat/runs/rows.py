@@ -3,16 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-from offbeat.records import Batch, Completion, Group, Row, Transcript, as_text
+from offbeat.records import Batch, Completion, Group, Picture, Row, Transcript, as_text
 
-# The version of a line. An episode's has a loss mask, which a reader of version 1 would ignore.
-SINGLE_TURN_VERSION, EPISODE_VERSION = 1, 2
+# The version of a line. An older reader would ignore an episode's loss mask, or a prompt's pictures.
+SINGLE_TURN_VERSION, EPISODE_VERSION, PICTURE_VERSION = 1, 2, 3
+
+
+def _images(group: Group) -> dict[str, tuple[Picture, ...]]:
+    """Gives the column that `picture_files.with_paths` fills in, if the prompt has pictures."""
+    return {"images": images} if (images := group.prompt.problem.images) else {}
 
 
 def _graded(group: Group, completion: Completion) -> dict[str, Any]:
     score = completion.score
     row = {
         "prompt": group.prompt.problem.prompt,
+        **_images(group),
         "completion": completion.text,
         "answer": group.prompt.problem.answer,
         "reward": score.reward,
@@ -34,8 +40,9 @@ def rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(batch.groups):
         for completion in group.completions:
             episode = completion.transcript
+            version = EPISODE_VERSION if episode else SINGLE_TURN_VERSION
             yield {
-                "format_version": EPISODE_VERSION if episode else SINGLE_TURN_VERSION,
+                "format_version": PICTURE_VERSION if group.prompt.problem.images else version,
                 "step": batch.step,
                 "version": batch.version,
                 "group": index,
@@ -64,6 +71,7 @@ def lesson_rows(batch: Batch) -> Iterator[dict[str, Any]]:
             "version": batch.version,
             "group": lesson.group,
             "prompt": group.prompt.problem.prompt,
+            **_images(group),
             "answer": group.prompt.problem.answer,
             "right": as_text(group.completions[lesson.right]),
             "wrong": as_text(group.completions[lesson.wrong]),

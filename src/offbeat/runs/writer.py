@@ -14,6 +14,7 @@ import filelock
 
 from offbeat.errors import InputError
 from offbeat.records import Batch
+from offbeat.runs import picture_files
 from offbeat.runs.files import flush, read_lines, remove, replacing, to_json, write_file, write_lines
 from offbeat.runs.rows import lesson_rows, rollout_rows
 from offbeat.runs.run import FORMAT_VERSION, is_run, read_record, step_file
@@ -101,7 +102,7 @@ class RunWriter:
         self._append("evals.jsonl", {"version": version} | metrics)
 
     def _write(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
-        write_lines(path, rows)
+        write_lines(path, picture_files.with_paths(rows, path, self.folder / picture_files.FOLDER))
         self._unflushed |= {path, path.parent}
 
     def _append(self, name: str, row: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from offbeat.data import load_data
 from offbeat.errors import InputError
 from offbeat.records import Batch
 from offbeat.rewards import Scorer
-from offbeat.runs import Run
+from offbeat.runs import Run, picture_files
 from offbeat.runs.files import replacing, to_json, write_lines
 from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run, read_record
@@ -96,7 +96,8 @@ def evaluate(
         ) as runner:
             result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
     for name, rows in result.answers.items():
-        write_lines(folder / f"{name}.jsonl", rows)
+        file = folder / f"{name}.jsonl"
+        write_lines(file, picture_files.with_paths(rows, file, folder / picture_files.FOLDER))
     write_lines(folder / "metrics.json", [result.metrics])
     return result.metrics, folder
 
@@ -120,7 +121,9 @@ def sample(config: Config, file: Path) -> None:
         ):
 
             def write(batch: Batch) -> None:
-                lines.writelines(to_json(row) + "\n" for row in rollout_rows(batch))
+                folder = file.with_name(f"{file.stem}-{picture_files.FOLDER}")
+                rows = picture_files.with_paths(rollout_rows(batch), file, folder)
+                lines.writelines(to_json(row) + "\n" for row in rows)
 
             runner.run(source.batches(range(config.steps), 0, write))
 

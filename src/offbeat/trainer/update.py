@@ -49,14 +49,25 @@ def learn(batch: Batch, learner: AnyLearner, method: Method, config: Config) -> 
 
 def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
     """Draw the seeded share of a step's completions on which `kl` and `entropy` are measured."""
-    everything = [c.rows(group.prompt) for group in batch.groups for c in group.completions]
+    everything = [
+        (c.rows(group.prompt), group.prompt.problem.images)
+        for group in batch.groups
+        for c in group.completions
+    ]
     draws, temperature = (
         random.Random(derive_seed(config.seed, "watched", batch.step)),
         config.rollout.temperature,
     )
     return [
-        TrainSample(row.prompt_ids, s.token_ids, s.logprobs, temperature=temperature, loss_mask=s.loss_mask)
-        for rows in draws.sample(everything, math.ceil(config.log.kl_share * len(everything)))
+        TrainSample(
+            row.prompt_ids,
+            s.token_ids,
+            s.logprobs,
+            temperature=temperature,
+            loss_mask=s.loss_mask,
+            images=images,
+        )
+        for rows, images in draws.sample(everything, math.ceil(config.log.kl_share * len(everything)))
         for row in rows
         for s in [row.sample]
     ]

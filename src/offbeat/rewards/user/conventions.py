@@ -9,6 +9,7 @@ from typing import Any
 
 from offbeat.config.fields import finite_number, shown
 from offbeat.errors import InputError
+from offbeat.pictures import row_for_users
 from offbeat.records import LARGEST_REWARD, Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardResult
 
@@ -82,7 +83,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
 
 def verl_keywords(attempt: Attempt, tokenizer: Any = None) -> dict[str, Any]:
     """Builds verl's keywords from a row's own `ground_truth` and `extra_info`, or else from the gold and the row."""
-    columns = attempt.problem.columns
+    columns = row_for_users(attempt.problem)
     reward_model, extra_info = columns.get("reward_model"), columns.get("extra_info")
     raw = reward_model if isinstance(reward_model, Mapping) else {}
     return {
@@ -119,9 +120,10 @@ def openrlhf_keywords(attempts: Sequence[Attempt], tokenizer: Any = None) -> dic
 
 def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature: Signature) -> dict[str, Any]:
     problems = [attempt.problem for attempt in attempts]
-    names = dict.fromkeys(name for problem in problems for name in problem.columns)
+    rows = list(map(row_for_users, problems))
+    names = dict.fromkeys(name for row in rows for name in row)
     keywords: dict[str, Any] = {
-        name: [problem.columns.get(name) for problem in problems]
+        name: [row.get(name) for row in rows]
         for name in names
         if isinstance(name, str) and name not in ("prompt", "completion")
     }

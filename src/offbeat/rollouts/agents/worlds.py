@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from offbeat.config.fields import finite_number, shown
+from offbeat.pictures import row_for_users
 from offbeat.records import Message, Problem, Sample
 from offbeat.rollouts.agents.task import Task
 from offbeat.rollouts.agents.threads import CallFailed, EpisodeThread
@@ -201,7 +202,7 @@ class Game(TurnTaking):
 
 def row_of(problem: Problem) -> dict[str, Any]:
     """Copy a problem's row for the user's code, which may change it."""
-    return copy.deepcopy({"prompt": problem.prompt} | dict(problem.columns))
+    return copy.deepcopy({"prompt": problem.prompt} | row_for_users(problem))
 
 
 def as_reward(value: Any, source: str) -> float:

@@ -69,7 +69,13 @@ class LessonGenerator:
         if not writer.fits(len(prompt_ids) + self.mel.max_tokens):
             return False
         seeds = self._seeds("analysis", candidate)
-        request = Request(prompt_ids, seeds, self.mel.max_tokens, self.config.rollout.temperature)
+        request = Request(
+            prompt_ids,
+            seeds,
+            self.mel.max_tokens,
+            self.config.rollout.temperature,
+            images=candidate.analysis.images,
+        )
         (sample,) = yield Generate(request, "analyst" if self.analyst else "policy")
         text, token_ids, gold = writer.text(sample), sample.token_ids, candidate.problem.answer
         if self.analyst:  # the policy learns the lesson in its own tokens
@@ -101,7 +107,9 @@ class LessonGenerator:
         if not self.codec.fits(len(ids) + rollout.max_tokens):
             return None
         seeds = self._seeds("replay", candidate)
-        request = Request(ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
+        request = Request(
+            ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop, images=problem.images
+        )
         replay = Replay(start.seed, with_hint) if start else None
         group, _ = yield from self.player.play(Prompt(problem, ids), request, step, replay=replay)
         return group.completions[0]
@@ -115,5 +123,6 @@ def _with_anothers_lesson(candidates: list[_Candidate]) -> Iterator[tuple[_Candi
     """Pair each candidate with the next lesson that is about a different problem."""
     for index, candidate in enumerate(candidates):
         later = candidates[index:] + candidates[:index]
-        if other := next((c for c in later if c.problem.prompt != candidate.problem.prompt), None):
+        asked = candidate.problem.prompt, candidate.problem.images
+        if other := next((c for c in later if (c.problem.prompt, c.problem.images) != asked), None):
             yield candidate, other.lesson.text

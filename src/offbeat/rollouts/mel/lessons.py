@@ -26,7 +26,12 @@ def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
     per_prompt = Counter(lesson.group for lesson in kept)
     counts = [len(lesson.token_ids) * per_prompt[lesson.group] * len(batch.groups) for lesson in kept]
     return [
-        TrainSample(x.prompt_ids, x.token_ids, likelihood=weight / n)
+        TrainSample(
+            x.prompt_ids,
+            x.token_ids,
+            likelihood=weight / n,
+            images=batch.groups[x.group].prompt.problem.images,
+        )
         for x, n in zip(kept, counts, strict=True)
     ]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from offbeat.config import read_yaml
 from offbeat.errors import InputError
-from offbeat.records import Problem
+from offbeat.records import IMAGE_MARK, Problem
 
 _FIELDS = {"analysis": ("question", "wrong", "right"), "replay": ("question", "lesson")}
 
@@ -20,10 +20,12 @@ class Prompts:
     def for_analysis(self, problem: Problem, wrong: str, right: str) -> Problem:
         messages = [{"content": problem.prompt}] if isinstance(problem.prompt, str) else problem.prompt
         question = "\n\n".join(str(message["content"]) for message in messages if message.get("content"))
-        return Problem(_fill(self.analysis, question=question, wrong=wrong, right=right), tools=problem.tools)
+        text = _fill(self.analysis, question=question, wrong=wrong, right=right)
+        return Problem(_without_marks(text, problem), tools=problem.tools, images=problem.images)
 
     def for_replay(self, problem: Problem, lesson: str) -> Problem:
         """Put the lesson into the conversation's last user message."""
+        lesson = _without_marks(lesson, problem)
         if isinstance(problem.prompt, str):
             return dataclasses.replace(
                 problem, prompt=_fill(self.replay, question=problem.prompt, lesson=lesson)
@@ -32,6 +34,11 @@ class Prompts:
         last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
         last["content"] = _fill(self.replay, question=str(last["content"]), lesson=lesson)
         return dataclasses.replace(problem, prompt=messages)
+
+
+def _without_marks(text: str, problem: Problem) -> str:
+    """Keep a text that the model had a hand in from asking for more pictures than the problem has."""
+    return text.replace(IMAGE_MARK, "[image]") if problem.images else text
 
 
 def _fill(template: str, **fields: str) -> str:

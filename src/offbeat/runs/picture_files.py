@@ -1,0 +1,28 @@
+"""Keeps one copy of each picture beside the files that show it, so that they need nothing else."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from offbeat import pictures
+from offbeat.records import Picture
+from offbeat.runs.files import write_file
+
+FOLDER = "pictures"
+
+
+def store(picture: Picture, folder: Path) -> Path:
+    path = folder / picture.file_name
+    if not path.exists():
+        write_file(path, pictures.bytes_of(picture))
+    return path
+
+
+def with_paths(rows: Iterable[dict[str, Any]], file: Path, folder: Path) -> Iterator[dict[str, Any]]:
+    """Store the rows' `images` in `folder`, and put in their place their paths as seen from `file`."""
+
+    def stored(picture: Picture) -> str:
+        return Path(os.path.relpath(store(picture, folder), file.parent)).as_posix()
+
+    return (row | {"images": list(map(stored, row["images"]))} if "images" in row else row for row in rows)
