@@ -197,7 +197,7 @@ def outcome(kind: str, dtype: str, folder: Path) -> dict[str, Any]:
             .mean()
         )
         for row in run.rollouts()
-        if row["step"] == 0
+        if row["step"] == 0 and dtype == "float32"  # in bf16 its weights and its routing differ from these
     ]
     path = json.loads((run.path / "run.json").read_text())["speed_path"]
     why = log.getvalue().partition("which is slower, because ")[2].partition("\n")[0]
