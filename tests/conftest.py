@@ -1,8 +1,13 @@
 import json
 import logging
+import os
+import shutil
 
 import pytest
 from hypothesis import settings as hypothesis_settings
+
+if not shutil.which("nvidia-smi"):  # Triton reads this when it is first imported, which torch may do
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

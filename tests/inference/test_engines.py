@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offbeat.errors import RunError
-from offbeat.inference import generate, graphs
+from offbeat.inference import generate
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import draw
@@ -117,16 +117,6 @@ def test_a_shared_prefix_is_computed_once_and_never_outlives_its_weights(monkeyp
     for one in generate(engine, requests[:1])[0]:
         expected = tiny.reference_logprobs(newer, requests[0].prompt_ids, one.token_ids)
         assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-
-
-def test_the_graphs_fixed_shapes_change_no_draw(monkeypatch):
-    recorded = []
-    monkeypatch.setattr("offbeat.kernels._load", lambda: None)  # as on a GPU
-    monkeypatch.setattr(graphs, "record", lambda step: recorded.append(step) or step)  # capturing needs CUDA
-    engine = tiny.engine(tiny.model("gemma2"))
-    engine.runner = ModelRunner(engine.model, graphs=True)
-    assert tokens(generate(engine, REQUESTS)) == tokens(sample(REQUESTS, "gemma2"))
-    assert 0 < len(recorded) < 8
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)

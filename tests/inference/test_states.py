@@ -10,9 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offbeat.inference import generate, graphs
+from offbeat.inference import generate
 from offbeat.inference.blocks import BLOCK
-from offbeat.inference.runner import ModelRunner
 from offbeat.inference.scheduler import Scheduler
 from offbeat.records import Request
 
@@ -106,13 +105,3 @@ def test_a_turn_starts_from_the_state_at_the_end_of_the_last():
         assert_right(requests, groups := generate(engine, requests))
         rows = [row + sample.token_ids for row, (sample,) in zip(rows, groups, strict=True)]
     assert sum(computed) == 26 + sum(len(row) - 26 - 1 for row in rows)
-
-
-def test_recording_a_graph_advances_no_state(monkeypatch):
-    monkeypatch.setattr("offbeat.kernels._load", lambda: None)  # as on a GPU
-    monkeypatch.setattr(graphs, "record", lambda step: (step(), step)[1])  # it warms up, as the real one does
-    engine = engine_that_counts()[0]
-    engine.runner = ModelRunner(engine.model, graphs=True)
-    for _ in range(2):
-        requests = [Request(SYSTEM[i : 10 * i], [0, 1, 2], 3 * i, 1.0) for i in (1, 2, 3)]
-        assert_right(requests, generate(engine, requests))

@@ -1,10 +1,9 @@
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from offbeat.learner.packing import pack, shared_length, split
-from offbeat.learner.row_attention import RowPlan, VarlenPlan
+from offbeat.learner.row_attention import RowPlan
 from offbeat.models.attention import Layer
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
@@ -62,17 +61,3 @@ def test_very_unequal_lengths():
     assert_attends_plainly(
         RowPlan, [prompt + [n] * n for n in (1, 2, 10, 50, 200, 210)], Layer(0, 0.4, None, None)
     )
-
-
-@pytest.mark.parametrize("window", [None, 3])
-def test_the_varlen_layout_with_a_stand_in_for_its_cuda_kernel(monkeypatch, window):
-    def kernel(query, key, value, query_starts, key_starts, longest_query, longest_key, scale, window_size):
-        assert (longest_query, longest_key) == (query_starts.diff().max(), key_starts.diff().max())
-        layer = Layer(0, scale, window_size[0] + 1 or None, None)
-        sides = zip((query, key, value), (query_starts, key_starts, key_starts), strict=True)
-        pieces = [part.split(starts.diff().tolist()) for part, starts in sides]
-        return torch.cat([plain_attention(layer, *one) for one in zip(*pieces, strict=True)])
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    sequences = [[5, 6, 7, 8, 9], [1, 2], [5, 6, 3, 3], [5, 6], [1, 2]]
-    assert_attends_plainly(VarlenPlan, sequences, Layer(0, 0.4, window, None))

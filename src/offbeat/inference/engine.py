@@ -12,7 +12,8 @@ from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens
 from offbeat.inference.scheduler import MAX_ROWS, Scheduler
 from offbeat.models import LanguageModel, retry_smaller
-from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, kv_bytes_per_token
+from offbeat.models.hardware import upload
+from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, count_weights, kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
 from offbeat.records import Request, Sample
 
@@ -22,11 +23,11 @@ class PagedEngine:
 
     def __init__(self, model: LanguageModel, config: Config, on_tokens: Callable[[int], None]) -> None:
         self.model, self.on_tokens = model, on_tokens
-        budget, state = cache_bytes(config), state_bytes(model.architecture)
+        budget, state = cache_bytes(config, count_weights(model)), state_bytes(model.architecture)
         slots = min(max(budget // (2 * state), 1), MAX_ROWS) if state else 0  # in up to half of the cache
         block = BLOCK * max(kv_bytes_per_token(model.architecture, model.dtype), 1)
         self.scheduler = Scheduler(max(budget - slots * state, 0) // block, slots)
-        self.runner = ModelRunner(model, graphs=config.speed.cuda_graphs and model.device.type == "cuda")
+        self.runner = ModelRunner(model, config.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
 
@@ -78,14 +79,11 @@ class PagedEngine:
         for index in ready[table.has_forks[rows[ready]]]:  # a prompt's last state serves all its seeds
             targets.append(np.array(scheduler.fork(rows[index])))
             sources.append(np.full(len(targets[-1]), index))
-        rows, states = np.concatenate(targets), states[torch.from_numpy(np.concatenate(sources))]
-        tokens, logprobs = np.empty(len(rows), np.int32), np.empty(len(rows), np.float32)
-        temperatures, uniforms = table.temperature[rows], table.uniforms[rows, table.length[rows]]
+        rows, (places,) = np.concatenate(targets), upload(states.device, np.concatenate(sources))
         size = max(LOGITS_PER_CHUNK[states.device.type] // self.model.architecture.vocab_size, 1)
-        for chunk in (slice(start, start + size) for start in range(0, len(rows), size)):
-            logits = self.model.logits(states[chunk])
-            tokens[chunk], logprobs[chunk] = sample_tokens(logits, temperatures[chunk], uniforms[chunk])
-        return rows, tokens, logprobs
+        chunks = (self.model.logits(states[places[at : at + size]]) for at in range(0, len(rows), size))
+        temperatures, uniforms = table.temperature[rows], table.uniforms[rows, table.length[rows]]
+        return rows, *sample_tokens(chunks, temperatures, uniforms, self.runner.fused)
 
     def _retire(self, rows: np.ndarray, tokens: np.ndarray) -> dict[int, list[Sample]]:
         table, finished = self.scheduler.table, {}

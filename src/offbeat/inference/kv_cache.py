@@ -9,6 +9,7 @@ from torch import Tensor
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.scheduler import Step
 from offbeat.models.attention import Layer, additive_mask, attend
+from offbeat.models.hardware import upload
 
 _GATHERED_TOKENS = 2**18  # at a time, which bounds the copy that attention reads
 
@@ -38,7 +39,7 @@ class KVCache:
     def copy(self, copies: list[tuple[int, int]]) -> None:
         if copies and self.layers:
             parts = [part for both in self.layers.values() for part in both]
-            sources, targets = torch.tensor(copies, device=parts[0].device).T
+            sources, targets = upload(parts[0].device, *np.array(copies, np.int64).T)
             for part in parts:
                 part.index_copy_(0, targets, part.index_select(0, sources))
 
@@ -55,7 +56,7 @@ class StepTensors(NamedTuple):
     @classmethod
     def of(cls, step: Step, device: torch.device) -> "StepTensors":
         arrays = step.ids, step.positions, np.repeat(np.arange(len(step.counts)), step.counts), step.tables
-        return cls(*(torch.from_numpy(array).to(device, torch.int64) for array in (*arrays, step.slots)))
+        return cls(*upload(device, *(array.astype(np.int64) for array in (*arrays, step.slots))))
 
 
 class PagedPlan:
@@ -72,9 +73,13 @@ class PagedPlan:
             [firsts, starts[firsts], np.diff(firsts, append=len(counts)), counts[firsts]], 1
         )
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def write(self, layer: Layer, key: Tensor, value: Tensor) -> list[Tensor]:
         keys, values = self.cache.layer(layer.index, key, value)
         keys[self.blocks, :, :, self.offsets], values[self.blocks, :, self.offsets] = key, value
+        return [keys, values]
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self.write(layer, key, value)
         heads, outputs = key.shape[1], []
         for first, start, sequences, count in self.batches.tolist():
             tables = self.tensors.tables[first : first + sequences]

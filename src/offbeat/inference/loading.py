@@ -1,6 +1,8 @@
 """Builds the engine that a config asks for, and checks it against the model's own forward pass."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -12,6 +14,7 @@ from offbeat.inference.interface import Engine, generate
 from offbeat.inference.plain import PlainEngine
 from offbeat.inference.vllm import VllmEngine
 from offbeat.models import LanguageModel
+from offbeat.models.memory import VLLM_SHARE
 from offbeat.models.self_check import (
     TOLERANCE,
     fault_of,
@@ -20,9 +23,12 @@ from offbeat.models.self_check import (
     rounding_otherwise,
     trial_samples,
     warn_of_plain_path,
+    warn_without,
     why_not_tuned,
 )
 from offbeat.records import Request, TrainSample
+
+_GPU_PATHS = {"cuda_graphs": "CUDA graphs", "varlen_attention": "the GPU kernels"}
 
 
 def load_engine(
@@ -30,19 +36,39 @@ def load_engine(
 ) -> Engine:
     """Build an engine on a model's present weights. `on_tokens` hears of new tokens, and may raise to stop it."""
     if config.rollout.engine == "vllm":
-        vllm = VllmEngine(config, gpu_share=0.3, on_tokens=on_tokens)  # the model is on the same GPU
+        vllm = VllmEngine(config, gpu_share=VLLM_SHARE, on_tokens=on_tokens)
         vllm.load_weights(model.weights(merged=True))
         return vllm
     if config.speed.path == "auto":
-        paged = PagedEngine(model.frozen_copy(), config, on_tokens)
-        reason = fault_of(lambda: why_not_tuned(model, model.plain_logits) or decoding_fault(paged, model))
-        if reason is None:
+        reason = fault_of(lambda: why_not_tuned(model, model.plain_logits))
+        paged = reason or _fastest_that_passes(model, config, on_tokens)
+        if isinstance(paged, PagedEngine):
             return paged
-        warn_of_plain_path(reason)
+        warn_of_plain_path(paged)
     plain = PlainEngine(model.frozen_copy(), on_tokens)
     if reason := fault_of(lambda: decoding_fault(plain, model)):
         raise InputError(f"The model {model.name} cannot be used, even on the plain path: {reason}.")
     return plain
+
+
+def _fastest_that_passes(
+    model: LanguageModel, config: Config, on_tokens: Callable[[int], None]
+) -> PagedEngine | str:
+    """Give our engine with all the GPU's fast paths that pass the check, or else the fault that it has without them."""
+    gpu, reason = model.device.type == "cuda", ""
+    wanted = [key for key in _GPU_PATHS if gpu and getattr(config.speed, key)]
+    for count in range(len(wanted) + 1):
+        for dropped in itertools.combinations(wanted, count):
+            speed = dataclasses.replace(config.speed, **dict.fromkeys(dropped, False))  # type: ignore[arg-type]
+            engine = PagedEngine(model.frozen_copy(), dataclasses.replace(config, speed=speed), on_tokens)
+            if fault := fault_of(functools.partial(decoding_fault, engine, model)):
+                reason = fault
+                engine.sleep()
+                continue
+            if dropped:
+                warn_without("Sampling", " and ".join(_GPU_PATHS[key] for key in dropped), reason)
+            return engine
+    return reason
 
 
 @torch.no_grad()

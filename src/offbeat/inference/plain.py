@@ -74,7 +74,7 @@ class PlainEngine:
             live, at = np.flatnonzero(~ended), ids.shape[1] - prompt_length
             temperatures = np.full(len(live), request.temperature, np.float32)
             tokens[live, at], logprobs[live, at] = sample_tokens(
-                logits[live].float(), temperatures, uniforms[live, at], fused=False
+                [logits[live].float()], temperatures, uniforms[live, at], fused=False
             )
             lengths[live] += 1
             for row in live:

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from offbeat import kernels
+from offbeat.config.schema import Speed
 from offbeat.inference.graphs import Graphs
 from offbeat.inference.kv_cache import KVCache, PagedPlan, StepTensors
 from offbeat.inference.packed import pack_in_place
@@ -14,13 +14,20 @@ from offbeat.inference.scheduler import Step
 from offbeat.inference.states import SlotRecurrence, StateCache
 from offbeat.models import LanguageModel, attention
 from offbeat.models.architectures import is_llama_like
+from offbeat.models.hardware import upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
 
 
 class ModelRunner:
-    def __init__(self, model: LanguageModel, graphs: bool) -> None:
+    def __init__(self, model: LanguageModel, speed: Speed) -> None:
         self.model, self.cache = model, KVCache(zeroed=not kernels.on(model.device))
-        self.graphs = Graphs(self._on_torch, model.device) if graphs else None
+        self._gpu = gpu = model.device.type == "cuda"
+        self.fused = speed.varlen_attention or not gpu  # whether the device's kernels may be used
+        # The kernel reads only the blocks that a sequence has, so wide block tables cost it nothing.
+        least_blocks = 64 if self.fused else 8
+        self.graphs = (
+            Graphs(self._on_torch, model.device, least_blocks) if gpu and speed.cuda_graphs else None
+        )
         self._decoder: Callable[[Step, KVCache], Tensor] | None = None  # built from the weights on first use
         self._packed = contextlib.ExitStack()
         self._layers: list[attention.Layer] = []
@@ -32,12 +39,10 @@ class ModelRunner:
         """Return the state of each sequence's last token. The cache must hold `blocks` now."""
         self._decoder = self._decoder or self._build()
         if blocks >= self.cache.size:
+            wanted = most_blocks()
             # Room that is not zeroed takes no memory until it is written, so all of it can be reserved at once.
-            wanted = (
-                most_blocks()
-                if kernels.on(self.model.device)
-                else min(blocks + blocks // 2 + 8, most_blocks())
-            )
+            if not kernels.on(self.model.device):  # a GPU grows in long strides, since each costs its graphs
+                wanted = min(wanted, 2 * blocks + 4096 if self._gpu else blocks + blocks // 2 + 8)
             self.cache.grow(wanted + 1)
             if self.graphs:
                 self.graphs.clear()
@@ -45,10 +50,9 @@ class ModelRunner:
         if self._hybrid:
             self._prepare_states(step)
         if step.only_decodes:
-            return self.graphs.replay(step) if self.graphs else self._decoder(step, self.cache)
-        return self._decoder(step, self.cache)[
-            torch.from_numpy(step.counts.cumsum() - 1).to(self.model.device)
-        ]
+            return self.graphs.run(step) if self.graphs else self._decoder(step, self.cache)
+        (lasts,) = upload(self.model.device, step.counts.cumsum() - 1)
+        return self._decoder(step, self.cache)[lasts]
 
     def _prepare_states(self, step: Step) -> None:
         if (highest := int(step.slots.max())) >= self.states.size:
@@ -74,7 +78,12 @@ class ModelRunner:
         )
 
     def _on_torch(self, step: Step, tensors: StepTensors) -> Tensor:
-        return self._run(step, tensors, PagedPlan(self.cache, tensors, step.counts), SlotRecurrence)
+        kind = PagedPlan
+        if self._gpu and self.fused:
+            from offbeat.inference.gpu import GpuPagedPlan
+
+            kind = GpuPagedPlan
+        return self._run(step, tensors, kind(self.cache, tensors, step.counts), SlotRecurrence)
 
     def _run(
         self, step: Step, tensors: StepTensors, plan: attention.Plan, kind: type[SlotRecurrence]

@@ -1,6 +1,7 @@
 """Draws next tokens and finds stop texts. Our two engines share this, so they draw alike."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from offbeat import kernels
 from offbeat.errors import RunError
+from offbeat.models.hardware import upload
 
 log = logging.getLogger("offbeat")
 
@@ -33,15 +35,28 @@ def uniforms_of(seed: int, count: int) -> np.ndarray:
     return (1.0 - np.random.default_rng(seed).random(count)).astype(np.float32)
 
 
-def sample_tokens(
-    logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray, fused: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """Draw on the logits' device, and bring tokens and log-probs to the host in one transfer."""
+def _draw_chunk(logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray, fused: bool) -> Tensor:
+    """Give [rows, 2] tokens and log-probs on the logits' device. fp32 holds any id below 2²⁴."""
     if fused and (ops := kernels.on(logits.device)):
-        tokens, logprobs = ops.draw(logits, temperatures, uniforms)
-    else:
-        drawn = draw(logits.float(), *torch.from_numpy(np.stack([temperatures, uniforms])).to(logits.device))
-        tokens, logprobs = torch.stack([part.float() for part in drawn]).cpu().numpy()  # ids are below 2²⁴
+        return torch.from_numpy(np.stack(ops.draw(logits, temperatures, uniforms), 1, dtype=np.float32))
+    (settings,) = upload(logits.device, np.stack([temperatures, uniforms], 1))
+    if fused and logits.is_cuda:
+        from offbeat.kernels.gpu import ops as gpu_ops
+
+        return gpu_ops.draw(logits, settings)
+    return torch.stack([part.float() for part in draw(logits.float(), *settings.T)], 1)
+
+
+def sample_tokens(
+    chunks: Iterable[Tensor], temperatures: np.ndarray, uniforms: np.ndarray, fused: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw from chunks of logits where they lie, and bring all tokens and log-probs to the host in one transfer."""
+    drawn, end = [], 0
+    for logits in chunks:
+        rows = slice(end, end := end + len(logits))
+        drawn.append(_draw_chunk(logits, temperatures[rows], uniforms[rows], fused))
+        del logits  # before the next chunk is computed
+    tokens, logprobs = torch.cat(drawn).cpu().numpy().T if drawn else np.zeros((2, 0), np.float32)
     if not np.isfinite(logprobs).all():
         raise RunError("The model's logits are not finite. Lower optim.lr, or try dtype=float32.")
     return tokens.astype(np.int32), logprobs

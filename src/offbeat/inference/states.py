@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from offbeat.inference.blocks import BlockManager
+from offbeat.models.hardware import upload
 from offbeat.models.recurrence import DeltaInputs, Forest, convolve, delta_rule, delta_step
 
 
@@ -66,9 +67,9 @@ class StateCache:
     def copy(self, copies: list[tuple[int, int]]) -> None:
         """Copy slots, reading all before writing any. Slot 0 stands for a sequence's start, and gives zeros."""
         if copies and (parts := list(self._states.values())):
-            sources, targets = torch.tensor(copies, device=parts[0].device).T
+            sources, targets = upload(parts[0].device, *np.array(copies, np.int64).T)
             for part in parts:
-                part[0] = 0  # a graph's padding writes there
+                part[0].zero_()  # a graph's padding writes there
                 part.index_copy_(0, targets, part.index_select(0, sources))
 
 
@@ -84,10 +85,7 @@ class SlotRecurrence:
             counts = counts[self.decoding :]
             ends, parents = counts.cumsum(), np.arange(counts.sum()) - 1
             parents[ends - counts] = -1 - np.arange(len(counts))
-            self.forest, self.lasts = (
-                Forest(parents, slots.device),
-                torch.from_numpy(ends - 1).to(slots.device),
-            )
+            self.forest, (self.lasts,) = Forest(parents, slots.device), upload(slots.device, ends - 1)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
         (channels, width), first = weight.shape, self.decoding

@@ -20,8 +20,9 @@ from offbeat.learner.policy import HiddenStates, Policy
 from offbeat.learner.reference import ReferenceModel
 from offbeat.learner.self_check import try_tuned_path
 from offbeat.models import LanguageModel, retry_smaller
-from offbeat.models.memory import RECOMPUTE_ABOVE, micro_batch_tokens
-from offbeat.models.self_check import warn_of_plain_path
+from offbeat.models.hardware import repeatable
+from offbeat.models.memory import RECOMPUTE_ABOVE, count_weights, micro_batch_tokens
+from offbeat.models.self_check import warn_of_plain_path, warn_without
 from offbeat.records import TrainSample
 
 log = logging.getLogger("offbeat")
@@ -65,13 +66,19 @@ class Learner:
             self.reference = ReferenceModel(model, config, self.policy_type)
         self.policy = self.policy_type(model, config)
         self.optimiser = Optimiser(self.policy.parameters, config.optim)
-        self.max_tokens = micro_batch_tokens(config, model.architecture)
+        self.max_tokens = micro_batch_tokens(config, model.architecture, count_weights(model))
 
     def tune(self) -> bool:
         """Take the tuned path if the config allows it and it passes the start-up check."""
-        if self.config.speed.path == "auto" and (reason := try_tuned_path(self.policy)):
+        reason = try_tuned_path(self.policy) if self.config.speed.path == "auto" else None
+        if reason and self.policy.gpu_kernels:
+            self.policy.gpu_kernels, kernels_fault = False, reason
+            if not (reason := try_tuned_path(self.policy)):
+                warn_without("Learning", "the GPU kernels", kernels_fault)
+        if reason:
             warn_of_plain_path(reason)
         if self.policy.tuned and self.config.needs_reference_model:
+            self.reference.policy.gpu_kernels = self.policy.gpu_kernels
             with self.reference.in_use():
                 self.reference.policy.tune()
         return self.policy.tuned
@@ -101,7 +108,8 @@ class Learner:
                 self._backward(indices, samples, reference, update)
             return update
 
-        return self._within_memory(samples, all_passes)
+        with repeatable(self.policy.model.device):
+            return self._within_memory(samples, all_passes)
 
     def _backward(
         self,
@@ -122,7 +130,7 @@ class Learner:
             constants["reference"] = joined.masked_fill(constants["scale"] == 0, -1e4)
 
         # Each chunk goes through the output layer and back at once; the rest of the model follows, in one go.
-        logprobs, gradients = [], []
+        logprobs, gradients, losses, clips = [], [], [], []
         for chunk in layout.chunks:
             states = hidden.states[chunk].detach().requires_grad_()
             logits = layout.logits(hidden, states, chunk)
@@ -139,10 +147,15 @@ class Learner:
             assert states.grad is not None
             gradients.append(states.grad)
             logprobs.append(tokens.logp.detach())
-            update.loss += loss.item()
-            update.clipped_tokens += int(clipped.sum())
+            losses.append(loss.detach())
+            clips.append(clipped.sum())
         if hidden.states.requires_grad:
             hidden.states.backward(torch.cat(gradients))
+        for chunk_loss in torch.stack(
+            losses
+        ).tolist():  # read only now, so that a GPU never waits for the host
+            update.loss += chunk_loss
+        update.clipped_tokens += int(torch.stack(clips).sum())
         for index, values in zip(indices, layout.apart(torch.cat(logprobs)), strict=bool(indices)):
             update.logprobs[index] = values
 
@@ -158,7 +171,9 @@ class Learner:
         }
         if self.method.algorithm.ratio == "sequence":  # spans chunks, so the output layer runs once more
             log_ratios = (layout.logprobs(hidden) - constants["old"]).split(layout.lengths)
-            constants["sequence_log_ratio"] = layout.spread([float(part.mean()) for part in log_ratios])
+            constants["sequence_log_ratio"] = layout.spread(
+                torch.stack([part.mean() for part in log_ratios]).tolist()
+            )
         return constants
 
     def _should_recompute(self, samples: Sequence[TrainSample]) -> bool:

@@ -15,9 +15,10 @@ from offbeat import kernels
 from offbeat.config import Config
 from offbeat.learner.linear import make_embeddings_sparse, tune_linears
 from offbeat.learner.packing import Row, pack
-from offbeat.learner.row_attention import RowPlan, VarlenPlan
+from offbeat.learner.row_attention import RowPlan
 from offbeat.learner.row_recurrence import RowRecurrence
 from offbeat.models import LanguageModel, attention, precision
+from offbeat.models.hardware import upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
 from offbeat.records import TrainSample
 
@@ -35,11 +36,17 @@ def own_tokens(samples: Sequence[TrainSample]) -> np.ndarray:
     return np.concatenate([one.loss_mask or [True] * len(one.token_ids) for one in samples]).astype(bool)
 
 
+def _gpu_plan(row: Row, device: torch.device) -> attention.Plan:
+    from offbeat.learner.gpu import GpuRowPlan  # without Triton this raises, within the start-up check
+
+    return GpuRowPlan(row, device)
+
+
 class Policy:
     def __init__(self, model: LanguageModel, config: Config) -> None:
         self.model, self.tuned = model, False
-        varlen = config.speed.varlen_attention and model.device.type == "cuda"
-        self._plan: Callable[[Row, torch.device], attention.Plan] = VarlenPlan if varlen else RowPlan
+        self.gpu_kernels = config.speed.varlen_attention and model.device.type == "cuda"
+        self._plan: Callable[[Row, torch.device], attention.Plan] = RowPlan
         self._place()
         # The model computes with `_copies`. In bf16 they are dithered from the fp32 `parameters`, which learn.
         self.parameters = self._copies = {n: p for n, p in model.module.named_parameters() if p.requires_grad}
@@ -77,7 +84,10 @@ class Policy:
         undo.callback(setattr, self, "tuned", False)
         settings._attn_implementation, self.tuned = attention.NAME, True
         follow_plans(self.model.module, undo)
+        undo.callback(setattr, self, "_plan", self._plan)
         self._install_kernels(undo)
+        if self.gpu_kernels:
+            self._plan = _gpu_plan
         return undo
 
     def _install_kernels(self, undo: contextlib.ExitStack) -> None:
@@ -103,7 +113,7 @@ class Policy:
         row = pack([sample.input_ids for sample in samples])
         places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(row.paths, samples, strict=True)]
         arrays = row.ids, row.positions, np.concatenate(places)[own]
-        ids, positions, wanted = (torch.from_numpy(array).to(model.device) for array in arrays)
+        ids, positions, wanted = upload(model.device, *arrays)
         plan = self._plan(row, model.device)
         if family_of(model.architecture):
             plan = HybridPlan(plan.attend, RowRecurrence(row, model.device))

@@ -1,9 +1,6 @@
 """Attends over a packed row one sequence at a time, since a dense mask over the row would be mostly zeros."""
 
-import functools
-import itertools
 from collections.abc import Sequence
-from typing import Any, cast
 
 import numpy as np
 import torch
@@ -77,30 +74,3 @@ class _Bucket:
 def _gather(states: Tensor, places: Tensor) -> Tensor:
     """Turn [tokens, heads, size] into [sequences, heads, length, size], with a repeatable gradient."""
     return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
-
-
-class VarlenPlan:
-    """Computes the same attention as one call of CUDA's variable-length flash kernel, with no padding."""
-
-    def __init__(self, row: Row, device: torch.device) -> None:
-        # In row order, each sequence's own tokens follow the last one's, so the queries need no gathering.
-        paths = sorted((path for path in row.paths if path.own), key=lambda path: path.places[-1])
-        self.keys = torch.from_numpy(np.concatenate([path.places for path in paths])).to(device)
-        lengths = [path.own for path in paths], [len(path.places) for path in paths]
-        self.longest = [max(side) for side in lengths]
-        self.starts = [
-            torch.tensor([0, *itertools.accumulate(side)], dtype=torch.int32, device=device)
-            for side in lengths
-        ]
-        self.gathering = functools.cache(lambda: RowPlan(row, device))
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        from torch.nn.attention import varlen
-
-        if layer.softcap or layer.sinks is not None:  # the kernel has neither
-            return self.gathering().attend(layer, query, key, value)
-        repeats = query.shape[1] // key.shape[1]
-        key, value = (part.index_select(0, self.keys).repeat_interleave(repeats, 1) for part in (key, value))
-        window = (layer.window - 1 if layer.window else -1, 0)  # counted back from the last key
-        kernel, sizes = cast(Any, varlen.varlen_attn), [*self.starts, *self.longest]
-        return kernel(query.contiguous(), key, value, *sizes, scale=layer.scaling, window_size=window)

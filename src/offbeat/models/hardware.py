@@ -1,11 +1,14 @@
 """Finds what this machine has. Choices follow its features, never a timing, so that reruns are bit-identical."""
 
+import contextlib
 import ctypes
 import functools
 import platform
-from collections.abc import Callable
-from typing import TypeVar
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 
 from offbeat.errors import InputError
@@ -60,6 +63,51 @@ def release_idle_threads() -> None:
     """End this thread's OpenMP workers. Beside them, another thread's would sleep between operations, not spin."""
     if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
         pause(1)
+
+
+def upload(device: torch.device, *arrays: np.ndarray) -> list[torch.Tensor]:
+    """Send arrays of one type to a GPU in one transfer that the host does not wait for."""
+    if device.type != "cuda":
+        return [torch.from_numpy(array).to(device) for array in arrays]
+    # Each starts on a multiple of 16 bytes, since Triton compiles a kernel again for every other alignment.
+    starts = np.cumsum([0, *(-(-array.size // 16) * 16 for array in arrays)]).tolist()
+    joined = np.zeros(starts[-1], arrays[0].dtype)
+    for start, array in zip(starts, arrays, strict=False):
+        joined[start : start + array.size] = array.ravel()
+    sent = torch.from_numpy(joined).pin_memory().to(device, non_blocking=True)
+    return [
+        sent[start : start + one.size].view(one.shape) for start, one in zip(starts, arrays, strict=False)
+    ]
+
+
+@contextlib.contextmanager
+def host_syncs(mode: Literal["warn", "error"]) -> Iterator[None]:
+    """Have torch warn, or raise, whenever the host waits for the GPU."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this is a prototype
+        torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """On a GPU, have torch sum gradients in a fixed order wherever it can, so that a resumed run repeats exactly."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    settings: Any = torch.utils.deterministic
+    filling, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*deterministic")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = filling
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:

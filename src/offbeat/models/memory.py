@@ -1,7 +1,7 @@
-"""Sets memory budgets from the architecture and the device's total memory alone, so that reruns batch alike."""
+"""Sets memory budgets from the model's size and the device's total memory alone, so that reruns batch alike."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,11 +11,27 @@ from offbeat.models.adapters import count_adapter_weights
 from offbeat.models.architectures import DENSE_LLAMA_LIKE
 from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.loading import skeleton
+from offbeat.models.model import LanguageModel
 from offbeat.models.wrappers import text_parameters
 
 GIB = 2**30
 LOGITS_PER_CHUNK = {"cpu": 2**24, "mps": 2**23, "cuda": 2**27}
 RECOMPUTE_ABOVE = 2  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
+VLLM_SHARE = 0.3  # of a GPU that it shares with the learner in one process
+
+
+class WeightCounts(NamedTuple):
+    total: int
+    trained: int  # in this process, so none where it only samples
+    quantised: int
+
+
+def count_weights(model: LanguageModel) -> WeightCounts:
+    sizes = {name: weight.numel() for name, weight in model.module.named_parameters()}
+    trained = sum(sizes[name] for name in model.trained) if model.trainable else 0
+    layers = [one for one in model.module.modules() if isinstance(one, quantisation.QuantisedLinear)]
+    quantised = sum(layer.shape.numel() for layer in layers)
+    return WeightCounts(sum(sizes.values()) + quantised, trained, quantised)
 
 
 def _gpu_bytes(config: Config) -> int | None:
@@ -55,47 +71,77 @@ def _activation_bytes_per_token(config: Config, architecture: Any) -> int:
     return 4 * (10 * width * len(sizes) + 4 * inner)
 
 
-def micro_batch_tokens(config: Config, architecture: Any) -> int:
+def _lasting_bytes(config: Config, counts: WeightCounts) -> dict[str, float]:
+    """Give the parts that stay in memory for the whole run."""
+    (total, trained, quantised), dtype = counts, choose_dtype(config.dtype, choose_device(config.device))
+    frozen = (total - quantised) * dtype.itemsize
+    frozen += int(quantised * quantisation.bytes_per_weight((config.lora and config.lora.base_bits) or 0))
+    return {
+        "weights": frozen + 4 * trained if config.lora or not trained else 4 * total,
+        "optimiser": (2 + 8 / 256 if config.optim.name == "adamw-8bit" else 8) * trained,
+        "bf16 copy": 2 * trained if dtype == torch.bfloat16 else 0,
+        "starting weights": dtype.itemsize * trained if config.needs_reference_model else 0,
+    }
+
+
+def _logits_bytes(device_type: str) -> int:
+    return (3 if device_type == "cpu" else 6) * 4 * LOGITS_PER_CHUNK[device_type]
+
+
+def _gpu_budget(config: Config, counts: WeightCounts | None, gradients: bool) -> int | None:
+    """Give the room for the engine's cache, or for activations beside the gradients. None means no GPU.
+
+    Sampler and learner take turns, so each may have all that the lasting parts leave of nine tenths of the GPU.
+    """
+    gpu = _gpu_bytes(config)
+    if gpu is None or counts is None or config.cluster:
+        return gpu and gpu // 4
+    usable = (0.9 - VLLM_SHARE * (config.rollout.engine == "vllm")) * gpu - _logits_bytes("cuda")
+    left = int(usable - sum(_lasting_bytes(config, counts).values()) - 4 * counts.trained * gradients)
+    if config.mel and config.mel.analyst:  # a second model and its cache need room too
+        left = min(left // 2, gpu // 4)
+    return max(left, gpu // 64)
+
+
+def micro_batch_tokens(config: Config, architecture: Any, counts: WeightCounts) -> int:
     if config.optim.micro_batch_tokens:
         return config.optim.micro_batch_tokens
-    gpu = _gpu_bytes(config)
-    fitting = (gpu // 4 if gpu else 3 * GIB // 4) // _activation_bytes_per_token(config, architecture)
+    gpu = _gpu_budget(config, counts, gradients=True)
+    fitting = (gpu or 3 * GIB // 4) // _activation_bytes_per_token(config, architecture)
     return min(max(fitting, 256), 16384 if gpu else 4096)
 
 
-def cache_bytes(config: Config) -> int:
+def cache_bytes(config: Config, counts: WeightCounts | None = None) -> int:
     if config.rollout.cache_gib:
         return int(config.rollout.cache_gib * GIB)
-    gpu = _gpu_bytes(config)
-    return gpu // 4 if gpu else 3 * GIB // 2
+    return _gpu_budget(config, counts, gradients=False) or 3 * GIB // 2
 
 
-def _count_weights(config: Config) -> tuple[int, int, int]:
-    """Count all the weights, those that learn, and those that are quantised."""
+def _count_unloaded(config: Config) -> WeightCounts:
     model = skeleton(config)
     weights = sum(parameter.numel() for parameter in model.parameters())
     if config.lora is None:
-        return weights, sum(parameter.numel() for parameter in text_parameters(model).values()), 0
+        return WeightCounts(weights, sum(weight.numel() for weight in text_parameters(model).values()), 0)
     quantised = quantisation.quantisable(model) if config.lora.base_bits else []
-    return weights, count_adapter_weights(model, config), sum(layer.weight.numel() for layer in quantised)
+    adapters = count_adapter_weights(model, config)
+    return WeightCounts(weights, adapters, sum(layer.weight.numel() for layer in quantised))
 
 
 def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> dict[str, float]:
     """Estimate the GiB of each part, for one process or for each learner of a cluster.
 
-    In one process the total adds the sampler's and the learner's parts, since the allocator may keep both.
+    On a CPU the total adds the sampler's and the learner's parts, since the allocator may keep both.
     """
     if config.cluster:  # the driver need not have the workers' GPUs
         config = dataclasses.replace(config, device="auto" if config.device == "cuda" else config.device)
-    weights, trained, quantised = _count_weights(config)
-    whole, bits = weights - quantised, (config.lora and config.lora.base_bits) or 0
+    weights, trained, quantised = counts = _count_unloaded(config)
     rollout, schedule, device = config.rollout, config.schedule, choose_device(config.device)
     dtype = choose_dtype(config.dtype, device)
     longest = longest_prompt + rollout.max_tokens
     if config.mel:
         longest += rollout.max_tokens + config.mel.max_tokens
     budget, per_token = (
-        micro_batch_tokens(config, architecture),
+        micro_batch_tokens(config, architecture, counts),
         _activation_bytes_per_token(config, architecture),
     )
     recompute = config.optim.gradient_checkpointing
@@ -107,24 +153,22 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     sequences = together * rollout.prompts * rollout.group_size
     parts = {
         "libraries": 0.7 * GIB,
-        "weights": whole * dtype.itemsize + quantised * quantisation.bytes_per_weight(bits) + 4 * trained
-        if config.lora
-        else 4 * weights,
-        "optimiser": (2 + 8 / 256 if config.optim.name == "adamw-8bit" else 8) * trained,
-        "bf16 copy": 2 * trained if dtype == torch.bfloat16 else 0,
-        "gradients, or the sampler's weights": max(4 * trained, whole * dtype.itemsize),
-        "starting weights": dtype.itemsize * trained if config.needs_reference_model else 0,
+        **_lasting_bytes(config, counts),
+        "gradients, or the sampler's weights": max(4 * trained, (weights - quantised) * dtype.itemsize),
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
-        + (3 if device.type == "cpu" else 6) * 4 * LOGITS_PER_CHUNK[device.type],
+        + _logits_bytes(device.type),
         "sampler's cache": min(
-            cache_bytes(config), sequences * longest * kv_bytes_per_token(architecture, dtype)
+            cache_bytes(config, counts), sequences * longest * kv_bytes_per_token(architecture, dtype)
         ),
     }
     if config.cluster:
         parts = _on_a_learner(
             parts, 4 * trained, config.cluster.learners, _gathered_share(architecture, weights)
         )
-    return {name: size / GIB for name, size in (parts | {"total": sum(parts.values())}).items()}
+    total = sum(parts.values())
+    if device.type == "cuda" and not config.cluster:  # the cache is gone before the learner starts
+        total -= min(parts["sampler's cache"], parts["activations"] + 4 * trained)
+    return {name: size / GIB for name, size in (parts | {"total": total}).items()}
 
 
 def _gathered_share(architecture: Any, weights: int) -> float:

@@ -33,7 +33,7 @@ class LanguageModel:
         self.adapters = adapters.add_adapters(module, config) if config.lora else None
         if config.lora and config.lora.base_bits:
             quantisation.quantise(module, config.lora.base_bits, self.dtype, self.device)
-        self.module, self.tokenizer, self.name = module, tokenizer, config.model
+        self.module, self.tokenizer, self.name, self.trainable = module, tokenizer, config.model, trainable
         self.architecture = module.config.get_text_config()
         self.decoder_name, self.published = wrappers.decoder_name(module), saving.Published()
         self.end_tokens = loading.end_tokens_of(config, tokenizer, module.config, module.generation_config)

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat.models.hardware import upload
+
 CHUNK = 64  # tokens that the delta rule takes as one set of matrix products
 
 
@@ -50,7 +52,7 @@ class Forest:
             previous, taps = np.r_[np.arange(stored) - 1, before], [np.arange(len(before)) + stored]
             while len(taps) < width:
                 taps.insert(0, previous[taps[0]])
-            self._taps[width] = torch.from_numpy(np.stack(taps)).to(self.device)
+            (self._taps[width],) = upload(self.device, np.stack(taps))
         return self._taps[width]
 
     @functools.cached_property
@@ -71,7 +73,7 @@ class Forest:
         tokens = np.where(offsets < lengths[:, None], starts[:, None] + offsets, count)[order]
         sources = np.where(follows < 0, roots, in_level[above])
         arrays = tokens, tokens.flatten().argsort()[:count], sources[order], roots[order]
-        padded, places, *by_chunk = (torch.from_numpy(array).to(self.device) for array in arrays)
+        padded, places, *by_chunk = upload(self.device, *arrays)
         return _Chunks(padded, places, sizes.tolist(), *(part.split(sizes.tolist()) for part in by_chunk))
 
 

@@ -17,12 +17,16 @@ from offbeat.records import TrainSample
 
 # These are relative errors. Rounding stays well below them, and a wrong mask or position goes well above.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+SLOWER_BECAUSE = "which is slower, because"  # every line about a fallback says this
+# A trial's completions cross into a new block of the cache. A GPU's kernels must also go through several tiles.
+_PROMPT_TOKENS = {"cpu": 30, "cuda": 158}
 
 
 def trial_samples(model: LanguageModel) -> list[TrainSample]:
     """Make two branches of one prompt and an unrelated sequence, so that any leak between them shows."""
     ids = [index % model.architecture.vocab_size for index in range(11, 400, 7)]
-    prompt = ids[: max(min(30, (context_length(model.architecture) or 99) - 7), 1)]
+    length = min(_PROMPT_TOKENS.get(model.device.type, 30), (context_length(model.architecture) or 999) - 7)
+    prompt = (3 * ids)[: max(length, 1)]
     pairs = (prompt, ids[30:34]), (prompt, ids[34:38]), (ids[40:43], ids[43:48])
     return [TrainSample(*pair) for pair in pairs]
 
@@ -81,8 +85,12 @@ def fault_of(check: Callable[[], str | None]) -> str | None:
         advice.disabled = disabled
 
 
+def warn_without(work: str, fast_path: str, reason: str) -> None:
+    logging.getLogger("offbeat").warning("%s without %s, %s %s.", work, fast_path, SLOWER_BECAUSE, reason)
+
+
 def warn_of_plain_path(reason: str) -> None:
-    logging.getLogger("offbeat").warning("Taking the plain path, which is slower, because %s.", reason)
+    logging.getLogger("offbeat").warning("Taking the plain path, %s %s.", SLOWER_BECAUSE, reason)
 
 
 @torch.no_grad()
