@@ -38,6 +38,7 @@ def load_engine(
     if config.rollout.engine == "vllm":
         vllm = VllmEngine(config, gpu_share=VLLM_SHARE, on_tokens=on_tokens)
         vllm.load_weights(model.weights(merged=True))
+        vllm.sleep()  # the learner's start-up check comes next
         return vllm
     if config.speed.path == "auto":
         reason = fault_of(lambda: why_not_tuned(model, model.plain_logits))
