@@ -8,8 +8,12 @@ import tiny
 import torch
 from runs_support import assert_same_run, relative_error, train, weights
 
+from offbeat.inference import generate
+from offbeat.inference.blocks import BLOCK
+from offbeat.models.memory import kv_bytes_per_token
+from offbeat.models.recurrent_layers import state_bytes
 from offbeat.models.self_check import fixed_experts
-from offbeat.records import TrainSample
+from offbeat.records import Request, TrainSample
 from offbeat.trainer import launch, standalone
 
 PROMPT = [3 + 7 * i % 40 for i in range(70)]
@@ -77,6 +81,16 @@ def test_a_family_is_tuned_right_resumable_and_exported_as_it_came(
     torch.testing.assert_close({name: exported.get_parameter(name).data for name in trained}, trained)
     assert gaps(exported, [row for row in run.rollouts() if row["step"] == 1]).mean() < tolerance
     assert_same_run(launch.resume(halted.path, {"steps": 2, "reward": by_place}), run)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "lfm2", "gemma4", "deepseek_v3"])
+def test_the_caches_budget_counts_what_it_holds(kind):
+    engine = tiny.engine(families.model(kind))
+    generate(engine, [Request([4, 5], [0], 1, 1.0)])
+    cache, states, architecture = engine.runner.cache, engine.runner.states, engine.model.architecture
+    block = sum(part[0].nbytes for both in cache.layers.values() for part in both)
+    assert block == BLOCK * kv_bytes_per_token(architecture, torch.float32)
+    assert sum(part[0].nbytes for part in states._states.values()) == state_bytes(architecture)
 
 
 @pytest.mark.parametrize(

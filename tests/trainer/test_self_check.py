@@ -32,6 +32,11 @@ def test_odd_architectures_train_without_a_gap(settings, tmp_path, caplog, kind,
     assert caplog.text.count("Taking the plain path") == plain == (kind == "bloom")
 
 
+def test_a_window_that_only_generate_would_apply_leaves_no_gap(settings, tmp_path):
+    run = train(settings, model=tiny.save(tmp_path / "stray", sliding_window=5), steps=1)
+    assert run.metrics[0]["sampler_gap"] < 1e-4
+
+
 def test_a_model_that_magnifies_rounding_is_not_taken_for_faulty():
     built = families.model("qwen3_5_moe", initializer_range=0.2)
     assert tiny.learner_of(built, dtype="bfloat16").policy.tuned

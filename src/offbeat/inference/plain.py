@@ -1,6 +1,7 @@
 """The plain engine is the model's own `generate`, one prompt at a time, with only the draw replaced."""
 
 import dataclasses
+import inspect
 from collections import deque
 from collections.abc import Callable
 
@@ -11,11 +12,18 @@ from torch import Tensor
 
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens, uniforms_of
 from offbeat.models import LanguageModel, retry_smaller
+from offbeat.models.architectures import has_stray_window
 from offbeat.records import Request, Sample
 
 
 def _settings(request: Request) -> Request:
     return dataclasses.replace(request, seeds=[], cache_key=None)
+
+
+def _whole_cache(model: LanguageModel) -> dict[str, transformers.Cache]:
+    """Where it matters, give `generate` a cache that drops nothing, so that masks alone set the window."""
+    name = "cache" if "cache" in inspect.signature(model.module.forward).parameters else "past_key_values"
+    return {name: transformers.DynamicCache()} if has_stray_window(model.architecture) else {}
 
 
 class PlainEngine:
@@ -95,6 +103,7 @@ class PlainEngine:
                 max_new_tokens=request.max_tokens,
                 logits_processor=transformers.LogitsProcessorList([force_our_draw]),
                 stopping_criteria=transformers.StoppingCriteriaList([all_ended]),
+                **_whole_cache(model),
             )
         return [
             Sample(tokens[row, :length].tolist(), logprobs[row, :length].tolist(), truncated=not ended[row])

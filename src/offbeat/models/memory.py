@@ -12,6 +12,7 @@ from offbeat.models.architectures import DENSE_LLAMA_LIKE
 from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.loading import skeleton
 from offbeat.models.model import LanguageModel
+from offbeat.models.recurrent_layers import family_of, state_bytes
 from offbeat.models.wrappers import text_parameters
 
 GIB = 2**30
@@ -50,11 +51,22 @@ def _by_layer(architecture: Any) -> list[Any]:
 
 
 def kv_bytes_per_token(architecture: Any, dtype: torch.dtype) -> int:
+    layers, family = _by_layer(architecture), family_of(architecture)
+    layers = layers[: len(layers) - (getattr(architecture, "num_kv_shared_layers", 0) or 0)]
+    if family:
+        layers = [
+            one
+            for one, kind in zip(layers, architecture.layer_types, strict=True)
+            if kind != family.layer_type
+        ]
     numbers = 0
-    for layer in _by_layer(architecture):
+    for layer in layers:
         heads = getattr(layer, "num_attention_heads", 1)
         size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        numbers += 2 * size * (getattr(layer, "num_key_value_heads", None) or heads)
+        if getattr(layer, "kv_lora_rank", None):  # latent attention is cached after it is expanded
+            numbers += heads * (layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim)
+        else:
+            numbers += 2 * size * (getattr(layer, "num_key_value_heads", None) or heads)
     return numbers * dtype.itemsize
 
 
@@ -158,7 +170,8 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         "activations": (recomputed if recompute is True else max(kept * per_token, recomputed))
         + _logits_bytes(device.type),
         "sampler's cache": min(
-            cache_bytes(config, counts), sequences * longest * kv_bytes_per_token(architecture, dtype)
+            cache_bytes(config, counts),
+            sequences * (longest * kv_bytes_per_token(architecture, dtype) + state_bytes(architecture)),
         ),
     }
     if config.cluster:
