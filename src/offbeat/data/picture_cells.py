@@ -2,13 +2,14 @@
 
 import base64
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -33,16 +34,18 @@ def is_picture_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _PART_TYPES
 
 
-def with_pictures(row: Mapping[str, Any], origin: str, folder: Path) -> Row:
+def with_pictures(row: Row, origin: str, folder: Path) -> Row:
     """Puts a `Picture` wherever the row names or holds one. Paths are relative to `folder`."""
-    read = functools.partial(_picture, origin=origin, folder=folder)
-    found = dict(row)
-    for name, cell in row.items():
+    cells = {name: cell for name, cell in row.items() if is_picture_column(name) or _may_hold_parts(cell)}
+    if not cells:
+        return row
+    found, read = copy.copy(row), functools.partial(_picture, origin=origin, folder=folder)
+    for name, cell in cells.items():
         if is_picture_column(name):
             items = _listed(cell)
             if own := [read(item) for item in items or [cell] if items != [] and _source(item) is not None]:
                 found[name] = own if items else own[0]
-        elif _has_picture_parts(messages := _listed(cell) if _may_hold_parts(cell) else None):
+        elif _has_picture_parts(messages := _listed(cell)):
             found[name] = [_with_parts_read(message, read) for message in messages or ()]
     return found
 
@@ -72,7 +75,7 @@ def _has_picture_parts(messages: list[Any] | None) -> bool:
     return any(is_picture_part(part) for message in messages or () for part in _parts(message))
 
 
-def _with_parts_read(message: Any, read: Any) -> Any:
+def _with_parts_read(message: Any, read: Callable[[Any], Picture]) -> Any:
     parts = [
         {"type": "image", "image": read(part)}
         if is_picture_part(part) and _source(part) is not None

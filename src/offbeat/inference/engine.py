@@ -1,5 +1,6 @@
 """Our own engine does continuous batching over a paged cache, with no padding and no finished sequence."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -10,11 +11,12 @@ from offbeat.config import Config
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens
-from offbeat.inference.scheduler import MAX_ROWS, Scheduler
+from offbeat.inference.scheduler import MAX_ROWS, Scheduler, Step
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import upload
 from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, count_weights, kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
+from offbeat.models.vision import Layout, Vision
 from offbeat.records import Request, Sample
 
 
@@ -30,6 +32,7 @@ class PagedEngine:
         self.runner = ModelRunner(model, config.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
+        self._layouts: dict[int, Layout] = {}  # of their prompts, if the data has pictures
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.sleep()
@@ -43,6 +46,9 @@ class PagedEngine:
         self.sleep()
 
     def add(self, key: int, request: Request) -> None:
+        if self.model.vision:  # the cache must tell pictures apart, though their placeholders are the same
+            self._layouts[key] = self.model.vision.layout(request)
+            request = dataclasses.replace(request, prompt_ids=self._layouts[key].keys)
         self.scheduler.add(key, request)
         self._samples[key] = {}
 
@@ -56,6 +62,7 @@ class PagedEngine:
     def abort(self, key: int) -> None:
         self.scheduler.abort(key)
         self._samples.pop(key, None)
+        self._layouts.pop(key, None)
 
     def step(self) -> dict[int, list[Sample]]:
         if not self._samples:
@@ -73,6 +80,8 @@ class PagedEngine:
         """Run one pass, and draw a token for each sequence that it has brought up to date."""
         scheduler, table = self.scheduler, self.scheduler.table
         step, rows = scheduler.schedule()
+        if self.model.vision:
+            step = self._with_pictures(self.model.vision, step, rows)
         states = self.runner.forward(step, scheduler.blocks.size, scheduler.most_blocks)
         ready = np.flatnonzero(table.computed[rows] == table.length[rows])
         sources, targets = [ready], [rows[ready]]
@@ -84,6 +93,13 @@ class PagedEngine:
         chunks = (self.model.logits(states[places[at : at + size]]) for at in range(0, len(rows), size))
         temperatures, uniforms = table.temperature[rows], table.uniforms[rows, table.length[rows]]
         return rows, *sample_tokens(chunks, temperatures, uniforms, self.runner.fused)
+
+    def _with_pictures(self, vision: Vision, step: Step, rows: np.ndarray) -> Step:
+        layouts = [self._layouts[self.scheduler.table.sequences[row].key] for row in rows.tolist()]
+        owners = np.repeat(np.arange(len(rows)), step.counts)
+        return dataclasses.replace(
+            step, pictures=vision.for_tuned_pass(layouts, owners, step.ids, step.positions)
+        )
 
     def _retire(self, rows: np.ndarray, tokens: np.ndarray) -> dict[int, list[Sample]]:
         table, finished = self.scheduler.table, {}
@@ -99,6 +115,7 @@ class PagedEngine:
                 sequence.token_ids, sequence.logprobs, truncated=not ended[index]
             )
             if len(samples) == len(sequence.request.seeds):
+                self._layouts.pop(sequence.key, None)
                 finished[sequence.key] = [
                     sample for _, sample in sorted(self._samples.pop(sequence.key).items())
                 ]

@@ -75,11 +75,15 @@ def _fastest_that_passes(
 @torch.no_grad()
 def decoding_fault(engine: PagedEngine | PlainEngine, model: LanguageModel) -> str | None:
     """Sample a few tokens, score them again with the model's own forward pass, and describe any gap."""
-    requests = [Request(sample.prompt_ids, [0, 1], 5, 1.0) for sample in trial_samples(model)[1:]]
+    requests = [Request(s.prompt_ids, [0, 1], 5, 1.0, images=s.images) for s in trial_samples(model)[1:]]
     with fixed_experts(engine.model, model):
         pairs = zip(requests, generate(engine, requests), strict=True)
         engine.sleep()
-        samples = [TrainSample(r.prompt_ids, s.token_ids, s.logprobs) for r, group in pairs for s in group]
+        samples = [
+            TrainSample(r.prompt_ids, s.token_ids, s.logprobs, images=r.images)
+            for r, group in pairs
+            for s in group
+        ]
         ids = [token for sample in samples for token in sample.token_ids]
         logits = model.plain_logits(samples).float().cpu()
 

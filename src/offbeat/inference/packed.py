@@ -74,7 +74,11 @@ def pack_in_place(model: LanguageModel, undo: contextlib.ExitStack, only: str = 
     if model.device.type != "cpu":
         return
     merge_experts_once(model.module, undo)
-    for name, module in model.module.named_modules():
+    # A wrapper's tower never runs in this copy.
+    used = {
+        module for part in (model.decoder, model.module.get_output_embeddings()) for module in part.modules()
+    }
+    for name, module in ((name, one) for name, one in model.module.named_modules() if one in used):
         if is_linear(module) and name.startswith(only) and ".base_layer" not in name and ".lora_" not in name:
             module.forward = pack(model, name)
             undo.callback(delattr, module, "forward")

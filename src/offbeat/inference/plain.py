@@ -13,6 +13,7 @@ from torch import Tensor
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens, uniforms_of
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.architectures import has_stray_window
+from offbeat.models.vision import plain_inputs
 from offbeat.records import Request, Sample
 
 
@@ -95,9 +96,12 @@ class PlainEngine:
             return ids.new_full((len(seeds),), bool(ended.all()), dtype=torch.bool)
 
         prompts = torch.tensor([request.prompt_ids] * len(seeds), device=model.device)
-        with model.autocast():
+        with (
+            plain_inputs(model.vision, model.module, prompts, [request] * len(seeds)) as inputs,
+            model.autocast(),
+        ):
             model.module.generate(
-                input_ids=prompts,
+                **inputs,
                 attention_mask=torch.ones_like(prompts),
                 do_sample=False,
                 max_new_tokens=request.max_tokens,

@@ -50,7 +50,11 @@ class ModelRunner:
         if self._hybrid:
             self._prepare_states(step)
         if step.only_decodes:
-            return self.graphs.run(step) if self.graphs else self._decoder(step, self.cache)
+            return (
+                self.graphs.run(step)
+                if self.graphs and not step.pictures
+                else self._decoder(step, self.cache)
+            )
         (lasts,) = upload(self.model.device, step.counts.cumsum() - 1)
         return self._decoder(step, self.cache)[lasts]
 
@@ -90,7 +94,7 @@ class ModelRunner:
     ) -> Tensor:
         if self._hybrid:
             plan = HybridPlan(plan.attend, kind(self.states, tensors.slots, step.counts))
-        states = self.model.hidden(tensors.ids, tensors.positions, plan)
+        states = self.model.hidden(tensors.ids, tensors.positions, plan, step.pictures)
         if not (self.cache.layers or self._hybrid):
             raise attention.UnsupportedError("its attention takes no plan")
         return states

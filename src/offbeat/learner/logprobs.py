@@ -16,7 +16,7 @@ from offbeat.records import TrainSample, written
 
 def micro_batches(policy: Policy, samples: Sequence[TrainSample], max_tokens: int) -> list[list[int]]:
     """Split the samples, by index, into passes."""
-    sequences = [sample.input_ids for sample in samples]
+    sequences = list(map(policy.model.keys, samples))
     if policy.tuned:
         return split(sequences, max_tokens)
     size = max(max_tokens // max(map(len, sequences), default=1), 1)

@@ -20,6 +20,7 @@ from offbeat.learner.row_recurrence import RowRecurrence
 from offbeat.models import LanguageModel, attention, precision
 from offbeat.models.hardware import upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
+from offbeat.models.vision import PictureInputs, Vision
 from offbeat.records import TrainSample
 
 
@@ -40,6 +41,15 @@ def _gpu_plan(row: Row, device: torch.device) -> attention.Plan:
     from offbeat.learner.gpu import GpuRowPlan  # without Triton this raises, within the start-up check
 
     return GpuRowPlan(row, device)
+
+
+def _pictures_in(row: Row, samples: Sequence[TrainSample], vision: Vision | None) -> PictureInputs | None:
+    if vision is None:
+        return None
+    owners = np.empty(len(row.ids), np.int64)
+    for index, path in enumerate(row.paths):  # a shared token follows the same pictures in all its samples
+        owners[path.places] = index
+    return vision.for_tuned_pass(list(map(vision.layout, samples)), owners, row.ids, row.positions)
 
 
 class Policy:
@@ -110,14 +120,14 @@ class Policy:
             return HiddenStates(
                 logits if own.all() else logits[torch.from_numpy(own).to(model.device)], Tensor.float
             )
-        row = pack([sample.input_ids for sample in samples])
+        row = pack(list(map(model.keys, samples)))
         places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(row.paths, samples, strict=True)]
         arrays = row.ids, row.positions, np.concatenate(places)[own]
         ids, positions, wanted = upload(model.device, *arrays)
         plan = self._plan(row, model.device)
         if family_of(model.architecture):
             plan = HybridPlan(plan.attend, RowRecurrence(row, model.device))
-        states = model.hidden(ids, positions, plan)
+        states = model.hidden(ids, positions, plan, _pictures_in(row, samples, model.vision))
         return HiddenStates(states.index_select(0, wanted), model.logits)
 
     def release(self) -> None:

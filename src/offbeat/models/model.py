@@ -22,6 +22,7 @@ from offbeat.models import (
 )
 from offbeat.models.hardware import choose_device, choose_dtype, gathered, keep_freed_memory
 from offbeat.models.sources import adapter_of
+from offbeat.models.vision import PictureInputs, Vision, plain_inputs, tuned_inputs
 from offbeat.records import TrainSample
 
 
@@ -48,6 +49,8 @@ class LanguageModel:
             self.narrow_frozen()
         if not trainable:
             module.to(self.device)
+        processor = getattr(tokenizer, "processor", None)  # it has one only if the data has pictures
+        self.vision = Vision(module, processor, self.device, self.dtype) if processor else None
 
     @property
     def decoder(self) -> Any:
@@ -84,21 +87,28 @@ class LanguageModel:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
+    def keys(self, sample: TrainSample) -> list[int]:
+        """Give a sample's input ids in a form that differs wherever its pictures do."""
+        if not (self.vision and sample.images):
+            return sample.input_ids
+        return self.vision.keys(sample) + sample.token_ids[:-1]
+
     def plain_logits(self, samples: Sequence[TrainSample]) -> Tensor:
         """Predict the samples' tokens with one right-padded batch through the model's own forward pass."""
         rows = [torch.tensor(sample.input_ids, device=self.device) for sample in samples]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
         mask = nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        with self.autocast():
-            logits = self.module(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        with plain_inputs(self.vision, self.module, ids, samples) as inputs, self.autocast():
+            logits = self.module(**inputs, attention_mask=mask, use_cache=False).logits
         return torch.cat([logits[i, len(s.prompt_ids) - 1 : len(rows[i])] for i, s in enumerate(samples)])
 
-    def hidden(self, ids: Tensor, positions: Tensor, plan: attention.Plan) -> Tensor:
+    def hidden(
+        self, ids: Tensor, positions: Tensor, plan: attention.Plan, pictures: PictureInputs | None = None
+    ) -> Tensor:
         """Run all but the output layer on [tokens]. The model must be on `attention.NAME`."""
         with self.autocast():
-            output = self.decoder(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False, plan=plan
-            )
+            decoder = self.decoder
+            output = decoder(**tuned_inputs(decoder, ids, positions, pictures), use_cache=False, plan=plan)
         return output.last_hidden_state.squeeze(0)
 
     @torch.no_grad()

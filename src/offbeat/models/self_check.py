@@ -13,6 +13,7 @@ from offbeat.models.architectures import after_head, context_length, unsupported
 from offbeat.models.attention import UnsupportedError
 from offbeat.models.hardware import is_out_of_memory
 from offbeat.models.model import LanguageModel
+from offbeat.models.vision import TUNED_TYPES, with_trial_picture
 from offbeat.records import TrainSample
 
 # These are relative errors. Rounding stays well below them, and a wrong mask or position goes well above.
@@ -28,7 +29,10 @@ def trial_samples(model: LanguageModel) -> list[TrainSample]:
     length = min(_PROMPT_TOKENS.get(model.device.type, 30), (context_length(model.architecture) or 999) - 7)
     prompt = (3 * ids)[: max(length, 1)]
     pairs = (prompt, ids[30:34]), (prompt, ids[34:38]), (ids[40:43], ids[43:48])
-    return [TrainSample(*pair) for pair in pairs]
+    samples = [TrainSample(*pair) for pair in pairs]
+    if model.vision:
+        samples[:2] = [with_trial_picture(sample, model.vision.processor) for sample in samples[:2]]
+    return samples
 
 
 def fixed_experts(*models: LanguageModel) -> contextlib.ExitStack:
@@ -102,6 +106,8 @@ def why_not_tuned(model: LanguageModel, plain_logits: Callable[[list[TrainSample
         return reason
     if "position_ids" not in inspect.signature(model.decoder.forward).parameters:
         return "this model cannot be told its tokens' positions"
+    if model.vision and model.module.config.model_type not in TUNED_TYPES:
+        return "the tuned one does not know how this model attends to pictures"
     # A soft cap hardly moves ordinary logits, so large ones take their place.
     raw = []
 
