@@ -47,6 +47,7 @@ class Problem:
     answer_as_written: str | None = None  # the cell, such as "9 (apples)" where the gold is "9"
     source: str | None = None  # its name in `data.mix`
     images: tuple[Picture, ...] = ()  # in the order that the prompt shows them
+    accepted: tuple[str, ...] = ()  # the answers of a cell that lists several
 
 
 @dataclass(frozen=True, slots=True)

@@ -119,7 +119,6 @@ def test_bfcl_gold_is_joined_by_id(tmp_path):
         ({"subject": "a", "note": "b"}, {}, "columns are subject, note. Name one with data.prompt_key"),
         ({"problem": "a", "question": "b"}, {}, "data.prompt_key=problem or data.prompt_key=question"),
         ({"question": "a", "answer": 1, "target": 2}, {}, "data.answer_key=answer or data.answer_key=target"),
-        ({"question": "a", "choices": ["x", "y"], "answer": 1}, {}, "the model would not see them"),
         ({"question": "a", "answer": 1}, {"answer_key": "anser"}, "Did you mean answer"),
         ({"prompt": [ASK, ASK]}, {}, "row 1 has 2 turns"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "not text"),

@@ -5,7 +5,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from offbeat.config import Data
-from offbeat.data import encode_prompt, encode_prompts, render_prompt
+from offbeat.data import encode_prompt, encode_prompts, prompts, render_prompt
 from offbeat.errors import InputError
 from offbeat.records import Problem
 
@@ -97,6 +97,50 @@ def test_smollm2_gets_tools_in_the_system_message_and_otherwise_its_own_ids():
         [{"role": "user", "content": "2 × 3?"}], add_generation_prompt=True
     )
     assert encode_prompt(Problem("2 × 3?"), tokenizer, Data()) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("template", [None, TURNS.replace("{% endfor", "</s><|turn|>{% endfor")])
+@pytest.mark.parametrize("token", ["</s>", "<s>", "<|turn|>"])
+def test_a_control_token_in_a_row_stays_text(template, token, caplog):
+    tokenizer = make_tokenizer(template, adds_start=False)
+    tokenizer.add_tokens([tokenizers.AddedToken("<|turn|>", special=not template), "<think>"])
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    problem, plain = Problem(f"{token} <think>{token}b", origin="line 2"), Problem("<think>")
+    ids, own = (one.ids for one in encode_prompts([problem, plain], tokenizer, Data(), None, "data.train"))
+    added = set(tokenizer.added_tokens_decoder)
+    assert [one for one in ids if one in added] == [one for one in own if one in added]
+    assert tokenizer.decode(ids) == render_prompt(problem, tokenizer, Data())
+    assert "line 2" in caplog.text and "data.rendered" in caplog.text
+    assert encode_prompt(problem, tokenizer, Data(rendered=True)) == tokenizer.encode(problem.prompt)
+
+
+def test_spelling_a_token_out_adds_no_space_under_sentencepiece():
+    tokenizer = make_tokenizer(adds_start=False)
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("_", "first")
+    ids = encode_prompt(Problem("a</s>b"), tokenizer, Data())
+    assert "".join(tokenizer.convert_ids_to_tokens(ids)) == "_a</s>b"
+
+
+@pytest.mark.parametrize("template", [None, TURNS, TURNS * 2])
+def test_prompts_tokenised_on_use_are_those_tokenised_at_once(template, monkeypatch):
+    texts = [letter * count for letter in ("x", "é", "</s>") for count in range(1, 60, 3)]
+    asked = [
+        *texts,
+        *([{"role": "system", "content": one}, {"role": "user", "content": "?"}] for one in texts),
+    ]
+    arguments = (
+        list(map(Problem, asked)),
+        make_tokenizer(template),
+        Data(system_prompt="Hi."),
+        150,
+        "data.train",
+    )
+    expected = list(encode_prompts(*arguments))
+    monkeypatch.setattr(prompts, "EAGER_PROBLEMS", 0)
+    lazy = encode_prompts(*arguments)
+    assert not any(lazy.ids) and list(lazy) == expected and 0 < len(expected) < len(asked)
+    with pytest.raises(InputError, match="half of a Unicode character"):
+        encode_prompts([Problem("\ud83d")], *arguments[1:])
 
 
 def test_prompt_that_cannot_be_encoded_is_named():

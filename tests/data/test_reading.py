@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import json
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -57,6 +58,16 @@ SAVED = {
     "UPPER.CSV": table(),
     "bom.csv": table().encode("utf-8-sig"),
     "utf16.tsv": table(delimiter="\t").encode("utf-16"),
+    "unicode-text.txt": table(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "lines.txt": JSONL,
+    "fenced.csv": f"Here it is:\n```csv\n{table()}```\nTell me if you need more.\n",
+    "closing-fence.csv": table() + "```",
+    "fenced.jsonl": f"```jsonl\n{JSONL}```\n",
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=2)}\n```\n",
+    "markdown.csv": table(
+        [("", "---", ":---:", "")] + [("", *p, "") for p in PAIRS], ("", *ROWS[0], ""), delimiter="|"
+    ),
+    "semicolon-numbers.csv": table(delimiter=";").replace("1000", "1,000"),
     "crlf.csv": table().replace("\n", "\r\n"),
     "semicolons.csv": table(delimiter=";"),
     "sep.csv": "sep=;\n" + table(delimiter=";"),
@@ -91,6 +102,14 @@ REFUSED = {
     "quote.csv": ('question,answer\na,1\n"b,2\nc,3\n', "line 3 has a stray or unclosed quote"),
     "same.csv": ("question,answer,answer\na,1,2\n", "names 'answer' twice"),
     "decimal.csv": ("question;answer\na;27\nb;2,5\n", "line 3: the answer 2,5 could be one number or two"),
+    "percent.csv": ("question;answer\na;50%\nb;2,500\n", "line 3: the answer 2,500 could have thousands"),
+    "points.csv": ("question;answer\na;x^2\nb;2.500\n", "line 3: the answer 2.500 could have thousands"),
+    "narrow.csv": ("question;answer\na;1\u202f234,5\nb;2\n", "line 2: .* could be one number or two"),
+    "odd.txt": ("question\tanswer\na\tn/a\nb\t50%\nc\t2,5 kg\n", "line 4: .* could be one number or two"),
+    "wide.csv": (",".join(map(str, range(100_000))), "line 1 is over the limit of 10,000 columns"),
+    "wide.jsonl": (json.dumps(dict.fromkeys(range(10_001))), "over the limit of 10,000 columns"),
+    "hollow.csv": (",".join(map(str, range(5000))) + "\n" + "a\n" * 9999, "limit of 10,000,000 empty cells"),
+    "blank.jsonl.gz": (gzip.compress(b"\n" * 10**7) * 100, "over 500 times its size"),
     "accounts.csv": ("question,answer\na,27\nb,(7)\n", "line 3: .* may be a negative number"),
     "spaces.csv": ("question,answer\na,27\nb,2 469\n", "line 3: .* could be one number or several"),
     "total.csv": ("question,answer\na,27\nTotal,27\n", "line 3 is a row of totals"),
@@ -131,6 +150,22 @@ def test_text_cells_stay_text_and_origins_are_lines_of_the_file(tmp_path):
         ("a.csv line 3", {"response": "two\nlines", "gold": "007"}),
         ("a.csv line 5", {"response": "x", "gold": "1e3"}),
     ]
+
+
+def test_a_list_among_formulas_and_a_fence_inside_a_cell_are_kept(tmp_path):
+    rows = [("Run\n```\nf()\n```\nnow", "2,5"), ("b", "x^2")]
+    assert pairs(save(tmp_path, "a.csv", table(rows))) == rows
+
+
+def test_a_sheet_with_a_cell_far_down_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A7"] = 1
+    book.save(sound := io.BytesIO())
+    with zipfile.ZipFile(sound) as parts, zipfile.ZipFile(tmp_path / "far.xlsx", "w") as far:
+        for name in parts.namelist():
+            far.writestr(name, parts.read(name).replace(b'r="7"', b'r="2000000000"'))
+    with pytest.raises(InputError, match="limit of 1,048,576 rows"):
+        pairs(tmp_path / "far.xlsx")
 
 
 def test_parquet(tmp_path):

@@ -74,7 +74,7 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool, step: str | Non
 def grade(file: str, reward: str) -> None:
     """Print the reward of each row of a file with the columns response and gold."""
     config = load_config(None, *parse_overrides([f"reward={reward}"]))
-    from offbeat.data import answer_text, gold_answer, read_rows
+    from offbeat.data import accepted_answers, answer_text, gold_answer, read_rows
     from offbeat.records import Attempt, Problem
     from offbeat.rewards import Scorer
 
@@ -89,7 +89,9 @@ def grade(file: str, reward: str) -> None:
         gold = answer_text(cells["gold"])
         if gold and ("####" in gold or "\\boxed" in gold):  # a worked solution
             gold = gold_answer(gold)
-        problem = Problem(cells.get("prompt") or "", gold, row, origin)
+        problem = Problem(
+            cells.get("prompt") or "", gold, row, origin, accepted=accepted_answers(cells["gold"])
+        )
         attempts.append(Attempt(problem, response or ""))
     with Scorer(config.reward) as scorer:
         for score in scorer.score(attempts)[0]:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
+from offbeat.config.limits import LIMITS, refuse_over
 from offbeat.config.renamed import OUR_NAME
 from offbeat.errors import InputError
 
@@ -50,6 +51,8 @@ class Section:
             key, value = self.KEY + field.name, getattr(self, field.name)
             parse = field.metadata["parse"]
             value = parse(value, key) if parse else convert(value, field.type, key)
+            if key in LIMITS and value is not None:
+                refuse_over(LIMITS[key], value, key)
             object.__setattr__(self, field.name, value)
 
     @classmethod

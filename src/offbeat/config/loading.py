@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -12,6 +14,7 @@ from typing import Any
 import yaml
 
 from offbeat.config.fields import Section, shown, suggest, walk
+from offbeat.config.limits import MAX_ALIASED, MAX_YAML_BYTES
 from offbeat.config.plugins import map_code
 from offbeat.config.schema import EPISODE_KEYS, FROM_PYTHON, Config, Data, Schedule
 from offbeat.config.sources import is_split
@@ -79,13 +82,30 @@ def _keep_words(node: yaml.Node, key: str, is_name: bool = False) -> None:
         node.tag = _TAG + "str"
 
 
+def _expanded_size(node: yaml.Node, known: dict[yaml.Node, float]) -> float:
+    """Counts the characters and nodes that there would be with every alias written out, without writing any."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value)
+    if node not in known:
+        known[node] = math.inf  # which an alias inside its own anchor finds
+        inner = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[node] = 1.0 + sum(_expanded_size(one, known) for one in inner)
+    return known[node]
+
+
 def _parse_yaml(text: str | bytes, where: str, key: str = "") -> Any:
     try:
         loader = _Loader(text)
         if (node := loader.get_single_node()) is None:
             return None
+        if _expanded_size(node, {}) > 2 * len(text) + MAX_ALIASED:
+            raise InputError(
+                f"{where} has aliases that add over the limit of {MAX_ALIASED:,} characters. Use fewer."
+            )
         _keep_words(node, f".{key}")
         return loader.construct_document(node)
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = (
             f" line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
@@ -97,9 +117,15 @@ def _parse_yaml(text: str | bytes, where: str, key: str = "") -> Any:
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        content = _parse_yaml(Path(path).read_bytes(), str(path))
+        with Path(path).open("rb") as file:
+            text = file.read(MAX_YAML_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(text) > MAX_YAML_BYTES:
+        raise InputError(
+            f"{path} is over the limit of {MAX_YAML_BYTES:,} bytes. Data goes in data.train=FILE."
+        )
+    content = _parse_yaml(text, str(path))
     if not isinstance(content, dict | None):
         raise InputError(f"{path} must hold `key: value` lines, but holds {shown(content)}.")
     return content or {}

@@ -4,6 +4,7 @@ import json
 
 from offbeat.config import Config, to_plain
 from offbeat.config.fields import walk
+from offbeat.config.limits import LIMITS
 
 _OPTIONAL = ("lora", "mel", "cluster")
 
@@ -16,7 +17,8 @@ def key_table() -> str:
         holder = defaults["reward"][0] if section == "reward" else defaults[section] if section else defaults
         value = None if key in _OPTIONAL else "math" if key == "reward" else holder[name]
         shown = "" if isinstance(value, dict) and value else f"`{json.dumps(value).strip(chr(34))}`"
-        lines.append(f"| {f'`{key}`' if section else f'**`{key}`**'} | {shown} | {field.metadata['doc']} |")
+        doc = field.metadata["doc"] + (f" The limit is {LIMITS[key]:,}." if key in LIMITS else "")
+        lines.append(f"| {f'`{key}`' if section else f'**`{key}`**'} | {shown} | {doc} |")
     return "\n".join(lines) + "\n"
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta
 
 from offbeat.config.fields import Section, convert, setting, shown, suggest
+from offbeat.config.limits import MAX_COMPLETIONS, MAX_MADE_PROBLEMS, refuse_over
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.presets import PRESETS
 from offbeat.config.sources import Source, is_split, parse_eval_sets, parse_source
@@ -108,6 +109,7 @@ class Data(Section):
     chat_template_kwargs: dict[str, Any] = setting(
         dict, "The chat template gets these, such as `enable_thinking`."
     )
+    rendered: bool = setting(False, "Text prompts get no chat template, and rows keep their control tokens.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -254,6 +256,7 @@ class Rollout(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        refuse_over(MAX_COMPLETIONS, self.prompts * self.group_size, "rollout.prompts × rollout.group_size")
         if "" in self.stop:
             raise InputError("rollout.stop holds an empty text, which would end every completion. Remove it.")
 
@@ -477,6 +480,13 @@ class Config(Section):
             raise InputError("eval.patience needs a key to watch. Add checkpoint.best=eval/<set>/accuracy.")
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
+        if self.data.rendered and (self.has_turns or self.mel or self.algorithm.is_supervised):
+            raise InputError(
+                "data.rendered cannot go with several turns, mel or sft, which add messages to a prompt. "
+                "Remove it, and give the prompts as text or messages."
+            )
+        if self.makes_own_problems:
+            refuse_over(MAX_MADE_PROBLEMS, self.eval.limit or 0, "eval.limit")
         self._refuse_quantised_conflicts()
         if self.cluster and self.device == "mps":
             raise InputError("A cluster's workers cannot use device=mps. Use cpu or cuda, or remove cluster.")

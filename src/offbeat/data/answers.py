@@ -9,6 +9,7 @@ from typing import Any
 from offbeat.data.rows import is_blank
 from offbeat.text.boxed import box_content
 from offbeat.text.calls import has_call_marker
+from offbeat.text.literals import typed
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 # Such as "9 (apples)".
@@ -49,12 +50,25 @@ def gold_answer(value: Any) -> str | None:
     """Returns the bare final answer in a cell: "... #### 1,080" is "1080". Tool calls are left as they are."""
     if _is_flat_list(value):
         return answer_text([gold_answer(item) for item in value])
+    if isinstance(value, dict) and (accepted := accepted_answers(value)):
+        return accepted[0]
     text = answer_text(value)
     if text is None or text in _SPREADSHEET_ERRORS:
         return None
     if not isinstance(value, str) or (text.isascii() and text.isalnum()) or _holds_calls(text):
         return text
     return _bare(_final_answer(text).strip()) or None
+
+
+def accepted_answers(cell: Any) -> tuple[str, ...]:
+    """Lists the answers in a list, in SQuAD's `{"text": [...]}` or in TriviaQA's `{"value", "aliases"}`."""
+    if isinstance(cell, str) and cell.startswith(('["', "['")):  # as a CSV must hold a list
+        cell = typed(cell)
+    if isinstance(cell, dict) and cell.keys() >= {"value", "aliases"} and _is_flat_list(cell["aliases"]):
+        cell = [cell["value"], *cell["aliases"]]
+    elif isinstance(cell, dict) and cell.keys() - {"answer_start"} == {"text"}:
+        cell = cell["text"]
+    return tuple(filter(None, map(answer_text, cell))) if _is_flat_list(cell) else ()
 
 
 def _is_flat_list(value: Any) -> bool:

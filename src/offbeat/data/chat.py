@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from offbeat.config import Data
+from offbeat.data.control_tokens import ControlTokens, control_tokens
 from offbeat.data.messages import as_messages, call_and_results, with_system
 from offbeat.errors import InputError
 from offbeat.records import Message, Problem
+from offbeat.text.calls import THINKING
 
 _PROBE = "offbeat_probe"
 _TOOL_GUIDE = """You can call these functions, given as JSON schemas:
@@ -29,35 +31,55 @@ class ChatTemplate:
         self.has_template = bool(getattr(tokenizer, "chat_template", None))
 
     def encode(self, problems: Sequence[Problem]) -> list[list[int]]:
+        """Encodes prompts. A control token in a row stays text, unless the user has rendered the prompts."""
         texts = [self.render(problem) for problem in problems]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         prompts = [self.with_one_start(ids) for ids in encoded["input_ids"]]
-        for problem, ids in zip(problems, prompts, strict=True):
-            if not ids:
+        for at, problem in enumerate(problems):
+            if self.control_token_in(problem):
+                prompts[at] = self._encode_hiding(self._control, problem)
+            if not prompts[at]:
                 raise InputError(f"{problem.origin}: the prompt has no tokens. Check it, and the tokenizer.")
         return prompts
 
     def encode_as_text(self, problem: Problem, then_model: bool = True, **variables: Any) -> list[int]:
         """Encodes a conversation in which only the template may write control tokens, such as a turn's end."""
-        text = self.render(problem, then_model, **variables)
-        if self.has_template:
-            options = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
-            messages, tools = self._adapted(problem)
-            try:
-                return self.with_one_start(self._apply(messages, tools, then_model, **variables | options))
-            except ValueError as error:
-                raise InputError(
-                    f"A message holds a control token that cannot be kept as text: {error}."
-                ) from None
-        return self.with_one_start(
-            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        )
+        return self._encode_hiding(self._every_marker, problem, then_model, **variables)
 
-    def render(self, problem: Problem, then_model: bool = True, **variables: Any) -> str:
+    def control_token_in(self, problem: Problem) -> str | None:
+        """Returns the first control token that a prompt holds and that is to stay text."""
+        parts = (problem.prompt, problem.tools or "", self.data.system_prompt or "")
+        found = not self.data.rendered and self._control.pattern.search(" ".join(map(str, parts)))
+        return found[0] if found else None
+
+    def _encode_hiding(
+        self, control: ControlTokens, problem: Problem, then_model: bool = True, **variables: Any
+    ) -> list[int]:
+        return self.with_one_start(control.encode(self.render(problem, then_model, control, **variables)))
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        """These mark turns. Tags such as <think> and <tool_call> are no part of it, since prompts ask for them."""
+        turns = [*as_messages("Hello"), {"role": "assistant", "content": "Hello"}, *as_messages("Hello")]
+        written = self._probe(turns, None) + self._probe(with_system(turns, "Hello"), None)
+        return control_tokens(self.tokenizer, written, spared=[*THINKING, *THINKING.values()])
+
+    @cached_property
+    def _every_marker(self) -> ControlTokens:
+        written = str(getattr(self.tokenizer, "chat_template", ""))
+        return control_tokens(self.tokenizer, " ".join([written, *self._control.tokens]))
+
+    def render(
+        self, problem: Problem, then_model: bool = True, hiding: ControlTokens | None = None, **variables: Any
+    ) -> str:
         """Returns the text of a conversation. With `then_model`, it ends where the model begins to write."""
         try:
             messages, tools = self._adapted(problem)
-            if self.has_template:
+            if hiding:
+                messages, tools = hiding.hidden([messages, tools])
+            if self.data.rendered and isinstance(problem.prompt, str):
+                text = problem.prompt
+            elif self.has_template:
                 text = self._apply(messages, tools, then_model, **variables)
             elif isinstance(problem.prompt, str) and not problem.tools:
                 text = "\n\n".join(message["content"] for message in messages)
@@ -105,10 +127,13 @@ class ChatTemplate:
         return self.tokenizer.apply_chat_template(messages, **settings)
 
     def _shows_probe(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> bool:
+        return _PROBE in self._probe(messages, tools)
+
+    def _probe(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
         try:
-            return self.has_template and _PROBE in self._apply(messages, tools)
+            return self._apply(messages, tools) if self.has_template else ""
         except Exception:  # refusing is one way of not showing it
-            return False
+            return ""
 
     @cached_property
     def _shows_system(self) -> bool:

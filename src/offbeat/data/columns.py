@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from offbeat.config.fields import shown
-from offbeat.data.rows import Row, column_name, is_blank
+from offbeat.data.rows import MAX_COLUMNS, Row, column_name, is_blank, too_wide
 from offbeat.errors import InputError
 
 KeyPath = tuple[str, ...]  # ("reward_model", "ground_truth")
@@ -42,6 +42,8 @@ class Columns:
     def __init__(self, rows: Sequence[tuple[str, Row]], source: str) -> None:
         self.rows, self.source = rows, source
         self.names = list(dict.fromkeys(key for _, row in rows for key in row))
+        if len(self.names) > MAX_COLUMNS:
+            raise too_wide(source)
 
     def __str__(self) -> str:
         return ", ".join(name[:40] for name in self.names[:20]) + (", ..." if len(self.names) > 20 else "")

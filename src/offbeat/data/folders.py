@@ -1,10 +1,14 @@
 """This module chooses the files of a folder that hold a split."""
 
+import contextlib
+import itertools
 import logging
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from offbeat.data.rows import open_text
 from offbeat.errors import InputError
 
 SPLIT_NAMES = {"train": ("train", "training"), "eval": ("test", "eval", "validation", "valid", "val", "dev")}
@@ -15,6 +19,16 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "state.json", "config.js
 
 
 def file_format(path: Path) -> str:
+    """Returns the format that a file's name gives. A .txt holds JSON, or a table such as Excel's "Unicode text"."""
+    if _suffix(path) != ".txt":
+        return _suffix(path)
+    with contextlib.suppress(OSError, ValueError, EOFError, zlib.error), open_text(path) as file:
+        if re.match(r'\s*(```\w*\s*)?(\[\s*)?\{\s*"', file.read(1000)):
+            return ".json"
+    return ".tsv"  # whose reader says what is wrong with the file
+
+
+def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -40,13 +54,14 @@ def split_files(folder: Path, split_names: Sequence[str]) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    def holds_rows(path: Path) -> bool:
+    def holds_rows(path: Path, formats: Sequence[str]) -> bool:
         parts = path.relative_to(folder).parts
         hidden = any(part.startswith((".", "~$", "__")) or part == GOLD_FOLDER for part in parts)
-        return file_format(path) in FORMATS and not hidden and path.name not in _METADATA and path.is_file()
+        return _suffix(path) in formats and not hidden and path.name not in _METADATA and path.is_file()
 
-    for pattern in ("*", "*/*", "*/*/*"):
-        if files := sorted(filter(holds_rows, folder.glob(pattern))):
+    # Beside other data, a .txt is a licence or a note.
+    for formats, pattern in itertools.product((FORMATS, [".txt"]), ("*", "*/*", "*/*/*")):
+        if files := sorted(path for path in folder.glob(pattern) if holds_rows(path, formats)):
             return files
     return []
 

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from offbeat.config.fields import shown
+from offbeat.config.limits import MAX_MADE_PROBLEMS, refuse_over
 from offbeat.config.plugins import FROM_PYTHON, load_plugin
+from offbeat.config.process import users_code
 from offbeat.errors import InputError, describe_error
 
 
@@ -19,13 +21,15 @@ def draw_rows(source: Any, count: int, seed: int, key: str) -> list[Any]:
         raise InputError(
             f"{key} was a generator in Python, which a run cannot store. Pass it again, from its start."
         )
+    refuse_over(MAX_MADE_PROBLEMS, count, f"The number of problems to draw for {key}")
     function, seed = source if callable(source) else load_plugin(source, key), seed % 2**31
     states = random.getstate(), np.random.get_state()
     try:
         random.seed(seed)
         np.random.seed(seed)
-        rows = function(seed=seed) if "seed" in inspect.signature(function).parameters else function()
-        drawn = list(itertools.islice(rows, count))
+        with users_code():
+            rows = function(seed=seed) if "seed" in inspect.signature(function).parameters else function()
+            drawn = list(itertools.islice(rows, count))
     except Exception as error:
         raise InputError(f"{key}: the generator raised {describe_error(error)}") from error
     finally:

@@ -10,6 +10,7 @@ from typing import Any
 
 from offbeat.config.fields import shown
 from offbeat.data.rows import (
+    FENCE,
     MAX_NESTING,
     MAX_ROW_CHARS,
     Row,
@@ -22,7 +23,7 @@ from offbeat.data.rows import (
 from offbeat.errors import InputError
 
 MAX_DOCUMENT_CHARS = 1_000_000_000  # unlike JSON Lines, a document is parsed whole
-_GAP = re.compile(r"\s*")
+_GAP = re.compile(r"(?:\s|`{3,}\w*)*+")  # Markdown's fences too
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Row:
@@ -44,7 +45,7 @@ def read_json(path: Path) -> Rows:
 
 def _is_json_lines(path: Path) -> bool:
     with open_text(path) as file:
-        head = file.read(MAX_ROW_CHARS).strip()
+        head = re.sub(r"\A`{3,}\w*\s*", "", file.read(MAX_ROW_CHARS).strip())
     first, _, rest = head.partition("\n")
     if first.startswith("[") or first.strip() == "{":
         return False
@@ -55,7 +56,7 @@ def _is_json_lines(path: Path) -> bool:
 def _read_lines(path: Path) -> Rows:
     name = path.name
     for number, line in enumerate(read_lines(path), 1):
-        if not line.strip():
+        if not line.strip() or FENCE.fullmatch(line):
             continue
         origin = f"{name} line {number}"
         try:

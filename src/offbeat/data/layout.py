@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offbeat.config import Data
 from offbeat.config.fields import suggest
 from offbeat.data.answers import gold_answer
+from offbeat.data.choices import Choices
 from offbeat.data.columns import Column, Columns
 from offbeat.data.messages import as_prompt, is_empty
 from offbeat.data.rows import Row, column_name
@@ -16,12 +17,13 @@ from offbeat.records import Message
 
 # The first line with a match wins. Matches within a line must agree.
 _TRANSCRIPTS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("problem", "question", "query")
+_QUESTIONS = ("problem", "question", "query", "question_stem")
 _TEXTS = ("text", "sentence")
 _PROMPTS = (("prompt",), _TRANSCRIPTS, _QUESTIONS, ("instruction",), ("input",), _TEXTS)
 _GOLDS = ("answer", "answers", "ground_truth", "gold", "gold_answer", "expected_answer", "correct_answer")
 _VERL_GOLDS = (("reward_model.ground_truth.target",), ("reward_model.ground_truth",))
-_ANSWERS = (*_VERL_GOLDS, ("final_answer",), (*_GOLDS, "target"))
+_ANSWERS = (*_VERL_GOLDS, ("final_answer",), (*_GOLDS, "target"), ("golden_answers",))
+_KEYS = (("answer_key",), ("correct",), ("answer_idx", "answer_index", "correct_option"), ("label",))
 _LABELS = ("label",)
 _CATEGORIES = ("label", "category", "class", "intent")  # beside a question, a category is only its topic
 _SOLUTIONS = (("solution",), ("output", "completion", "expected", "expected_output"))
@@ -34,13 +36,21 @@ class PromptLayout:
     columns: Sequence[Column]
     is_transcript: bool = False  # its last assistant message is a reference, not the start of the reply
     is_text_to_label: bool = False
+    is_question: bool = False  # it is nothing but a question, so any options are still to be shown
 
 
-def answer_column(columns: Columns, data: Data, prompt: PromptLayout, lenient: bool) -> Column:
+def answer_column(
+    columns: Columns, data: Data, prompt: PromptLayout, lenient: bool, has_options: bool
+) -> Column:
     if named := _named(columns, data.answer_key, "data.answer_key", lenient):
         return named
     used = {path for column in prompt.columns for path in column.paths}
-    for names in (*_ANSWERS, _CATEGORIES if prompt.is_text_to_label else _LABELS, *_SOLUTIONS):
+    for names in (
+        *_ANSWERS,
+        *_KEYS * has_options,
+        _CATEGORIES if prompt.is_text_to_label else _LABELS,
+        *_SOLUTIONS,
+    ):
         column = Column(tuple(path for path in columns.find(*names).paths if path not in used))
         if columns.is_filled(column):
             columns.require_agreement(column, gold_answer, "data.answer_key")
@@ -106,15 +116,10 @@ def _single(column: Column) -> PromptLayout:
 
 
 def _question(columns: Columns, question: Column) -> PromptLayout:
-    if columns.is_filled(choices := columns.find("choices", "options")):
-        asked, offered = question.paths[0][0], choices.paths[0][0]
-        raise InputError(
-            f"{columns.source} has {offered} beside {asked}, and the model would not see them. Show them "
-            f'with data.template="{{{asked}}} {{{offered}}}", or leave them out with data.prompt_key={asked}.'
-        )
+    question = columns.find("question.stem") or question  # as ARC was first published
     body = columns.find("body", "context", "passage")
     if not columns.is_filled(body):
-        return _single(question)
+        return replace(_single(question), is_question=True)
 
     def read(row: Row, origin: str) -> str | list[Message]:
         story, asked = as_prompt(body(row), origin), as_prompt(question(row), origin)
@@ -123,7 +128,7 @@ def _question(columns: Columns, question: Column) -> PromptLayout:
         story = story.strip()
         return f"{story}{'.' if story[-1].isalnum() else ''} {asked.strip()}".rstrip()
 
-    return PromptLayout(read, [body, question])
+    return PromptLayout(read, [body, question], is_question=True)
 
 
 def _instruction(instruction: Column, given: Column) -> PromptLayout:
@@ -146,9 +151,36 @@ def lacks_prompt(columns: Columns, data: Data) -> bool:
     )
 
 
-def prompt_layout(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
+def _with_options(layout: PromptLayout, choices: Choices | None) -> PromptLayout:
+    if choices is None:
+        return layout
+
+    def add(text: str, row: Row, origin: str) -> str:
+        if is_empty(text) or choices.are_in(text, row, origin):
+            return text
+        return f"{text.rstrip()}\n{choices.lettered(row, origin)}"
+
+    def read(row: Row, origin: str) -> str | list[Message]:
+        return _in_last_question(layout.read(row, origin), lambda text: add(text, row, origin))
+
+    return replace(layout, read=read)
+
+
+def _in_last_question(prompt: str | list[Message], change: Callable[[str], str]) -> str | list[Message]:
+    if isinstance(prompt, str):
+        return change(prompt)
+    last = max((at for at, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
+    return [
+        turn | {"content": change(turn["content"])} if at == last else turn for at, turn in enumerate(prompt)
+    ]
+
+
+def prompt_layout(
+    columns: Columns, data: Data, lenient: bool, choices: Choices | None = None
+) -> PromptLayout:
+    """Decides how a row becomes a prompt. The `choices` follow it, or stand where a template names their column."""
     if not (template := data.template):
-        return _untemplated(columns, data, lenient)
+        return _with_options(_untemplated(columns, data, lenient), choices)
     names = template_fields(template)
     if not names:
         raise InputError(
@@ -165,25 +197,28 @@ def prompt_layout(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
                 f"{_hint(name, columns)} For the braces themselves, write {{{{{name}}}}}."
             )
 
-    def fill(row: Row, prompt: str) -> str:
+    lettered = [name for name, column in fields.items() if choices and [column] == choices.columns]
+    if inner and not lettered:
+        inner = _with_options(inner, choices)
+
+    def fill(row: Row, origin: str, prompt: str) -> str:
         cells = {name: prompt if name == "prompt" else fields[name](row) for name in names}
+        cells |= {name: choices.lettered(row, origin) for name in lettered if choices}
         return (
             fill_template(template, cells) if any(cell not in (None, "") for cell in cells.values()) else ""
         )
 
     def read(row: Row, origin: str) -> str | list[Message]:
         prompt = inner.read(row, origin) if inner else ""
-        if isinstance(prompt, str):
-            return fill(row, prompt)
-        last = max((at for at, turn in enumerate(prompt) if turn["role"] == "user"), default=None)
-        return [
-            turn | {"content": fill(row, turn["content"])} if at == last else turn
-            for at, turn in enumerate(prompt)
-        ]
+        return _in_last_question(prompt, lambda text: fill(row, origin, text))
 
     used = [*fields.values(), *(inner.columns if inner else ())]
     asks = any(_is_called(column, ("prompt", *_QUESTIONS, *_TRANSCRIPTS)) for column in used if column)
     labelled = not asks or bool(columns.find("category", "class", "intent"))
     return PromptLayout(
-        read, used, is_transcript=bool(inner and inner.is_transcript), is_text_to_label=labelled
+        read,
+        used,
+        is_transcript=bool(inner and inner.is_transcript),
+        is_text_to_label=labelled,
+        is_question=bool(inner and inner.is_question),
     )

@@ -1,17 +1,20 @@
 """This module turns the rows of a source into problems."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from offbeat.config import Data, Source
 from offbeat.config.fields import shown
-from offbeat.data.answers import answer_text, gold_answer
+from offbeat.data.answers import accepted_answers, answer_text, gold_answer
+from offbeat.data.choices import Choices, find_choices, gold_letters, gold_reading
 from offbeat.data.columns import Column, Columns
 from offbeat.data.layout import PromptLayout, answer_column, lacks_prompt, prompt_layout
 from offbeat.data.messages import as_messages, as_prompt, decoded, is_empty, with_system
 from offbeat.data.rows import Row
 from offbeat.data.sources import read_rows
 from offbeat.data.spreadsheets import refuse_spreadsheet_damage
+from offbeat.data.templates import template_fields
 from offbeat.errors import InputError
 from offbeat.records import Message, Problem
 
@@ -27,7 +30,11 @@ def load_problems(source: Source, data: Data, role: str, for_program: bool = Fal
     lenient = role == "eval" and data.train is not None
     promptless = for_program and lacks_prompt(columns, data)
     layout = PromptLayout(lambda *_: "", []) if promptless else prompt_layout(columns, data, lenient)
-    answer = answer_column(columns, data, layout, lenient)
+    choices = None if promptless else find_choices(columns)
+    column = answer_column(columns, data, layout, lenient, choices is not None)
+    answer: Callable[[Row], Any] | None = column or None
+    if choices and (reading := _choice_reading(columns, data, layout, choices, column)):
+        layout, answer = prompt_layout(columns, data, lenient, choices), _letters(choices, column, reading)
     system = Column() if data.template else columns.find("system", "system_prompt")
     tools = columns.find("tools", "function", "functions")
     problems = [_problem(row, origin, layout, answer, system, tools, for_program) for origin, row in rows]
@@ -35,16 +42,52 @@ def load_problems(source: Source, data: Data, role: str, for_program: bool = Fal
     return problems
 
 
+def _choice_reading(
+    columns: Columns, data: Data, layout: PromptLayout, choices: Choices, answer: Column
+) -> str | None:
+    """Says how the golds name the options, or returns None if the options are not ours to show and letter.
+
+    Beside a bare question they are. A prompt that the user made keeps its form, unless the gold is a letter or an
+    index that would mean nothing without them.
+    """
+    names = template_fields(data.template or "{prompt}")
+    named = [column for name in names if (column := columns.named(name)) in choices.columns]
+    is_list = len(choices.columns) == 1
+    if not (named == choices.columns and is_list) and (named or "prompt" not in names):
+        return None
+    must_show = layout.is_question and is_list and not named
+    try:
+        reading = gold_reading(columns, choices, answer)
+    except InputError:
+        if must_show:
+            raise
+        return None
+    if must_show:
+        return reading or "label"
+    origin, row = columns.rows[0]
+    if reading in (None, "text") or (reading != "label" and not is_list):  # columns a and b may be operands
+        return None
+    return None if not named and choices.are_in(str(layout.read(row, origin)), row, origin) else reading
+
+
+def _letters(choices: Choices, answer: Column, reading: str) -> Callable[[Row], Any]:
+    def read(row: Row) -> Any:
+        options = choices.options(row, "")
+        return gold_letters(answer(row), options, reading) if options else answer(row)
+
+    return read
+
+
 def _problem(
     row: Row,
     origin: str,
     layout: PromptLayout,
-    answer: Column,
+    answer: Callable[[Row], Any] | None,
     system: Column,
     tools: Column,
     for_program: bool,
 ) -> Problem:
-    prompt, gold = layout.read(row, origin), answer(row)
+    prompt, gold = layout.read(row, origin), answer(row) if answer else None
     ends_in_reply = isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant"
     if isinstance(prompt, list) and ends_in_reply and (layout.is_transcript or not answer):
         prompt, gold = prompt[:-1], prompt[-1:] if gold is None else gold
@@ -55,7 +98,15 @@ def _problem(
         prompt = with_system(as_messages(prompt), text)
     schemas = tool_schemas(tools(row), origin) if tools else None
     written = gold if isinstance(gold, str) else None
-    return Problem(prompt, _gold(gold, origin, bool(schemas)), row, origin, schemas, written)
+    return Problem(
+        prompt,
+        _gold(gold, origin, bool(schemas)),
+        row,
+        origin,
+        schemas,
+        written,
+        accepted=accepted_answers(gold),
+    )
 
 
 def _gold(cell: Any, origin: str, has_tools: bool) -> str | None:

@@ -1,9 +1,11 @@
 """This module holds what every reader shares: the type of a row, its limits, and how bytes become lines."""
 
+import functools
 import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,6 +17,27 @@ Rows = Iterator[tuple[str, Row]]  # each with its origin, such as "train.jsonl l
 
 MAX_ROW_CHARS = 10_000_000
 MAX_NESTING = 64
+MAX_COLUMNS = 10_000
+MAX_PACKING = 500  # how many times larger a file may be once unpacked; real data stays under 100
+SMALL_BYTES = 100_000_000  # up to which it may be packed in any ratio
+
+FENCE = re.compile(r"\s*(?:`{3,}|~{3,})[\w ]*\s*")  # Markdown's, which a chat assistant puts around a file
+
+
+class SemicolonRow(dict[str, Any]):
+    """This row comes from a table with semicolons, whose numbers may have decimal commas."""
+
+
+def too_wide(origin: str) -> InputError:
+    return InputError(f"{origin} is over the limit of {MAX_COLUMNS:,} columns. Keep those that are needed.")
+
+
+def check_packing(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(SMALL_BYTES, MAX_PACKING * packed):
+        raise InputError(
+            f"{name} unpacks to over {MAX_PACKING} times its size, which is the limit. If it is sound, unpack it, "
+            "or save it in another format."
+        )
 
 
 def too_long(origin: str) -> InputError:
@@ -55,6 +78,7 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and cell != cell)
 
 
+@functools.lru_cache(maxsize=2 * MAX_COLUMNS)
 def column_name(header: str) -> str:
     """Normalises a header for comparison: " Final Answer" and "finalAnswer" are both "final_answer"."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", header.strip())
@@ -63,13 +87,20 @@ def column_name(header: str) -> str:
 
 def open_text(path: Path) -> TextIO:
     """Opens a file in UTF-8, -16 or -32, gzipped or not, and reads any line ending as a newline."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    raw = opener(path, "rb")
+    raw: Any = _open_gzip(path) if path.suffix.lower() == ".gz" else path.open("rb")
     try:
         return io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)[:4]))
     except BaseException:
         raw.close()
         raise
+
+
+def _open_gzip(path: Path) -> gzip.GzipFile:
+    with path.open("rb") as file:
+        head, size = file.read(2**15), path.stat().st_size
+    unpacked = len((start := zlib.decompressobj(zlib.MAX_WBITS + 16)).decompress(head))  # 16 asks for gzip
+    check_packing(path.name, size, unpacked * size // max(len(head) - len(start.unused_data), 1))
+    return gzip.GzipFile(path)
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 import statistics
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -11,20 +12,46 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config.fields import shown
-from offbeat.data.rows import MAX_ROW_CHARS, Rows, check_limits, is_blank, read_lines, too_long
+from offbeat.data.rows import (
+    FENCE,
+    MAX_COLUMNS,
+    MAX_ROW_CHARS,
+    Rows,
+    SemicolonRow,
+    check_limits,
+    check_packing,
+    is_blank,
+    read_lines,
+    too_long,
+    too_wide,
+)
 from offbeat.errors import InputError
 
 Record = tuple[str, Sequence[Any]]  # the origin and cells of one line of a table
 
 _SAMPLE = 50  # records looked at to find the delimiter and the header
+_RULE = re.compile(r":?-{3,}:?")  # a cell of the line under a Markdown table's header
+MAX_SHEET_ROWS = 1_048_576  # Excel's own limit
+MAX_PARQUET_ROWS = 100_000_000
+MAX_EMPTY_CELLS = 10_000_000  # beyond 100 for each filled one; a file can imply them without holding them
 
 
 def read_csv(path: Path) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    delimiter = max(
-        "\t,;" if ".tsv" in path.name.lower() else ",;\t|", key=lambda mark: _delimiter_score(path, mark)
-    )
-    return _rows_under_header(_csv_records(path, delimiter))
+    marks = "\t,;" if re.search(r"\.(tsv|txt)", path.name.lower()) else ",;\t|"
+    delimiter = max(marks, key=lambda mark: _delimiter_score(path, mark))
+    rows = _rows_under_header(_inside_fences(_csv_records(path, delimiter)))
+    return ((origin, SemicolonRow(row)) for origin, row in rows) if delimiter == ";" else rows
+
+
+def _inside_fences(records: Iterable[Record]) -> Iterator[Record]:
+    """Leaves out Markdown's fences, and the remarks between a closing fence and the next opening one."""
+    fences = 0
+    for origin, cells in records:
+        if cells and FENCE.fullmatch(cells[0]) and not any(cells[1:]):
+            fences += 1
+        elif fences % 2 or not fences:
+            yield origin, cells
 
 
 def _delimiter_score(path: Path, delimiter: str) -> float:
@@ -49,6 +76,8 @@ def _csv_records(path: Path, delimiter: str) -> Iterator[Record]:
     try:
         for cells in reader:
             origin = f"{name} line {start}"
+            if len(cells) > MAX_COLUMNS and any(cells[MAX_COLUMNS:]):
+                raise too_wide(origin)
             if reader.line_num > start and sum(map(len, cells)) > MAX_ROW_CHARS:
                 raise too_long(origin)
             if start > 1 or not re.fullmatch(r"sep=.?", "".join(cells)):  # Excel's note of the delimiter
@@ -66,6 +95,7 @@ def _csv_records(path: Path, delimiter: str) -> Iterator[Record]:
 def _rows_under_header(records: Iterable[Record]) -> Rows:
     tidied = ((origin, [_tidy(cell) for cell in cells]) for origin, cells in records)
     filled = (record for record in tidied if _filled(record[1]))
+    empty = 0
     sample = list(itertools.islice(filled, _SAMPLE))
     if not sample:
         return
@@ -75,8 +105,10 @@ def _rows_under_header(records: Iterable[Record]) -> Rows:
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{header_origin}: the header names {shown(repeated[0])} twice. Rename one of them.")
     for origin, cells in itertools.chain(sample[at + 1 :], filled):
-        if cells == header:  # files that were joined, or pages of an export
+        if cells == header or _is_rule(cells):  # files that were joined, or pages of an export
             continue
+        if (empty := empty + len(names) - 101 * _filled(cells)) > MAX_EMPTY_CELLS:
+            raise _too_empty(origin)
         if _filled(cells[len(names) :]):
             raise InputError(
                 f"{origin} has {len(cells)} cells, but the header ({header_origin}) has {len(names)}. "
@@ -84,6 +116,16 @@ def _rows_under_header(records: Iterable[Record]) -> Rows:
             )
         pairs = itertools.zip_longest(names, cells, fillvalue="")
         yield origin, {name: cell for name, cell in pairs if name}
+
+
+def _is_rule(cells: Sequence[Any]) -> bool:
+    return all(not cell or _RULE.fullmatch(str(cell)) for cell in cells) and any(cells)
+
+
+def _too_empty(origin: str) -> InputError:
+    return InputError(
+        f"By {origin}, the table is over the limit of {MAX_EMPTY_CELLS:,} empty cells. Delete its unused columns."
+    )
 
 
 def _tidy(cell: Any) -> Any:
@@ -105,13 +147,27 @@ def _header_position(sample: Sequence[Sequence[Any]]) -> int:
 def read_xlsx(path: Path, split_names: Sequence[str]) -> Rows:
     import openpyxl
 
+    with zipfile.ZipFile(path) as archive:
+        check_packing(path.name, path.stat().st_size, sum(part.file_size for part in archive.filelist))
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         sheet = _choose_sheet(book.worksheets, split_names, path.name)
         name = path.name if len(book.worksheets) == 1 else f"{path.name} sheet {sheet.title}"
-        lines = enumerate(sheet.iter_rows(values_only=True), 1)
-        for origin, row in _rows_under_header((f"{name} row {number}", cells) for number, cells in lines):
+        for origin, row in _rows_under_header(_sheet_records(sheet, name)):
             check_limits(row, origin)
             yield origin, row
+
+
+def _sheet_records(sheet: Any, name: str) -> Iterator[Record]:
+    """Yields the rows that hold something. openpyxl makes up every row and cell that the file skips."""
+    empty = 0
+    for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        if number > MAX_SHEET_ROWS:
+            raise InputError(f"{name} has a cell past the limit of {MAX_SHEET_ROWS:,} rows. Delete it.")
+        filled = len(cells) - cells.count(None)
+        if (empty := empty + len(cells) - 101 * filled) > MAX_EMPTY_CELLS:
+            raise _too_empty(f"{name} row {number}")
+        if filled:
+            yield f"{name} row {number}", cells
 
 
 def _choose_sheet(sheets: Sequence[Any], split_names: Sequence[str], name: str) -> Any:
@@ -138,6 +194,10 @@ def read_parquet(path: Path) -> Rows:
 
     name, numbers = path.name, itertools.count(1)
     with pyarrow.parquet.ParquetFile(path) as file:
+        if file.metadata.num_columns > MAX_COLUMNS:
+            raise too_wide(name)
+        if file.metadata.num_rows > MAX_PARQUET_ROWS:
+            raise InputError(f"{name} is over the limit of {MAX_PARQUET_ROWS:,} rows. Keep a part of it.")
         for batch in file.iter_batches(batch_size=1024):
             large = batch.nbytes > MAX_ROW_CHARS
             for at, row in enumerate(batch.to_pylist()):

@@ -1,14 +1,23 @@
 """This module lists the built-in rewards by name, and defines `exact` and `tool_call`."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
+from offbeat.rewards.letters import picked_letters
 from offbeat.rewards.maths.reward import MathReward
-from offbeat.rewards.text import after_thinking, canonical
+from offbeat.rewards.text import (
+    ANSWER_TAG,
+    after_thinking,
+    canonical,
+    ends_in_thinking,
+    opening_tag,
+    tagged_texts,
+)
 from offbeat.rewards.tools.matching import tool_call_reward
-from offbeat.rewards.tools.parsing import UnreadableGold
+from offbeat.rewards.tools.parsing import UnreadableGold, predicted_calls
 from offbeat.text.calls import has_markers
 
 
@@ -18,14 +27,23 @@ class ExactReward(RewardFn):
     name = "exact"
 
     def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        return [RewardResult(None if one.problem.answer is None else _exact(one)) for one in attempts]
+        texts = tagged_texts(attempts, context.tokenizer)
+        return [RewardResult(_exact(text, one.problem)) for text, one in zip(texts, attempts, strict=True)]
 
 
-def _exact(attempt: Attempt) -> float:
+def _exact(response: str, problem: Problem) -> float | None:
+    if problem.answer is None:
+        return None
     # The label "1 (low)" is read as the gold "1", and a response that copies the label is still right.
-    golds = (attempt.problem.answer, attempt.problem.answer_as_written)
-    responses = (canonical(attempt.text), canonical(after_thinking(attempt.text)))
-    return float(any(canonical(gold) in responses for gold in golds if gold is not None))
+    golds = {
+        canonical(gold) for gold in (problem.answer, problem.answer_as_written, *problem.accepted) if gold
+    }
+    reply = after_thinking(response)
+    if golds & {canonical(response), canonical(reply)}:
+        return 1.0
+    letter = problem.answer if re.fullmatch("[A-Z]", problem.answer) else None
+    answers = [tag["inside"] for tag in ANSWER_TAG.finditer(reply) if tag["closer"]] or [reply]
+    return float(all(canonical(answer) in golds or picked_letters(answer) == {letter} for answer in answers))
 
 
 class ToolCallReward(RewardFn):
@@ -34,7 +52,12 @@ class ToolCallReward(RewardFn):
     name = "tool_call"
 
     def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        return [_tool_call(_marked_text(one, context.tokenizer), one.problem) for one in attempts]
+        return [
+            _tool_call(
+                opening_tag(one, context.tokenizer) + _marked_text(one, context.tokenizer), one.problem
+            )
+            for one in attempts
+        ]
 
 
 def _marked_text(attempt: Attempt, tokenizer: Any) -> str:
@@ -51,6 +74,8 @@ def _marked_text(attempt: Attempt, tokenizer: Any) -> str:
 
 def _tool_call(response: str, problem: Problem) -> RewardResult:
     gold = problem.answer
+    if gold is not None and ends_in_thinking(response) and not predicted_calls(response, problem.tools):
+        return RewardResult(0.0)  # it has not decided against a call
     try:
         return RewardResult(None if gold is None else tool_call_reward(response, gold, problem.tools))
     except UnreadableGold as error:

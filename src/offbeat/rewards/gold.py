@@ -33,6 +33,7 @@ def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
         return "the gold looks like a tool call; try reward=tool_call"
     words = _WORD.findall(re.sub(r"\\(?:begin|end)\{\w+\}", "", gold))
     if reward.fn == "exact":
+        words = min((_WORD.findall(one) for one in problem.accepted), key=len, default=words)
         return "the gold is too long to be matched word for word" if len(words) > MAX_EXACT_WORDS else None
     if len(words) > MAX_MATH_WORDS or len(gold) > MAX_ANSWER_LENGTH:
         return "the gold is prose, not a final answer; set data.answer_key, or use your own reward"

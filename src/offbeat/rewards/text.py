@@ -1,13 +1,77 @@
-"""This module holds the plain-text helpers that the built-in rewards share."""
+"""This module finds the part of a response that the built-in rewards read, and normalises it."""
 
+import re
 import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from offbeat.records import Attempt
+from offbeat.text.calls import THINKING
 
 CLOSING_PUNCTUATION = ".,;:!?。、 "
 
+_THINKING = THINKING | {
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<thinking>": "</thinking>",
+    "<start_working_out>": "<end_working_out>",
+}
+_OPENER = re.compile("|".join(map(re.escape, _THINKING)))
+_CLOSER = re.compile("|".join(map(re.escape, _THINKING.values())))
+_TAG_NAME = r"answer|ans|solution|final(?:[ _-]?answer)?|result"
+_OPENING_TAG = rf"<(?:{_TAG_NAME})>|\[answer\]|<\|begin_of_(?:box|solution)\|>"
+_CLOSING_TAG = rf"</(?:{_TAG_NAME})>|\[/answer\]|<\|end_of_(?:box|solution)\|>"
+ANSWER_TAG = re.compile(
+    rf"(?:{_OPENING_TAG})(?P<inside>(?:(?!{_OPENING_TAG}|{_CLOSING_TAG}).)*+)(?P<closer>{_CLOSING_TAG})?",
+    re.IGNORECASE | re.DOTALL,
+)
+_ANY_TAG = re.compile(f"{_OPENING_TAG}|{_CLOSING_TAG}", re.IGNORECASE)
+_TAIL = 16  # tokens before a response, which show whether the chat template has opened its thinking
+
+
+def tagged_texts(attempts: Sequence[Attempt], tokenizer: Any) -> list[str]:
+    """Returns each response with its tags of thinking and of answers, which `text` lacks if they are special tokens.
+
+    Where the prompt opened the thinking, the response starts with that tag.
+    """
+    added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
+    special = {index: token.content for index, token in added.items() if token.special}
+    tags = {index for index, text in special.items() if _is_part_of_tag(text)}
+
+    def tagged(attempt: Attempt) -> str:
+        if tags.isdisjoint(attempt.token_ids):
+            return attempt.text
+        return _decode(tokenizer, [one for one in attempt.token_ids if one in tags or one not in special])
+
+    return [opening_tag(attempt, tokenizer) + tagged(attempt) for attempt in attempts]
+
+
+def _is_part_of_tag(token: str) -> bool:
+    return bool(_ANY_TAG.fullmatch(token)) or any(token in tag for pair in _THINKING.items() for tag in pair)
+
+
+def opening_tag(attempt: Attempt, tokenizer: Any) -> str:
+    """Returns the tag with which the prompt opens the thinking. One further back may only be mentioned."""
+    prompt = attempt.problem.prompt
+    if tokenizer is not None and attempt.prompt_ids:
+        prompt = _decode(tokenizer, attempt.prompt_ids[-_TAIL:])
+    return next((tag for tag in _THINKING if isinstance(prompt, str) and prompt.rstrip().endswith(tag)), "")
+
+
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
 
 def after_thinking(response: str) -> str:
-    """Returns what follows the reasoning. The chat template may have opened the tag, so `</think>` is enough."""
-    return response.rpartition("</think>")[2].partition("<think>")[0]
+    """Returns what follows the reasoning, and nothing of reasoning that never ends. A closing tag alone is enough."""
+    return _OPENER.split(_CLOSER.split(response)[-1], maxsplit=1)[0]
+
+
+def ends_in_thinking(response: str) -> bool:
+    return bool(_OPENER.search(_CLOSER.split(response)[-1]))
 
 
 def canonical(text: str) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from offbeat.config import Config
 from offbeat.records import Batch, Group, Prompt, Request
@@ -21,7 +21,7 @@ _WAVE = 8192  # completions held in memory at once
 @dataclasses.dataclass(frozen=True)
 class SampledBatches:
     config: Config
-    prompts: list[Prompt]
+    prompts: Sequence[Prompt]
     player: Player
     mel: LessonGenerator | None = None
 

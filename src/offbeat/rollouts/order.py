@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from offbeat.config import Config
 from offbeat.config.sources import is_generator
+from offbeat.data.prompts import Prompts
 from offbeat.records import Prompt
 from offbeat.seeds import derive_seed
 
@@ -40,8 +41,10 @@ class Order:
     def __init__(self, config: Config, prompts: Sequence[Prompt]) -> None:
         self.config = config
         self.sources: dict[str | None, list[int]] = {}  # the indices of each one's prompts
-        for index, prompt in enumerate(prompts):
-            self.sources.setdefault(prompt.problem.source, []).append(index)
+        # Going through `Prompts` would tokenise them all.
+        problems = prompts.problems if isinstance(prompts, Prompts) else [one.problem for one in prompts]
+        for index, problem in enumerate(problems):
+            self.sources.setdefault(problem.source, []).append(index)
         self._names = list(self.sources)
         self._turns = turns([config.data.mix[name].weight if name else 1 for name in self._names])
         self._taken: list[tuple[int, int]] = []

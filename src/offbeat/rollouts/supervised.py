@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from offbeat.config import Config
 from offbeat.data import answer_text, encode_prompt
@@ -24,7 +24,7 @@ _COMPLETIONS = ("completion", "response", "output", "solution")
 
 
 class SupervisedBatches:
-    def __init__(self, config: Config, prompts: list[Prompt], chat: Chat) -> None:
+    def __init__(self, config: Config, prompts: Sequence[Prompt], chat: Chat) -> None:
         self.config, self.chat = config, chat
         self.groups: list[Group] = []
         left_out: dict[str, list[Problem]] = {

@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import json
 import logging
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +14,7 @@ from typing import Any
 
 from offbeat.config import Config, flatten, load_config, merge, read_config, read_yaml
 from offbeat.config.fields import convert, shown, suggest
+from offbeat.config.limits import MAX_RUNS, refuse_over
 from offbeat.errors import InputError
 from offbeat.report.labels import text_of
 from offbeat.runs.stored_config import differing, flat_settings, under
@@ -73,10 +76,11 @@ def _expand(content: dict[str, Any], overrides: list[dict[str, Any]], path: Path
     else:
         base = _mapping(base, "base")
     axes = [_axis(str(key), values) for key, values in _mapping(content.get("grid"), "grid").items()]
+    seeds = _seeds(content.get("seeds", [base.get("seed", 0)]))
+    refuse_over(MAX_RUNS, math.prod(map(len, axes)) * len(seeds), "The number of runs")
     _check_clashes(base, axes, overrides)
     output = Path(convert(content.get("output") or f"runs/{path.stem}", str, "output")).expanduser()
     points = list(itertools.product(*axes))
-    seeds = _seeds(content.get("seeds", [base.get("seed", 0)]))
     # Seeds go round last, so that a sweep which is stopped early has every setting once.
     jobs = [_job(base, point, overrides, seed, output) for seed in seeds for point in points]
     _check_distinct(jobs[: len(points)])
@@ -167,12 +171,17 @@ def _slug(choice: Choice) -> str:
 
 
 def _check_distinct(jobs: list[Job]) -> None:
-    configs = [flat_settings(job.config) for job in jobs]
-    for (first, a), (second, b) in itertools.combinations(zip(jobs, configs, strict=True), 2):
-        if a == b:
-            raise InputError(f"{first.folder.name} and {second.folder.name} are the same run. Remove one.")
-        if first.folder.name.casefold() == second.folder.name.casefold():
+    by_settings: dict[str, Job] = {}
+    by_folder: dict[str, Job] = {}
+    for job in jobs:
+        settings = flat_settings(job.config)
+        if (
+            first := by_settings.setdefault(json.dumps(settings, sort_keys=True, default=repr), job)
+        ) is not job:
+            raise InputError(f"{first.folder.name} and {job.folder.name} are the same run. Remove one.")
+        if (first := by_folder.setdefault(job.folder.name.casefold(), job)) is not job:
+            key = differing([flat_settings(first.config), settings])[0]
             raise InputError(
-                f"Two values of {differing([a, b])[0]} would share the folder {first.folder.name}. "
+                f"Two values of {key} would share the folder {first.folder.name}. "
                 "Give them different labels: {label: small, value: ...}."
             )

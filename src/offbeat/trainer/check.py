@@ -14,6 +14,8 @@ from offbeat.algorithms import Method
 from offbeat.config import Config
 from offbeat.config.fields import shown
 from offbeat.console.text import printable
+from offbeat.data.chat import ChatTemplate
+from offbeat.data.prompts import control_token_warning, encode_if_needed, token_counts
 from offbeat.errors import InputError
 from offbeat.records import Problem
 from offbeat.rollouts.agents.player import MultiTurn
@@ -28,14 +30,14 @@ from offbeat.trainer.setup import check_settings, set_up
 Identity = Callable[[Problem], object]
 
 TRAIN, ROLLOUTS = "data.train", "data.rollouts"
+_MEASURED_IN_FULL = 20_000  # problems in a set
 _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
 
 
 def check(config: Config) -> dict[str, Any]:
     """Return a report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
     data = config.data
-    wants_gold, opening = _rehearse(config)
-    dataset = read_data(config, Task(config))
+    dataset, wants_gold, opening = _rehearse(config)
     groups = datasets.read_rollouts(data.rollouts) if data.rollouts else []
     train_name, train = (ROLLOUTS, [group.problem for group in groups]) if groups else (TRAIN, dataset.train)
     evals = {f"eval set {name}": problems for name, problems in dataset.eval.items()}
@@ -76,7 +78,7 @@ def check(config: Config) -> dict[str, Any]:
     return report if config.model is None else _with_model(report, config, sets, first)
 
 
-def _rehearse(config: Config) -> tuple[Callable[[Problem], bool], str | None]:
+def _rehearse(config: Config) -> tuple[datasets.Dataset, Callable[[Problem], bool], str | None]:
     """Set up as `train` does, up to the weights. Return which problems need gold, and an episode's prompt."""
     log = logging.getLogger("offbeat")
     level = log.level
@@ -85,17 +87,17 @@ def _rehearse(config: Config) -> tuple[Callable[[Problem], bool], str | None]:
         config = launch.with_new_output(config)
         if config.model is not None:
             with set_up(config) as setup:
-                return functools.partial(needs_gold, scorer=setup.inputs.scorer, config=config), _opening(
-                    setup.inputs
-                )
+                wants_gold = functools.partial(needs_gold, scorer=setup.inputs.scorer, config=config)
+                return setup.inputs.data, wants_gold, _opening(setup.inputs)
         check_settings(config)
         Method(config.algorithm)
         load_prompts(config.mel.prompts if config.mel else None)
         with open_scorer(config, task := Task(config)) as scorer:
+            dataset = read_data(config, task)
             if not config.data.rollouts:
-                train = with_gold(read_data(config, task).train, scorer, config)
+                train = with_gold(dataset.train, scorer, config)
                 scorer.refuse_wrong_form(() if config.has_turns else train[:1])
-            return functools.partial(needs_gold, scorer=scorer, config=config), None
+            return dataset, functools.partial(needs_gold, scorer=scorer, config=config), None
     finally:
         log.setLevel(level)
 
@@ -118,16 +120,16 @@ def _with_model(
     tokenizer, architecture = models.load_tokenizer(config), models.load_architecture(config)
     limit = models.prompt_limit(architecture, config.rollout.max_tokens)
     eval_limit = models.prompt_limit(architecture, config.eval.max_tokens or config.rollout.max_tokens)
-    tokens, warnings, longest = {}, [], 0
+    tokens, warnings, longest, template = {}, [], 0, ChatTemplate(tokenizer, config.data)
     rendered = report["example"]["rendered"] or datasets.render_prompt(example, tokenizer, config.data)
     for name, problems in sets.items():
         room = limit if name in (TRAIN, ROLLOUTS) else eval_limit
         if not all(problem.prompt for problem in problems):  # each episode makes its own
             longest = max(longest, len(tokenizer.encode(rendered)))
             continue
-        prompts = datasets.encode_prompts(problems, tokenizer, config.data, None, name)
-        lengths = [len(prompt.ids) for prompt in prompts]
-        over = [prompt.problem for prompt in prompts if room is not None and len(prompt.ids) > room]
+        lengths, over = _lengths(template, problems, room)
+        if warning := control_token_warning(template, problems):
+            warnings.append(f"{name}: {warning}")
         tokens[name] = {"min": min(lengths), "median": statistics.median_low(lengths), "max": max(lengths)}
         tokens[name]["too_long"] = len(over)
         longest = max([longest, *(n for n in lengths if room is None or n <= room)])
@@ -143,6 +145,21 @@ def _with_model(
         "memory": models.estimate_memory(config, architecture, longest),
         "warnings": report["warnings"] + warnings,
     }
+
+
+def _lengths(
+    template: ChatTemplate, problems: list[Problem], room: int | None
+) -> tuple[list[int], list[Problem]]:
+    """Give the prompts' lengths, and the problems that do not fit. A large set's lengths are those of a sample."""
+    if len(problems) <= _MEASURED_IN_FULL:
+        lengths = token_counts(template, problems)
+        return lengths, [one for one, n in zip(problems, lengths, strict=True) if n > (room or n)]
+    by_size = sorted(problems, key=lambda problem: len(str(problem.prompt)))
+    sample = by_size[:200] + by_size[:: len(problems) // 1000] + by_size[-200:]
+    over = [
+        one for one, ids in encode_if_needed(template, problems, room) if ids and room and len(ids) > room
+    ]
+    return token_counts(template, sample), over
 
 
 def _count(some: Sequence[Problem], problems: Sequence[Problem]) -> str:

@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -30,10 +30,11 @@ class Inputs:
     architecture: Any
     scorer: Scorer
     player: "Player"
-    train: list[Prompt]
+    train: Sequence[Prompt]
     recorded: list[RecordedGroup]  # instead of `train`, from `data.rollouts`
-    eval: dict[str, list[Prompt]]
+    eval: dict[str, Sequence[Prompt]]
     data_hash: str
+    data: Dataset  # as it was read
 
 
 @contextlib.contextmanager
@@ -57,7 +58,7 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
         architecture, scorer.tokenizer = models.load_architecture(config), models.load_tokenizer(config)
         codec = Codec(scorer.tokenizer, models.context_length(architecture))
 
-        def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> list[Prompt]:
+        def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> Sequence[Prompt]:
             key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
             limit = models.prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
             if config.agent or not all(problem.prompt for problem in problems):  # each episode makes its own
@@ -76,7 +77,7 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
             scorer.total_steps = config.steps
         with _player(config, task, codec, scorer) as player:
             digest = _with_rollouts(data.fingerprint, recorded)
-            yield Inputs(config, codec, architecture, scorer, player, prompts, recorded, sets, digest)
+            yield Inputs(config, codec, architecture, scorer, player, prompts, recorded, sets, digest, data)
 
 
 def _with_epochs(config: Config, steps_per_epoch: float) -> Config:

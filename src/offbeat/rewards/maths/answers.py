@@ -8,7 +8,8 @@ from offbeat.rewards.maths.lists import split_items
 from offbeat.rewards.maths.notation import standardise, strip_spaces
 from offbeat.rewards.maths.numbers import is_unworked_arithmetic, read_number, same_number
 from offbeat.rewards.maths.regions import VARIABLE
-from offbeat.rewards.maths.words import as_words, drop_words
+from offbeat.rewards.maths.times import same_time
+from offbeat.rewards.maths.words import as_words, drop_words, names_subject
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,13 @@ def quick_match(answer: ParsedAnswer, gold: ParsedAnswer) -> bool | None:
         return True
     if (words := as_words(answer.text)) is not None and words == as_words(gold.text):
         return True
+    if words is not None and names_subject(answer.text, gold.text):
+        return True
+    if (
+        len(answer.items) == len(gold.items) == 1
+        and (same := same_time(answer.values[0], gold.values[0])) is not None
+    ):
+        return same
     if len(gold.items) > 1 or (wanted := read_number(gold.items[0])) is None:
         return None
     numbers = [number for number in map(read_number, answer.values) if number is not None]

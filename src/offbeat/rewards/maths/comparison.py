@@ -7,18 +7,21 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from offbeat.rewards.maths import symbolic
-from offbeat.rewards.maths.answers import parse_answer, quick_match
+from offbeat.rewards.maths import rewriting, symbolic
+from offbeat.rewards.maths.answers import ParsedAnswer, parse_answer, quick_match
 from offbeat.rewards.maths.brackets import split_outside
 from offbeat.rewards.maths.lists import read_tuple, split_items
 from offbeat.rewards.maths.notation import strip_spaces
 from offbeat.rewards.maths.numbers import is_unworked_arithmetic, read_number, same_number
 from offbeat.rewards.maths.regions import LOOKS_LIKE_REGION, VARIABLE, Span, read_chain, read_region
+from offbeat.rewards.maths.times import same_time
 from offbeat.rewards.maths.words import as_words
 
 T = TypeVar("T")
 
 LONGEST_PRODUCT = 3  # more letters than in `xyz` make a word
+# Three letters or fewer are a product if they have no vowel, or if all are letters that algebra is written in.
+_PRODUCT = re.compile(r"[^aeiou]+|[a-du-z]+")
 
 _FUNCTION = re.compile(rf"({VARIABLE}) ?\( ?([a-z]) ?\)")
 # What an answer may be assigned to: x, S_n, f(x), (x, y), AB, \angle ABC.
@@ -30,10 +33,23 @@ _NAME = re.compile(
 def is_right(answers: Sequence[str], gold: str) -> bool:
     """Says whether every answer offered equals the gold, or together they list what the gold lists."""
     wanted, parsed = parse_answer(gold), [parse_answer(answer) for answer in answers]
-    if all(quick_match(one, wanted) or _same_list(one.items, wanted.items) for one in parsed):
+    if all(_same_however_written(one, wanted) for one in parsed):
         return True
     together = [item for one in parsed for item in one.items]
     return len(parsed) > 1 and _same_list(together, wanted.items)
+
+
+def _same_answer(answer: ParsedAnswer, gold: ParsedAnswer) -> bool:
+    return bool(quick_match(answer, gold)) or _same_list(answer.items, gold.items)
+
+
+def _same_however_written(answer: ParsedAnswer, gold: ParsedAnswer) -> bool:
+    def same(pair: tuple[str, str]) -> bool:
+        return _same_answer(*map(parse_answer, pair))
+
+    if lengths := rewriting.written_out(answer.text, gold.text):
+        return all(map(same, lengths))
+    return _same_answer(answer, gold) or any(map(same, rewriting.renamings(answer.text, gold.text)))
 
 
 def _same_list(answer: list[str], gold: list[str]) -> bool:
@@ -95,9 +111,10 @@ def _same_equation(sides: list[str], gold: list[str]) -> bool:
     """Compares with a gold equation: `3` answers `x = 3`, but `2x - y + 7 = 0` takes one with the same solutions."""
     gold_names_a_value = _NAME.fullmatch(gold[0]) or not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", gold[0])
     if len(sides) == 1:
-        return (
-            _same_value(sides[0], gold[-1]) if gold_names_a_value else symbolic.solves_for_y(sides[0], gold)
-        )
+        if gold_names_a_value:
+            return _same_value(sides[0], gold[-1])
+        is_identity = symbolic.same_value(sides[0], gold[-1]) and symbolic.same_value(gold[0], gold[-1])
+        return is_identity or symbolic.solves_for_y(sides[0], gold)
     function, gold_function = _FUNCTION.fullmatch(sides[0]), _FUNCTION.fullmatch(gold[0])
     if function and gold_function:  # f(x) = x is f(z) = z
         renamed = re.sub(rf"(?<![\\a-zA-Z]){function[2]}(?![a-zA-Z])", gold_function[2], sides[-1])
@@ -125,6 +142,10 @@ def _same_value(answer: str, gold: str) -> bool:
     # Read as a product of letters, a word would match any of its anagrams.
     if (word := as_words(gold)) and max(map(len, word.split())) > LONGEST_PRODUCT:
         return as_words(answer) == word
+    if word and len(word) > 1 and as_words(answer) and not _PRODUCT.fullmatch(word):
+        return as_words(answer) == word
+    if (same := same_time(answer, gold)) is not None:
+        return same
     number, gold_number = read_number(answer), read_number(gold)
     if number and gold_number:
         return same_number(number, gold_number)

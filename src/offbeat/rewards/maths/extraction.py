@@ -1,12 +1,16 @@
 """This module finds what a response offers as its final answer. All that it offers must then be right."""
 
 import re
+from collections.abc import Callable
 from itertools import zip_longest
 
+from offbeat.rewards.letters import picked_letters
 from offbeat.rewards.maths import prose
+from offbeat.rewards.maths.languages import in_english
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
+from offbeat.rewards.maths.number_words import scaled_in_digits
 from offbeat.rewards.maths.numbers import read_number
-from offbeat.rewards.text import after_thinking
+from offbeat.rewards.text import ANSWER_TAG, after_thinking
 from offbeat.text.boxed import box_content
 
 MAX_PROSE_LENGTH = 20_000  # without a box, only this much of the response's end is read
@@ -16,6 +20,11 @@ _PLACEHOLDER = re.compile(
     r"\\phantom.*|(?:\\text\{)?[\s<]*+(?:(?:your |final )*answer(?: here)?|\.\.\.)?[\s>}]*", re.I
 )
 _OR_ELSE = re.compile(r"(?:[ $.,(*]|\\[)\]]|\\text\{)*+(?:(?:or|maybe|perhaps)\b[ }]*)++(?=[-$\\\d])", re.I)
+_HALF_OF_DAY = re.compile(r"(?<=\d:\d\d) ?([ap])\.?m\b", re.IGNORECASE)
+_OPTION_IS_RIGHT = re.compile(
+    r"\b(?:correct|right|best) (?:option|choice)[* ]*+(?:is\b|:)|\bI (?:choose|pick|select)\b"
+    r"|(?=(?:[Oo]ption |\()[A-Z]\b[)* ]*+is (?:the )?(?:correct|right|best|answer)\b)"
+)
 _MARKER = re.compile(
     r"(?P<final>"
     r"####(?=[ \t]*+(?!\d+[.)] +[*A-Za-z])[-+$\\(.\d])"  # not a Markdown heading
@@ -32,17 +41,49 @@ def offered_answers(response: str) -> list[str]:
 
     A weaker statement before a stronger one is working. After it, it is a second answer.
     """
-    text = after_thinking(response)
+    text = _with_one_tag(after_thinking(response))
     if _BOX.search(text):
         boxes, rest = _boxes(text)
         if boxes or not rest:
-            return list(dict.fromkeys(boxes + _answers_after_box(rest[:MAX_PROSE_LENGTH])))
-    text = text[-MAX_PROSE_LENGTH:]
-    statements = _statements(text)
-    first_final = next((index for index, (_, final) in enumerate(statements) if final), 0)
-    answers = [answer for answer, _ in statements[first_final:]]
+            return list(dict.fromkeys(boxes + _answers_after_box(_as_prose(rest[:MAX_PROSE_LENGTH]))))
+    text = _as_prose(text[-MAX_PROSE_LENGTH:])
+    answers = _strongest(_statements(text))
     values = [answer for answer in answers if prose.holds_value(answer)]  # not "the answer is correct"
     return list(dict.fromkeys(values or answers or prose.conclusions(text)))
+
+
+def offered_letters(response: str) -> list[frozenset[str]]:
+    """Returns the options that each answer picks, by the same order of strength. It is empty if none is picked."""
+    text = _with_one_tag(after_thinking(response))
+    boxes, rest = _boxes(text)
+    rest = _as_prose(rest[-MAX_PROSE_LENGTH:])
+    claims = _strongest(_statements(_OPTION_IS_RIGHT.sub("answer: ", rest), prose.stated_claim))
+    if boxes:
+        claims += re.findall(r"\A[\s$.,*]*+(?:or|maybe|perhaps)\b(.*)", rest)
+        return [*map(picked_letters, map(in_english, boxes)), *filter(None, map(picked_letters, claims))]
+    return list(filter(None, map(picked_letters, claims or [rest])))
+
+
+def _with_one_tag(text: str) -> str:
+    """Writes each kind of answer tag as `<answer>`, and drops those that hold a whole solution or a tool's result."""
+
+    def rewrite(tag: re.Match[str]) -> str:
+        name, inside = tag[0].partition(">")[0].lower(), tag["inside"]
+        is_solution = "solution" in name and re.search(r"\n|[.!] ", inside.strip())
+        is_passing = "result" in name and text[tag.end() : tag.end() + 100].strip()
+        return f"\n{inside}\n" if is_solution or is_passing else f"<answer>{inside}</answer>"
+
+    return ANSWER_TAG.sub(rewrite, text)
+
+
+def _as_prose(text: str) -> str:
+    """Joins to each number the words that are part of its value, since the others are dropped."""
+    return in_english(_HALF_OF_DAY.sub(r"\1m", scaled_in_digits(text)))
+
+
+def _strongest(statements: list[tuple[str, bool]]) -> list[str]:
+    first_final = next((index for index, (_, final) in enumerate(statements) if final), 0)
+    return [answer for answer, _ in statements[first_final:]]
 
 
 def _boxes(text: str) -> tuple[list[str], str]:
@@ -68,11 +109,11 @@ def _answers_after_box(rest: str) -> list[str]:
     return [answer for answer in answers if read_number(standardise(answer[:MAX_ANSWER_LENGTH]))]
 
 
-def _statements(text: str) -> list[tuple[str, bool]]:
+def _statements(text: str, read: Callable[[str], str] = prose.stated_answer) -> list[tuple[str, bool]]:
     """Returns each stated answer, and whether it follows "####" or "final answer" and not a mere "the answer is"."""
     markers, statements = list(_MARKER.finditer(text)), []
     for marker, following in zip_longest(markers, markers[1:]):
         claim = text[marker.end() : following.start() if following else None].partition("</answer>")[0]
-        if answer := prose.stated_answer(claim):
+        if answer := read(claim):
             statements.append((answer, bool(marker["final"])))
     return statements

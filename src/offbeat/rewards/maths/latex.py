@@ -1,11 +1,13 @@
 """This module parses LaTeX into sympy with math-verify's parser. Only the worker imports it."""
 
+import contextlib
 import re
 from functools import lru_cache
 from typing import Any
 
 import sympy
-from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from antlr4 import PredictionMode
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from sympy.parsing import sympy_parser
 
 from offbeat.rewards.maths.brackets import split_outside
@@ -34,6 +36,15 @@ _REWRITES = [
 ]
 
 
+class _QuickConverter(_Latex2Sympy):
+    """This parses with ANTLR's quick prediction, which gives the same tree as the full one, or else fails."""
+
+    def create_parser(self, latex_str: str) -> Any:
+        parser = super().create_parser(latex_str)
+        parser._interp.predictionMode = PredictionMode.SLL
+        return parser
+
+
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Any:
     """Returns the unevaluated expression, or None unless all of the text parses."""
@@ -41,10 +52,10 @@ def parse(text: str) -> Any:
         text = f"\\frac{{{ratio[0]}}}{{{ratio[1]}}}"
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    try:
-        return latex2sympy(text, normalization_config=None, conversion_config=_CONVERSION)
-    except Exception:  # the parser raises bare Exceptions
-        return None
+    for converter in (_QuickConverter, _Latex2Sympy):
+        with contextlib.suppress(Exception):  # the parser raises bare Exceptions
+            return converter(None, None, False, config=_CONVERSION).parse(text)
+    return None
 
 
 def forbid_eval() -> None:

@@ -3,6 +3,9 @@
 import re
 import unicodedata
 
+from offbeat.rewards.maths.languages import in_english
+from offbeat.rewards.maths.number_words import scaled_in_digits, spelled_in_digits
+
 MAX_ANSWER_LENGTH = 2000
 MAX_NESTING = 40
 
@@ -23,6 +26,7 @@ _SYMBOLS = str.maketrans(
     }
 )
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_CIRCLED = re.compile("(?<=[①-⑳]) ?(?=[①-⑳])")  # they number statements, so ②③ is a list
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
 
 _REWRITES = [
@@ -67,6 +71,7 @@ _REWRITES = [
         (r"\\begin\{(?:[pb]?matrix|array\}\{[lcr]+)\}", r"(\\begin{matrix}"),
         (r"\\end\{(?:[pb]?matrix|array)\}", r"\\end{matrix})"),
         (r"\s+", " "),
+        (r"(?<=\d) ?\^ ?$", ""),  # what is left of `^\circ` in a damaged gold
         ("\0", r"\\\\"),
     ]
 ]
@@ -74,11 +79,12 @@ _REWRITES = [
 
 def standardise(text: str) -> str:
     """Rewrites text as plain LaTeX: `$\\left(\\dfrac12, π\\right)$.` gives `(\\frac{1}{2}, \\pi )`."""
+    text = scaled_in_digits(text)
     if not text.isascii():
-        text = _from_unicode(text)
+        text = in_english(_from_unicode(_CIRCLED.sub(",", text)))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    return text.strip(" *").rstrip(".,; ")
+    return spelled_in_digits(text.strip(" *").rstrip(".,; "))
 
 
 def _from_unicode(text: str) -> str:
@@ -87,7 +93,7 @@ def _from_unicode(text: str) -> str:
 
     text = _SUPERSCRIPT.sub(lambda match: f"^{{{narrow(match[0])}}}", text)
     text = _VULGAR_FRACTION.sub(lambda match: "\\frac{{{}}}{{{}}}".format(*narrow(match[0]).split("⁄")), text)
-    return narrow(text)
+    return re.sub(r"\d", lambda digit: str(int(digit[0])), narrow(text))  # Arabic or Devanagari digits
 
 
 def strip_spaces(text: str) -> str:

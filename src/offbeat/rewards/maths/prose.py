@@ -49,6 +49,12 @@ def stated_answer(text: str) -> str:
     return _leading_values(claim) or clause
 
 
+def stated_claim(text: str) -> str:
+    """Returns the line that follows a marker, and the next too if that offers an alternative."""
+    first, second, *_ = [*filter(str.strip, text[:MAX_SENTENCE_LENGTH].lstrip(":* \n").splitlines()), "", ""]
+    return f"{first} {second}" if _ALTERNATIVE.match(second) else first
+
+
 def conclusions(text: str) -> list[str]:
     """Returns the value in the last sentence that concludes something, and any rivals that earlier ones offer."""
     sentences = _sentences(LIST_NUMBERING.sub("", text))[-MAX_SENTENCES:]

@@ -1,10 +1,14 @@
 """This module reads inequalities, intervals and set-builder notation as unions of spans of the real line."""
 
+import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
 
 from offbeat.rewards.maths.brackets import find_outside, split_outside, unwrap
 from offbeat.rewards.maths.lists import read_tuple
+from offbeat.rewards.maths.numbers import read_number
 
 VARIABLE = r"(?:[a-zA-Z]|\\(?!pi\b|infty)[a-zA-Z]+)(?: ?_ ?(?:\w|\{[^{}]*\}))?"
 INEQUALITY = r"<|>|\\[lg]e(?![a-z])"
@@ -42,12 +46,10 @@ def _spans(piece: str) -> list[Span]:
     piece = re.sub(rf"^{VARIABLE} ?\\in(?![a-z]) ?", "", piece)
     if piece == "\\mathbb{R}":
         return [Span(_BELOW, _ABOVE, "()")]
-    if hole := re.fullmatch(
-        rf"{VARIABLE} ?\\ne(?![a-z])(.+)|\\mathbb\{{R\}} ?(?:\\setminus|\\backslash|-) ?\\\{{([^,]+)\\\}}",
-        piece,
-    ):
-        point = (hole[1] or hole[2]).strip()
-        return [Span(_BELOW, point, "()"), Span(point, _ABOVE, "()")]
+    if hole := re.fullmatch(rf"{VARIABLE} ?\\ne(?![a-z])(.+)", piece):
+        return _without(_spans("\\mathbb{R}"), [hole[1].strip()])
+    if holes := re.fullmatch(r"(.+[)\]}]) ?(?:\\setminus|\\backslash|-) ?\\\{([^|]+)\\\}", piece):
+        return _without(_spans(holes[1]), split_outside(holes[2], ","))
     if (wrapped := unwrap(piece)) and wrapped[0] == "{}":
         if builder := re.fullmatch(
             rf"{VARIABLE} ?(?:\\in ?\\mathbb\{{R\}} ?)?(?:\||:|\\mid)(.+)", wrapped[1]
@@ -61,6 +63,27 @@ def _spans(piece: str) -> list[Span]:
     if single := re.fullmatch(rf"({VARIABLE}) ?= ?([^=]+)", piece):
         return [Span(single[2], single[2], "[]", single[1])]
     return []
+
+
+def _without(spans: list[Span], points: list[str]) -> list[Span]:
+    """Cuts points out of one span. The result is empty unless it is plain that each lies inside."""
+    if len(spans) != 1:
+        return []
+    [span] = spans
+    ends = [span.low, *sorted(points, key=lambda point: _size(point) or 0), span.high]
+    sizes = list(map(_size, ends))
+    rising = all(a is not None and b is not None and a < b for a, b in pairwise(sizes))
+    if not rising and ends != [_BELOW, points[0], _ABOVE]:
+        return []
+    brackets = span.brackets[0] + ")(" * len(points) + span.brackets[1]
+    return [
+        Span(*pair, brackets[2 * at : 2 * at + 2], span.variable) for at, pair in enumerate(pairwise(ends))
+    ]
+
+
+def _size(end: str) -> float | Fraction | None:
+    number = read_number(end)
+    return number.value if number else {_BELOW: -math.inf, _ABOVE: math.inf}.get(end.lstrip("+"))
 
 
 def _chain_spans(terms: list[str], strict: list[bool]) -> list[Span]:

@@ -1,21 +1,27 @@
 """This module grades responses for the `math` reward: plain cases here, and the rest in worker processes."""
 
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
+from offbeat.rewards.letters import gold_letters
 from offbeat.rewards.maths.answers import parse_answer, quick_match
 from offbeat.rewards.maths.brackets import depths
-from offbeat.rewards.maths.extraction import offered_answers
+from offbeat.rewards.maths.extraction import offered_answers, offered_letters
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, MAX_NESTING, standardise, strip_spaces
+from offbeat.rewards.maths.number_words import SCALE
 from offbeat.rewards.maths.numbers import read_number
 from offbeat.rewards.maths.pool import Verdict, WorkerPool
+from offbeat.rewards.text import tagged_texts
 
 MAX_ANSWERS = 64  # that one response offers
 MAX_WORKERS = 4
 COMPARISONS_PER_WORKER = 64  # fewer do not repay the second that it takes to start one
+
+_ASKS_IN_UNITS = re.compile(rf"(?:\b[Ii]n |\b[Hh]ow many |多少|几){SCALE}")
 
 Comparison = tuple[tuple[str, ...], str]  # the answers offered, and the gold
 
@@ -27,10 +33,8 @@ class MathReward(RewardFn):
         self._pool = WorkerPool()
 
     def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        comparisons = [
-            None if one.problem.answer is None else (tuple(offered_answers(one.text)), one.problem.answer)
-            for one in attempts
-        ]
+        texts = tagged_texts(attempts, context.tokenizer)
+        comparisons = [_comparison(text, one.problem) for text, one in zip(texts, attempts, strict=True)]
         # A group's equal answers are compared once.
         verdicts = {pair: quick_verdict(*pair) for pair in dict.fromkeys(comparisons) if pair}
         hard = [pair for pair, verdict in verdicts.items() if verdict is None]
@@ -51,6 +55,17 @@ class MathReward(RewardFn):
             return [self._pool.compare(*pair) for pair in pairs]
         with ThreadPoolExecutor(workers) as threads:
             return list(threads.map(lambda pair: self._pool.compare(*pair), pairs))
+
+
+def _comparison(response: str, problem: Problem) -> Comparison | None:
+    if (gold := problem.answer) is None:
+        return None
+    if (wanted := gold_letters(gold)) and any(picks := offered_letters(response)):
+        is_right = all(picks) and frozenset().union(*picks) == wanted
+        return (gold,) * is_right, gold
+    if _ASKS_IN_UNITS.search(_question(problem)) and not re.search(SCALE, gold):
+        response = re.sub(SCALE, " ", response)  # "How many million?" has the gold 5, for "5 million"
+    return tuple(offered_answers(response)), gold
 
 
 def quick_verdict(answers: Sequence[str], gold: str) -> Verdict | None:

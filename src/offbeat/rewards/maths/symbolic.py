@@ -6,6 +6,7 @@ That is quicker than simplifying, and unlike a fixed number of decimal places it
 import random
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -27,6 +28,7 @@ class TooLarge(Exception):
     """Working out the value would exhaust time or memory."""
 
 
+@lru_cache(maxsize=4096)
 def same_value(answer: str, gold: str) -> bool:
     """Compares two expressions. A degree or percent sign on one side only may be left out, and 30° is also π/6."""
     bare, bare_gold = answer.rstrip(f"{DEGREES}% "), gold.rstrip(f"{DEGREES}% ")
@@ -88,7 +90,7 @@ def _expression(text: str) -> Any:
 
 def _refuse_huge_powers(expression: Any) -> None:
     for node in sympy.postorder_traversal(expression):  # innermost first, so each check is itself cheap
-        is_power = node.is_Pow and abs(node.base) != 1
+        is_power = node.is_Pow and node.base not in (1, -1, sympy.I, -sympy.I)
         size = node.exp if is_power else node.args[0] if isinstance(node, sympy.factorial) else sympy.S.Zero
         if size.is_number and size.evalf().is_finite and abs(size.evalf()) > LARGEST_EXPONENT:
             raise TooLarge
@@ -132,7 +134,8 @@ def _evaluate(expression: Any, point: dict[Any, Any]) -> Any:
     floats = {
         symbol: value if value.is_Integer else value.evalf(2 * DIGITS) for symbol, value in point.items()
     }
-    value = expression.subs(floats).doit()
+    binds_variables = expression.has(sympy.Sum, sympy.Product, sympy.Integral, sympy.Derivative, sympy.Limit)
+    value = (expression.subs(floats) if binds_variables else expression.xreplace(floats)).doit()
     value = value if value.is_Rational else value.evalf(DIGITS)
     return value if all(part.is_Number and part.is_finite for part in value.as_real_imag()) else None
 

@@ -10,7 +10,7 @@ FUNCTION_NAMES = frozenset(["pi", "sqrt", "sin", "cos", "tan", "ln", "log", "exp
 # With one of these, the words are part of the answer: "at least 5" is not 5.
 CHANGES_MEANING = re.compile(
     r"\b(?:not|never|except|than|least|most|over|under|above|below|between|negative|minus|squared|cubed|half"
-    r"|twice|root|up to|or (?:more|less|fewer))\b|n['’]t\b",
+    r"|twice|root|thousand|[mb]illion|trillion|up to|or (?:more|less|fewer))\b|n['’]t\b",
     re.IGNORECASE,
 )
 
@@ -19,8 +19,10 @@ _CONNECTIVE = re.compile(r"(?<![\\\w])(?:and|or)\b")
 _CONDITION = re.compile(r"(?:,\s*)?(?:\\text\{\s*)?\bfor (?:all|any|every|each|some)\b[^,]*|, *\\forall[^,]*")
 _LABEL = re.compile(r"(^|,)\s*(?:\\text\{)?\s*[A-Za-z]{3}[A-Za-z ]*+\d?\s*\}?\s*:\s*\}?")
 _SHORT_UNITS = "cm|mm|km|kg|mg|ml|mL|ft|in|lb|oz|hr|sq|m/s|km/h"
+_FOREIGN = r"[a-zA-Z]*+[À-ÖØ-öø-ɏ\u0400-\u0dff\u1e00-\u1eff][^\s\d,\\{}]*+"  # a word with a letter that no variable has
 _BARE_WORDS = re.compile(
-    rf"(?:^|(?<=[\d)}}%°,] ))(?:[A-Za-z][a-z]{{2,}}|{_SHORT_UNITS})(?: [A-Za-z]{{2,}})*+(?:\^\{{[23]\}})?"
+    rf"(?:^|(?<=[\d)}}%°,] ))(?:{_FOREIGN}|[A-Za-z][a-z]{{2,}}|{_SHORT_UNITS})(?: {_FOREIGN}| [A-Za-z]{{2,}})*+"
+    rf"(?:\^\{{[23]\}})?"
     r"(?= *(?:$|,)| [\d\\-]\S)(?! - )|(?<=\d)(?:cm|km|kg|mm|ml)\b(?:\^\{[23]\})?$"
 )
 
@@ -64,6 +66,19 @@ def _unit_or_symbol(match: re.Match[str]) -> str:
 def _unless_product(match: re.Match[str]) -> str:
     """Drops a matched word, unless it is a product of variables such as `abc` or `xyz`."""
     is_product = match[0] in string.ascii_lowercase or (
-        len(match[0]) > 4 and not re.search("[aeioum]", match[0])
+        len(match[0]) > 4 and match[0].isascii() and not re.search("[aeioum]", match[0])
     )
     return match[0] if is_product else ""
+
+
+def names_subject(answer: str, gold: str) -> bool:
+    """Says whether an answer is the name that a gold sentence is about: `Petya` in `Petya will win`."""
+    name, sentence = (_TEXT.sub(r"\1", text).strip("{} ") for text in (answer, gold))
+    if (
+        as_words(gold) is None
+        or CHANGES_MEANING.search(sentence)
+        or re.search(r"\b(?:lose|lost|cannot)", sentence)
+    ):
+        return False
+    subject = re.match(r"([A-Z][a-z]{2,}) (?:will|can|has|wins|won|[a-z]{3,}ed)\b", sentence)
+    return bool(subject and subject[1] == name and name not in ("The", "They", "There", "This", "You"))

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offbeat.rewards.text import after_thinking
 from offbeat.text.call_forms import MAX_DEPTH, Call, as_call, listed, loose_calls
 from offbeat.text.calls import parse_reply
 from offbeat.text.literals import deeper_than
@@ -30,7 +29,7 @@ class OneOf:
 
 def predicted_calls(response: str, tools: Tools = None) -> list[Call]:
     """Reads the calls in any family's form, closed or not, or else any JSON that names a function, or `[f(x=1)]`."""
-    reply = parse_reply(after_thinking(response), tools)
+    reply = parse_reply(response, tools)
     if reply.calls or "<response>" in reply.content:
         return reply.calls
     return loose_calls(reply.content)

@@ -33,10 +33,6 @@ class Chat:
         self.codec, self.end_tokens, self._first = codec, end_tokens, ChatTemplate(codec.tokenizer, data)
         # Later turns get no system prompt, which Mistral's template would move to the newest message.
         self.template = ChatTemplate(codec.tokenizer, dataclasses.replace(data, system_prompt=None))
-        if not hasattr(codec.tokenizer, "sanitize_control_tokens"):
-            raise InputError(
-                "Episodes of several turns need a newer transformers. Run: pip install -U transformers"
-            )
 
     @functools.cached_property
     def _undated(self) -> dict[str, str]:
