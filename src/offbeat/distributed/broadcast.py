@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -56,9 +56,8 @@ class Channel:
 
     def __init__(self, store: distributed.Store, name: str, rank: int, size: int, device: str) -> None:
         self.name, self.device = name, device
-        kind = distributed.ProcessGroupNCCL if device == "cuda" else distributed.ProcessGroupGloo
         with _breaking():
-            self.group = kind(distributed.PrefixStore(name, store), rank, size, timeout=_TIMEOUT)
+            self.group = _process_group(distributed.PrefixStore(name, store), rank, size, device)
 
     def send(self, buckets: Iterable[Tensor]) -> None:
         for bucket in buckets:
@@ -81,6 +80,14 @@ class Channel:
         """Leave without waiting for the others, which may be gone. Any that wait for this one then fail."""
         self.group.abort()
         del self.group
+
+
+def _process_group(store: distributed.Store, rank: int, size: int, device: str) -> Any:
+    if device != "cuda":
+        return distributed.ProcessGroupGloo(store, rank, size, _TIMEOUT)
+    options: Any = distributed.ProcessGroupNCCL.Options()
+    options._timeout = _TIMEOUT  # as torch's own `new_group` sets it
+    return distributed.ProcessGroupNCCL(store, rank, size, options)
 
 
 @contextlib.contextmanager

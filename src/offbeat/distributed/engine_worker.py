@@ -54,7 +54,8 @@ class EngineWorker(Worker):
 
     def advance(self, role: str, added: dict[int, Request], watched: set[int]) -> Progress:
         """Add requests to those under way, and sample for a moment."""
-        engine, unfinished, finished = self.engines[role], self._unfinished[role], {}
+        engine, unfinished = self.engines[role], self._unfinished[role]
+        finished: dict[int, list[Sample]] = {}
         for key, request in added.items():
             engine.add(key, request)
         unfinished.update(added)
