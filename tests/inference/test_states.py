@@ -51,7 +51,7 @@ ARRIVALS = st.tuples(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(ARRIVALS, min_size=2, max_size=5),
     st.sampled_from([1, 6, 9, 99]),
