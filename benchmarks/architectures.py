@@ -75,7 +75,8 @@ FIXED = {
 }
 # What the rules above do not guess.
 ALTERNATING = ["linear_attention", "full_attention"] * 2
-INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 48}
+# With few heads, many of an indexer's scores are exactly 0, and sampling and scoring break the ties differently.
+INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 48}
 INDEXER |= {"indexer_compress_ratio": 4}
 SPECIAL: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"num_local_experts": 8, "num_expert_group": 1},
