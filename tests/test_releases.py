@@ -7,22 +7,27 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs_support import assert_same_run, train, weights
+from runs_support import assert_same_run, stored, train, weights
+from safetensors.torch import load_file, save_file
 
 import offbeat
 from offbeat.cli.parsing import run_command
 from offbeat.config import load_config, read_config
 from offbeat.errors import InputError
+from offbeat.models import load_tokenizer
 from offbeat.sweeps.grid import load_sweep
+from offbeat.trainer import launch, standalone
+from offbeat.trainer.weights import Weights
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
     red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel"""
 RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup guess"
 FLAGS = {
     "doctor": "--json",
-    **dict.fromkeys(["demo", "train", "resume", "sweep", "export"], ""),
+    **dict.fromkeys(["demo", "train", "resume", "sweep"], ""),
     **dict.fromkeys(["check"], "--json"),
     "eval": "--json --step",
+    "export": "--dtype --step",
     "serve": "--port --step",
     "grade": "--reward",
     "sample": "-o --output",
@@ -60,10 +65,78 @@ def test_a_sharded_checkpoint_resumes_as_its_unsharded_twin_does(v1, version):
     assert_same_run(run, offbeat.resume("run"))
 
 
+def last_logits(model):
+    config = load_config({"model": str(model), "device": "cpu", "dtype": "float32"})
+    module = Weights().load(config, load_tokenizer(config)).module
+    return module(input_ids=torch.tensor([[1, 5, 9, 20, 30, 7]])).logits[0, -1]
+
+
+@pytest.fixture
+def v1_models(v1):
+    """Runs stopped after one step of two. finished/ and logits/ hold what their release made of each."""
+    shutil.copytree(Path(__file__).parent / "stored/v1-models", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gemma3-full", "gemma3-lora"),  # with the tower among the trained weights
+        *("qwen3_5-full", "qwen3_5-lora", "llama4-head"),  # trained in the text-only class
+        *("gpt_oss-lora", "qwen3_moe-down"),  # with adapters on none of the fused experts, or on one stack
+    ],
+)
+def test_wrappers_and_experts_of_format_version_1_go_on_as_their_release_did(v1_models, name):
+    expected, run = load_file(f"logits/{name}.safetensors"), offbeat.Run(name)
+    standalone.export(run, Path("exported"))
+    launch.resume(name)
+    found = [last_logits(model) for model in ("exported", f"finished/{name}", run.path / "model")]
+    wanted = [expected[key] for key in ("stopped", "finished", "finished")]
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)  # a step moves them by 0.2 or more
+    # The checkpoint that this version has just written must open too.
+    assert Weights(run, 2).load(run.config, load_tokenizer(run.config)).trained == list(
+        Weights(run, 1).load(run.config, load_tokenizer(run.config)).trained
+    )
+
+
+def test_a_tower_weight_that_was_trained_is_never_dropped(v1_models):
+    run, file = offbeat.Run("gemma3-full"), "gemma3-full/checkpoints/step-000001/optimiser.safetensors"
+    moments = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    moments["model.vision_tower.post_layernorm.weight/exp_avg_sq"][0] = 1e-9
+    save_file(moments, file)
+    with pytest.raises(InputError, match=r"differ in model\.vision_tower\.post_layernorm\.weight"):
+        Weights(run, 1).load(run.config, load_tokenizer(run.config))
+
+
+@pytest.fixture
+def v4(v1):
+    """A QLoRA run with 8-bit moments, finished after one step, and the logits of its adapter."""
+    pytest.importorskip("bitsandbytes")
+    shutil.copytree(Path(__file__).parent / "stored/v4", ".", dirs_exist_ok=True)
+
+
+def test_8_bit_moments_of_format_version_4_resume(v4):
+    launch.resume("qlora", {"steps": 2})
+    folder = Path("qlora/checkpoints/step-000002")
+    assert json.loads((folder / "checkpoint.json").read_text())["format_version"] == 4
+    assert {float(t) for name, t in stored(folder, "optimiser").items() if name.endswith("/step")} == {2}
+    expected = load_file("logits.safetensors")["extended"]
+    torch.testing.assert_close(last_logits("qlora/model"), expected, atol=1e-3, rtol=0)
+    assert json.loads(Path("qlora/model/base_bits.json").read_text())["format_version"] == 1
+
+
+def test_an_adapter_keeps_its_quantised_base_and_a_later_record_is_refused(v4):
+    expected = load_file("logits.safetensors")["finished"]
+    torch.testing.assert_close(last_logits("qlora/model"), expected, atol=1e-3, rtol=0)
+    Path("qlora/model/base_bits.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="has format_version 99, which needs a newer offbeat"):
+        last_logits("qlora/model")
+
+
 def test_a_checkpoint_of_a_later_version_is_refused_and_left_in_place(v1):
     manifest = Path("run/checkpoints/step-000002/checkpoint.json")
-    manifest.write_text('{"format_version": 4}')
-    with pytest.raises(InputError, match="step-000002 has format_version 4, which needs a newer offbeat"):
+    manifest.write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="step-000002 has format_version 99, which needs a newer offbeat"):
         offbeat.resume("run")
     assert manifest.is_file() and len(offbeat.Run("run").metrics) == 2
 

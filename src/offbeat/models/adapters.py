@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +71,7 @@ def _new_adapters(model: Any, lora: Lora, seed: int) -> Any:
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules="all-linear" if everything else list(lora.targets),
-        target_parameters=[
-            name for name in _fused_experts(model) if everything or _is_targeted(name, lora.targets)
-        ]
-        or None,
+        target_parameters=_targeted_experts(model, lora) or None,
         exclude_modules=_excluded(model),
         task_type="CAUSAL_LM",
     )
@@ -98,6 +95,26 @@ def _fused_experts(model: Any) -> list[str]:
     return sorted({found[0] for name in stacks if (found := re.search(r"\w*experts\.\w+$", name))})
 
 
+def _targeted_experts(model: Any, lora: Lora) -> list[str]:
+    everything = lora.targets == ("all-linear",)
+    return [name for name in _fused_experts(model) if everything or _is_targeted(name, lora.targets)]
+
+
+def held_targets(model: Any, lora: Lora, weights: Iterable[str]) -> tuple[str, ...]:
+    """Give the targets that make just the adapters with these weights, given a model without adapters.
+
+    They are `lora`'s own, unless those reach more fused experts. The first release reached only those that
+    PEFT finds by itself: all, none, or `down_proj` alone.
+    """
+    layers = {name.partition(".lora_")[0].removeprefix("model.") for name in weights}
+    experts = {layer for layer in layers if re.search(r"experts(\.base_layer)*$", layer)}
+    # The adapters of one module's stacks wrap each other.
+    held = max((1 + layer.count(".base_layer") for layer in experts), default=0)
+    if held >= len({name.rpartition(".")[2] for name in _targeted_experts(model, lora)}):
+        return lora.targets
+    return (*sorted(layers - experts), *["experts.down_proj"] * held)
+
+
 def _is_targeted(stack: str, targets: tuple[str, ...]) -> bool:
     halves = stack.endswith(".gate_up_proj") and {"gate_proj", "up_proj"} <= set(targets)
     return halves or any(f".{stack}".endswith(f".{target}") for target in targets)
@@ -119,15 +136,28 @@ def load_adapter(model: Any, folder: str) -> Any:
     settings = peft.PeftConfig.from_pretrained(folder)
     settings.inference_mode = False
     with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
-        names, prefix = file.offset_keys(), decoder_name(model)
-    # An adapter that was trained on the text-only class of a vision model knows nothing of the wrapper.
-    bare = prefix != "model" and any(name.startswith("base_model.model.model.layers.") for name in names)
-    if bare and hasattr(settings, "exclude_modules"):
+        moves = _moves_into_wrapper(model, file.offset_keys())
+    if moves and hasattr(settings, "exclude_modules"):
         settings.exclude_modules = settings.exclude_modules or _excluded(model)
+    for old, new in moves.items():
+        if isinstance(targets := getattr(settings, "target_modules", None), set):
+            settings.target_modules = {re.sub(old, new, target) for target in targets}
     adapted = peft.PeftModel(model, settings)
-    renaming = {"key_mapping": {r"^model\.": f"{prefix}."}} if bare else {}
+    renaming = {"key_mapping": moves} if moves else {}
     refuse_lacking(adapted.load_adapter(folder, "default", is_trainable=True, **renaming).missing_keys)
     return adapted
+
+
+def _moves_into_wrapper(model: Any, names: list[str]) -> dict[str, str]:
+    """Give the renamings that an adapter needs if it was trained on the text-only class of a vision model."""
+    parts = {name.removeprefix("base_model.model.") for name in names}
+    head = next((n for n, module in model.named_modules() if module is model.get_output_embeddings()), "")
+    moves = {}
+    if decoder_name(model) != "model" and any(re.match(r"model\.(layers|embed_tokens)\.", n) for n in parts):
+        moves[r"^model\."] = f"{decoder_name(model)}."
+    if head.endswith(".lm_head") and any(name.startswith("lm_head.") for name in parts):
+        moves[r"^lm_head\."] = f"{head}."
+    return moves
 
 
 def check_adapters(model: Any, config: Config) -> None:

@@ -4,7 +4,6 @@ Only weights are quantised, and each product unpacks its matrix afresh. LLM.int8
 way that depends on the batch, so the sampler and the learner would disagree under it.
 """
 
-import contextlib
 import ctypes
 import functools
 import json
@@ -24,6 +23,7 @@ from offbeat.models.wrappers import text_parameters
 BLOCK = 64  # this many weights share one fp32 scale
 _CHUNK = 2**18  # quantising takes several fp32 copies of this many weights
 _RECORD = "base_bits.json"  # beside an adapter, since PEFT's own config has no place for it
+_RECORD_VERSION = 1
 
 
 @functools.cache
@@ -157,10 +157,14 @@ def dequantise(model: Any) -> None:
 def record_bits(model: Any, folder: Path) -> None:
     """Note beside an adapter that its base was quantised, since it fits that base better than the original."""
     if layers := quantised_layers(model):
-        (folder / _RECORD).write_text(json.dumps({"base_bits": layers[0].bits}) + "\n")
+        record = {"format_version": _RECORD_VERSION, "base_bits": layers[0].bits}
+        (folder / _RECORD).write_text(json.dumps(record) + "\n")
 
 
 def recorded_bits(adapter: str | None) -> Literal[4, 8] | None:
-    with contextlib.suppress(FileNotFoundError):
-        return json.loads(Path(adapter, _RECORD).read_bytes())["base_bits"] if adapter else None
-    return None
+    if not adapter or not (file := Path(adapter, _RECORD)).is_file():
+        return None
+    record = json.loads(file.read_bytes())
+    if (version := record.get("format_version", 1)) > _RECORD_VERSION:
+        raise InputError(f"{file} has format_version {version}, which needs a newer offbeat.")
+    return record["base_bits"]

@@ -4,6 +4,7 @@ import fnmatch
 import json
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -18,7 +19,8 @@ from offbeat.runs.files import link_or_copy, remove, replacing, sha256
 log = logging.getLogger("offbeat")
 
 SHARD_BYTES = 2 * 2**30  # the library holds all of a file's tensors in main memory while it writes them
-NEWEST_VERSION = 3  # 1 has whole files, 2 has shards of whole tensors, and 3 has each learner's rows
+# Version 1 has whole files, 2 has shards of whole tensors, 3 has each learner's rows, and 4 has tensors of bytes.
+NEWEST_VERSION = 4
 
 
 class Target(Protocol):
@@ -83,6 +85,15 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def _version_of(folder: Path, files: Sequence[str], stems: int) -> int:
+    """Gives the lowest version that describes these tensor files."""
+    for name in files:
+        with safe_open(folder / name, framework="pt") as file:
+            if any(file.get_slice(key).get_dtype() == "U8" for key in file.offset_keys()):
+                return 4
+    return 3 if any("/" in name for name in files) else 2 if len(files) > stems else 1
+
+
 def _files_of(stem: str, manifest: dict[str, Any]) -> list[str]:
     return fnmatch.filter(manifest["sha256"], f"{stem}[-/]*-of-*.safetensors") or [f"{stem}.safetensors"]
 
@@ -131,17 +142,42 @@ def _read(name: str, parts: list[_Part], rows: range | None) -> torch.Tensor:
     return torch.cat(pieces)
 
 
+def _stored_name(name: str, stored: Mapping[str, Any]) -> str:
+    """Finds a tensor's name in a checkpoint, which may come from the text-only class of a vision model."""
+    return name if name in stored else re.sub(r"\b(language|text)_model\.", "", name, count=1)
+
+
+def _ever_trained(folder: Path, names: set[str]) -> set[str]:
+    """Picks the tensors whose weight has had a gradient, which AdamW's second moment remembers."""
+    moments = _parts_of(folder, "optimiser") if names else {}
+    keys = {name: f"{name.partition('/')[0]}/exp_avg_sq" for name in names}
+    untouched = {key for key in moments.keys() & keys.values() if not _read(key, moments[key], None).any()}
+    return {name for name, key in keys.items() if key not in untouched}
+
+
 @torch.no_grad()
 def read_into(folder: Path, tensors: Mapping[str, Mapping[str, Target]]) -> None:
-    """Copies a checkpoint of any version into live tensors, one at a time."""
+    """Copies a checkpoint of any version into live tensors, one at a time.
+
+    The first release also stored a vision tower's weights. They are passed over if they never had a gradient.
+    """
     for stem, named in tensors.items():
-        if stored_shapes(folder, stem) != {name: list(tensor.shape) for name, tensor in named.items()}:
+        parts, shapes = _parts_of(folder, stem), stored_shapes(folder, stem)
+        targets = {_stored_name(name, parts): tensor for name, tensor in named.items()}
+        unused = parts.keys() - targets.keys()
+        unlike = {name for name, tensor in targets.items() if shapes.get(name) != list(tensor.shape)}
+        if misfits := unlike or _ever_trained(folder, unused):
             raise InputError(
-                f"{folder / _files_of(stem, _manifest(folder))[0]} does not fit the model. "
-                "Point model= at the one the run began with."
+                f"{folder / _files_of(stem, _manifest(folder))[0]} does not fit the model: they differ in "
+                f"{min(misfits)}. Point model= at the one the run began with."
             )
-        for name, parts in _parts_of(folder, stem).items():
-            named[name].copy_(_read(name, parts, getattr(named[name], "rows", None)))
+        if unused and stem == "weights":
+            message = (
+                "%s holds %d weights, such as %s, that never had a gradient. They now stay as published."
+            )
+            log.warning(message, folder, len(unused), min(unused))
+        for name, tensor in targets.items():
+            tensor.copy_(_read(name, parts[name], getattr(tensor, "rows", None)))
 
 
 class Checkpoints:
@@ -170,7 +206,7 @@ class Checkpoints:
         with replacing(self.path(step)) as partial:
             partial.mkdir()
             digests = write(partial, tensors)
-            version = 3 if any("/" in name for name in digests) else 2 if len(digests) > len(tensors) else 1
+            version = _version_of(partial, list(digests), len(tensors))
             for file in queue:
                 link_or_copy(file, partial / "queue" / file.name)
                 name = f"queue/{file.name}"

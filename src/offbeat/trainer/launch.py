@@ -20,6 +20,7 @@ from offbeat.trainer import identity
 from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.progress import Progress
 from offbeat.trainer.setup import set_up
+from offbeat.trainer.weights import as_checkpointed
 
 log = logging.getLogger("offbeat")
 
@@ -92,7 +93,8 @@ def resume(
                 _record_changes(run, before, config, checkpoint, known | {"speed_path": hardware["path"]})
                 return run
 
-            train(setup, reopen, checkpoint, progress or Progress(), callbacks or Callbacks())
+            fitted = dataclasses.replace(setup, config=as_checkpointed(config, run, checkpoint))
+            train(fitted, reopen, checkpoint, progress or Progress(), callbacks or Callbacks())
     return run
 
 

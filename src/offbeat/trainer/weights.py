@@ -16,6 +16,18 @@ if TYPE_CHECKING:
 Step = int | str | None  # a number of steps, "best", or None for the newest
 
 
+def as_checkpointed(config: Config, run: Run, step: int | None) -> Config:
+    """Return the config that builds exactly the adapters that a run's checkpoint holds."""
+    from offbeat.models import adapters, loading, sources
+    from offbeat.runs.checkpoints import Checkpoints, stored_shapes
+
+    if step is None or not config.lora or sources.adapter_of(config):
+        return config
+    weights = stored_shapes(Checkpoints(run.path).path(step), "weights")
+    targets = adapters.held_targets(loading.skeleton(config), config.lora, weights)
+    return dataclasses.replace(config, lora=dataclasses.replace(config.lora, targets=targets))
+
+
 @dataclasses.dataclass(frozen=True)
 class Weights:
     """These are a model's own weights, those in a folder of a run, or those in one of its checkpoints."""
@@ -63,6 +75,7 @@ class Weights:
         if self.run is None or self.folder:
             name = str(self.folder) if self.folder else config.model
             return load_model(dataclasses.replace(config, model=name, lora=None), tokenizer, trainable=False)
+        config = as_checkpointed(config, self.run, self.version)
         policy = Policy(load_model(config, tokenizer), config)
         Checkpoints(self.run.path).load(self.version, {"weights": policy.parameters})
         policy.cast()

@@ -1,0 +1,89 @@
+format_version: 1
+model: qwen3_moe
+trust_remote_code: false
+data:
+  train: train.jsonl
+  eval: {}
+  rollouts: null
+  holdout: 0.0
+  template: null
+  prompt_key: null
+  answer_key: null
+  system_prompt: null
+  chat_template_kwargs: {}
+reward:
+- fn: reward.py:starts_low
+  weight: 1.0
+  timeout: 300.0
+correct_at: 1.0
+algorithm:
+  name: rec-oneside-nois
+  advantage: mean
+  weight: one
+  mask: one-side
+  ratio: token
+  normaliser: tokens
+  eps_low: 0.2
+  eps_high: 0.2
+  outer_low: 0.6
+  outer_high: 2.0
+  tau: 1.0
+  std: population
+  std_eps: 1.0e-06
+  drift_coef: 0.0
+  likelihood_coef: 0.0
+  kl_coef: 0.0
+  entropy_coef: 0.0
+  refill_tries: 0
+  skip_truncated: false
+  options: {}
+schedule:
+  sync_interval: 2
+  sync_offset: 0
+  offline: false
+rollout:
+  prompts: 2
+  group_size: 4
+  max_tokens: 3
+  temperature: 1.0
+  stop: []
+  engine: offbeat
+  cache_gib: null
+optim:
+  lr: 0.01
+  warmup_steps: 0
+  decay: constant
+  weight_decay: 0.01
+  grad_clip: 1.0
+  micro_batch_tokens: null
+  gradient_checkpointing: auto
+lora:
+  rank: 2
+  alpha: 32.0
+  targets:
+  - q_proj
+  - gate_up_proj
+  - down_proj
+mel: null
+eval:
+  every: 20
+  limit: null
+  samples: 1
+  temperature: null
+  max_tokens: null
+checkpoint:
+  every: 1
+  keep: 2
+log:
+  kl_share: 0.0625
+  trackers: []
+speed:
+  path: auto
+  cuda_graphs: false
+  varlen_attention: false
+device: cpu
+dtype: float32
+cluster: null
+steps: 2
+seed: 0
+output: qwen3_moe-down
