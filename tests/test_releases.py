@@ -99,6 +99,11 @@ def test_wrappers_and_experts_of_format_version_1_go_on_as_their_release_did(v1_
     )
 
 
+def test_a_model_saved_as_mllamas_text_part_opens(v1_models):
+    expected = load_file("logits/mllama-full.safetensors")["finished"]
+    torch.testing.assert_close(last_logits("finished/mllama-full"), expected, atol=1e-3, rtol=0)
+
+
 def test_a_tower_weight_that_was_trained_is_never_dropped(v1_models):
     run, file = offbeat.Run("gemma3-full"), "gemma3-full/checkpoints/step-000001/optimiser.safetensors"
     moments = {name: tensor.clone() for name, tensor in load_file(file).items()}

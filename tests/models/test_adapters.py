@@ -39,6 +39,17 @@ def assert_sampled_by(run, model):
         assert row["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("end", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_one_tied_end_is_merged_into_that_end_alone(tmp_path, end):
+    trained = adapted(tiny.save(tmp_path / "base", "qwen2"), target_modules=[end])
+    trained.save_pretrained(tmp_path / "adapter")
+    model = load_model(tiny.config(model=str(tmp_path / "adapter")), tiny.tokenizer(), trainable=False)
+    model.save(tmp_path / "merged", {})
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(IDS).logits, trained(IDS).logits, atol=1e-4, rtol=0)
+
+
 def test_a_run_starts_from_another_runs_folder(settings, tmp_path):
     first = train(settings, steps=1)
     second = train(settings, model=first.path, output=str(tmp_path / "second"), **STILL)

@@ -160,6 +160,16 @@ def _moves_into_wrapper(model: Any, names: list[str]) -> dict[str, str]:
     return moves
 
 
+def merge_adapters(adapted: Any) -> Any:
+    """Return the plain model. Tied ends are parted if either has an adapter, which must not change the other."""
+    model = adapted.get_base_model()
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if any(hasattr(end, "lora_A") for end in (head, embeddings)) and head.weight is embeddings.weight:
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return adapted.merge_and_unload()
+
+
 def check_adapters(model: Any, config: Config) -> None:
     """Try `lora` on a model without weights. Refuse what cannot train, and say what large part it misses."""
     assert config.lora is not None

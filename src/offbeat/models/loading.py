@@ -11,7 +11,7 @@ import transformers
 from offbeat.config import Config
 from offbeat.errors import InputError
 from offbeat.models import architectures, quantisation, templates
-from offbeat.models.adapters import load_adapter, seeded
+from offbeat.models.adapters import load_adapter, merge_adapters, seeded
 from offbeat.models.sources import base_of, find_file, opening, refuse_lacking
 from offbeat.models.wrappers import auto_class
 
@@ -93,7 +93,7 @@ def load_module(config: Config, dtype: torch.dtype) -> Any:
             quantisation.quantise(model, bits, torch.float32, torch.device("cpu"))
             quantisation.dequantise(model)
         if merging:
-            model = load_adapter(model, name).merge_and_unload()
+            model = merge_adapters(load_adapter(model, name))
     return model.eval().requires_grad_()
 
 
@@ -128,4 +128,6 @@ def skeleton(config: Config) -> Any:
     """Build the model's modules with no weights."""
     published = load_published_config(config)
     with opening(config), torch.device("meta"):
-        return auto_class(published).from_config(published, trust_remote_code=config.trust_remote_code)
+        if not hasattr(kind := auto_class(published), "from_config"):
+            return kind(published)
+        return kind.from_config(published, trust_remote_code=config.trust_remote_code)

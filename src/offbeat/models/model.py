@@ -162,7 +162,7 @@ class LanguageModel:
                 quantisation.record_bits(self.module, folder)
             else:
                 quantisation.dequantise(self.module)
-                whole = self.adapters.merge_and_unload() if self.adapters else self.module
+                whole = adapters.merge_adapters(self.adapters) if self.adapters else self.module
                 saving.save_weights(whole, folder, self.published, dtype)
         saving.save_companions(self.tokenizer, folder, self.published)
 

@@ -13,6 +13,9 @@ def auto_class(published: Any) -> Any:
         wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(published)].__name__
         if all(name == wrapper or not name.endswith("ForCausalLM") for name in published.architectures or ()):
             return transformers.AutoModelForImageTextToText
+    # The first release saved Mllama as its text model alone, which no auto class opens.
+    if published.model_type == "mllama_text_model":
+        return transformers.MllamaForCausalLM
     return transformers.AutoModelForCausalLM
 
 
