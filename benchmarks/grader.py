@@ -31,6 +31,7 @@ MISLABELLED_LINES = {
     "hardverify_math": {64, 111, 169, 183, 213, 220, 267, 269, 291, 319},
 }
 BARE_RESPONSES = {"hardverify_math"}
+WARM_UP = r"\boxed{\sqrt{4}}", "$2$"
 MONSTERS = {"power tower": "9^{9^{9^9}}", "10,000 nested braces": "{" * 10_000 + "1" + "}" * 10_000}
 
 
@@ -83,6 +84,15 @@ def measure(grader: Grader, cases: list[Case]) -> str:
     return f"{errors.count(True)} of {right} | {errors.count(False)} of {len(cases) - right} | {seconds:.2f}"
 
 
+def slowest(grader: Grader, cases: list[Case]) -> float:
+    seconds = []
+    for pair, _ in cases:
+        start = time.perf_counter()
+        grader([pair])
+        seconds.append(time.perf_counter() - start)
+    return max(seconds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -101,10 +111,14 @@ def main() -> None:
     with Scorer([Reward(fn="math")]) as scorer:
         graders: dict[str, Grader] = {"offbeat": partial(ours, scorer), "math-verify": math_verify}
         for grader in graders.values():
-            grader([(boxed(r"\sqrt{4}"), "$2$")])
+            grader([WARM_UP])
         for name, cases in sets.items():
             for label, grader in graders.items():
                 print(f"| {name} | {label} | {measure(grader, cases)} |", flush=True)
+    with Scorer([Reward(fn="math")]) as scorer:  # a new worker, which remembers no answer
+        print(f"\nStarting a worker takes {slowest(partial(ours, scorer), [(WARM_UP, True)]):.2f} s.")
+        everything = [case for cases in sets.values() for case in cases]
+        print(f"The slowest answer takes {slowest(partial(ours, scorer), everything):.2f} s.")
 
 
 if __name__ == "__main__":

@@ -79,6 +79,14 @@ CASES = [
         ["B) Paris\nC) Rome", "The answer is C) B12", "Answer: B\nAnswer: C", "The answer is not B.", "Both"],
     ),
     ("A", ["The answer is A.", "Option A is correct."], ["The answer is A dog", "A man chose C."]),
+    (
+        "C",
+        ["So\n#### C", "A is wrong, so C.", "#C Paris"],
+        ["C) is wrong.", "C. Rome D. Oslo", "Answer: C) x D) y"],
+    ),
+    ("25:00", ["#25:00:00"], ["#30:00"]),
+    ("1/0", [], ["#2/0"]),
+    ("-500000", ["#negative half a million"], ["#half a million"]),
     ("A, C", ["The answers are C and A."], ["#A", "#A, B, C"]),
     (
         "18",
@@ -114,6 +122,7 @@ CASES = [
     ("3:5", ["#6:10"], []),
     ("no", ["#No", r"#\text{no}"], ["#on", r"#\text{on}"]),
     ("ten", [], ["#net"]),
+    ("way", [], ["#yaw"]),
     ("xy", ["#yx"], []),
     (
         "5 million",
@@ -132,7 +141,15 @@ CASES = [
         ],
         ["<SOLUTION>8</SOLUTION> 7", "<SOLUTION>7</SOLUTION><SOLUTION>8</SOLUTION>", "<start_working_out>7"],
     ),
-    ("7", ["<solution>\n3 is the first.\nThen 3 + 4 = 7.\n</solution>"], []),
+    (
+        "7",
+        [
+            "<solution>\n3 is the first.\nThen 3 + 4 = 7.\n</solution>",
+            "<output>7</output>",
+            "<result>3</result> so it is 7.",
+        ],
+        [],
+    ),
     (
         r"\{x | x < 2\} - \{0\}",
         [r"#(-\infty, 0) \cup (0, 2)"],

@@ -9,10 +9,13 @@ _JOIN = re.compile(rf"[\s.)\]]*+(?:(?:[,;/&、]|and\b|{_OR}|option\b)\s*+)++", r
 # A bare letter needs something after it that shows it to be neither a variable nor the article "A".
 _PICK = re.compile(
     r"[(\[] ?([A-Za-z]) ?[)\]](?! ?[=^+/])|([A-Za-z])(?:\)|\.?\s*+\Z)"
-    rf"|([A-Z])(?=[.:](?:\s|[A-Z][a-z])|[,;/&\n]|\s+(?:[(–—&]|- [A-Za-z]{{2}}|{_OR}|(?:and|because|since|as|is)\b))"
+    rf"|([A-Z])(?=[.:](?:\s|[A-Z][a-z])|[,;/&\n]|\s+(?:[(–—&]|- [A-Za-z]{{2}}|{_OR}|(?:and|because|since|as)\b"
+    r"|is (?:the )?(?:correct|right|best|answer)|(?<!I )[A-Z][a-z]{2}))"
 )
 _VERDICT = re.compile(r"\s+(?:is|are|was|would|seems?)\b")  # "B, and C is wrong"
+_REJECTION = re.compile(r"\s+(?:is|would be) (?:wrong|incorrect|false|not)\b")
 _LATER_PICK = re.compile(
+    r"(?<= )(?=[A-Z]\) \w)([A-Z])|"
     rf"(?:^|[,;]|\band\b|\b{_OR})\s*+\(?([A-Z])(?:\)|[.:] )|(?<!\b[A-Z] )\b{_OR} \(?([A-Z])\b(?!\W*\w)",
     re.MULTILINE,
 )
@@ -28,8 +31,11 @@ def picked_letters(answer: str) -> frozenset[str]:
         if joined is None:
             break
         position = joined.end()
-    later = _LATER_PICK.findall("_" + text[position:]) if letters else []
-    return frozenset(letters | {first or second for first, second in later})
+    if not letters or _REJECTION.match(text, position):
+        return frozenset()
+    later = {"".join(groups) for groups in _LATER_PICK.findall("_" + text[position:])}
+    following = chr(ord(max(letters)) + 1)  # "A. Rome B. Paris" is a copy of the options
+    return frozenset(letters | later | ({following} if f" {following}. " in text[position:] else set()))
 
 
 def gold_letters(gold: str) -> frozenset[str]:

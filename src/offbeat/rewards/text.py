@@ -21,7 +21,7 @@ _THINKING = THINKING | {
 }
 _OPENER = re.compile("|".join(map(re.escape, _THINKING)))
 _CLOSER = re.compile("|".join(map(re.escape, _THINKING.values())))
-_TAG_NAME = r"answer|ans|solution|final(?:[ _-]?answer)?|result"
+_TAG_NAME = r"answer|ans|solution|final(?:[ _-]?answer)?|result|output|response"
 _OPENING_TAG = rf"<(?:{_TAG_NAME})>|\[answer\]|<\|begin_of_(?:box|solution)\|>"
 _CLOSING_TAG = rf"</(?:{_TAG_NAME})>|\[/answer\]|<\|end_of_(?:box|solution)\|>"
 ANSWER_TAG = re.compile(

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 LONGEST_PRODUCT = 3  # more letters than in `xyz` make a word
 # Three letters or fewer are a product if they have no vowel, or if all are letters that algebra is written in.
-_PRODUCT = re.compile(r"[^aeiou]+|[a-du-z]+")
+_PRODUCT = re.compile(r"[^aeiouy]+|[u-z]+|[a-d]+[x-z]*")
 
 _FUNCTION = re.compile(rf"({VARIABLE}) ?\( ?([a-z]) ?\)")
 # What an answer may be assigned to: x, S_n, f(x), (x, y), AB, \angle ABC.

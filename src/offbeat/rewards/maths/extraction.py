@@ -24,7 +24,10 @@ _HALF_OF_DAY = re.compile(r"(?<=\d:\d\d) ?([ap])\.?m\b", re.IGNORECASE)
 _OPTION_IS_RIGHT = re.compile(
     r"\b(?:correct|right|best) (?:option|choice)[* ]*+(?:is\b|:)|\bI (?:choose|pick|select)\b"
     r"|(?=(?:[Oo]ption |\()[A-Z]\b[)* ]*+is (?:the )?(?:correct|right|best|answer)\b)"
+    r"|^####(?= *\(?[A-Z]\)?\s*\Z)",
+    re.MULTILINE,
 )
+_CLOSING_OPTION = re.compile(r"\b(?:is|be|[Ss]o|[Tt]herefore|[Tt]hus),? ([*(]*+[A-Z][*).!\s]*+)\Z")
 _MARKER = re.compile(
     r"(?P<final>"
     r"####(?=[ \t]*+(?!\d+[.)] +[*A-Za-z])[-+$\\(.\d])"  # not a Markdown heading
@@ -61,7 +64,7 @@ def offered_letters(response: str) -> list[frozenset[str]]:
     if boxes:
         claims += re.findall(r"\A[\s$.,*]*+(?:or|maybe|perhaps)\b(.*)", rest)
         return [*map(picked_letters, map(in_english, boxes)), *filter(None, map(picked_letters, claims))]
-    return list(filter(None, map(picked_letters, claims or [rest])))
+    return list(filter(None, map(picked_letters, claims or [rest, *_CLOSING_OPTION.findall(rest)])))
 
 
 def _with_one_tag(text: str) -> str:
@@ -69,8 +72,10 @@ def _with_one_tag(text: str) -> str:
 
     def rewrite(tag: re.Match[str]) -> str:
         name, inside = tag[0].partition(">")[0].lower(), tag["inside"]
-        is_solution = "solution" in name and re.search(r"\n|[.!] ", inside.strip())
-        is_passing = "result" in name and text[tag.end() : tag.end() + 100].strip()
+        is_solution = name.endswith(("solution", "solution|", "response")) and re.search(
+            r"\n|[.!] ", inside.strip()
+        )
+        is_passing = name.endswith(("result", "output")) and text[tag.end() : tag.end() + 100].strip()
         return f"\n{inside}\n" if is_solution or is_passing else f"<answer>{inside}</answer>"
 
     return ANSWER_TAG.sub(rewrite, text)

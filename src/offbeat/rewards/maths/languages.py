@@ -27,6 +27,20 @@ _MEANINGS = [
         ("等于|[是为為は]", "is"),
     ]
 ]
+# Plain text with none of these needs no change, and most responses are such.
+_LATIN_HINTS = (
+    "spuesta",
+    "sposta",
+    "antwo",
+    "cevap",
+    "jawaban",
+    "jibu",
+    "nicht",
+    "mindestens",
+    "moins",
+    "menos",
+)
+_LATIN_HINTS += (" pas ", " no es ", " oder ", " ou ", " oppure ", " veya ", " atau ", " o ", " und ", " et ")
 _MARKER = re.compile(_ANSWER, re.IGNORECASE)
 _OTHER_WORDS = re.compile(f"[{_UNSPACED}]+")
 _NEGATIVE = re.compile(r"[负負] ?(?=\d)")
@@ -34,6 +48,8 @@ _NEGATIVE = re.compile(r"[负負] ?(?=\d)")
 
 def in_english(text: str) -> str:
     """Rewrites the words that matter beside a value: `答案是18元。` gives `answer is 18 words .`."""
+    if text.isascii() and not any(map(text.lower().__contains__, _LATIN_HINTS)):
+        return text
     text = _MARKER.sub(" answer is ", text.translate(_PUNCTUATION))
     if not re.search(r"\d|\b[A-Z]\b", text, re.ASCII):  # the words are then the answer itself
         return text

@@ -25,7 +25,10 @@ _SCALED = re.compile(
     re.IGNORECASE,
 )
 _WORD = "|".join(sorted(_VALUES | _POWERS, key=len, reverse=True))
-_SPELLED = re.compile(rf"(?:\\text\w*\{{)? ?((?:(?:{_WORD})(?: and | |-|, )?){{1,20}}+)\}}?", re.IGNORECASE)
+_SPELLED = re.compile(
+    rf"(?:\\text\w*\{{)? ?(negative |minus )?(half )?(?:a )?((?:(?:{_WORD})(?: and | |-|, )?){{1,20}}+)\}}?",
+    re.IGNORECASE,
+)
 
 
 def scaled_in_digits(text: str) -> str:
@@ -35,6 +38,8 @@ def scaled_in_digits(text: str) -> str:
         between = re.sub(rf"{_DIGITS}|{SCALE}|\s", "", found[0], flags=re.IGNORECASE)  # such as `\text{`
         return f"{_value(found[0]):f}{between} "
 
+    if text.isascii() and not any(map(text.lower().__contains__, _POWERS)):  # far quicker than the pattern
+        return text
     return re.sub(r"\\text\w*\{ *\}", "", _SCALED.sub(digits, text))
 
 
@@ -43,16 +48,16 @@ def spelled_in_digits(text: str) -> str:
     found = _SPELLED.fullmatch(text)
     if found is None:
         return text
-    values = [_VALUES.get(word) for word in re.findall(_WORD, found[1].lower())]
+    values = [_VALUES.get(word) for word in re.findall(_WORD, found[3].lower())]
     # "twenty one" is a number, and "one and two" is a list.
     for first, second in pairwise(values):
         if (
             first
             and second is not None
-            and not (first >= 20 and second < 10 and " and " not in found[1][-10:])
+            and not (first >= 20 and second < 10 and " and " not in found[3][-10:])
         ):
             return text
-    return f"{_value(found[1]):f}"
+    return f"{'-' if found[1] else ''}{_value(found[3]) / (2 if found[2] else 1):f}"
 
 
 def _value(text: str) -> Decimal:

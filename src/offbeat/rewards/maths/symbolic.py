@@ -63,7 +63,7 @@ def solves_for_y(answer: str, gold: Sequence[str]) -> bool:
 
 def _same_expression(answer: str, gold: str) -> bool:
     left, right = _expression(answer), _expression(gold)
-    if left is None or right is None:
+    if left is None or right is None or right.has(sympy.zoo, sympy.nan):  # the parser makes 1/0 and 2/0 alike
         return False
     if left == right or _agree(left, right):
         return True

@@ -3,7 +3,7 @@
 import math
 import re
 
-_TIME = re.compile(r"([01]?\d|2[0-4])(?: ?: ?([0-5]\d))?(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
+_TIME = re.compile(r"(\d\d?)(?: ?: ?([0-5]\d)(?::00)?)?(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
 
 
 def same_time(answer: str, gold: str) -> bool | None:
