@@ -42,3 +42,9 @@ def test_a_quantised_model_is_refused(tmp_path):
     config = tiny.config(model=tiny.save(tmp_path, quantization_config={"quant_method": "fp8"}))
     with pytest.raises(InputError, match="stored quantised"):
         vllm._options(config, 1)
+
+
+@pytest.mark.parametrize(("key", "value"), [("rollout.temperature", 2.5), ("eval.temperature", 0.001)])
+def test_a_temperature_that_vllm_would_refuse_or_change_is_refused(key, value):
+    with pytest.raises(InputError, match=f"{key} is {value}, but vLLM"):
+        vllm._options(tiny.config(**{key: value}), 1)

@@ -30,6 +30,14 @@ LONG = [3 + i % 31 for i in range(300)]  # several of vLLM's blocks
 REQUESTS = [Request([4, 5, 6], [1, 2, 2**63 - 1], 12, 0.7), Request(LONG, [3, 4], 6, 1.3)]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _numba_does_not_trip_the_cpu_build():
+    """As it starts, 0.32.0 calls `vars` on every global, and llvmlite's proxy answers with a function."""
+    from llvmlite.binding import ffi
+
+    ffi.lib._fntab["__dict__"] = {}
+
+
 def started(folder, model, dtype="float32", cache_gib=0.02, **options):
     for part in (model, tiny.tokenizer()):
         part.save_pretrained(folder)
@@ -76,7 +84,8 @@ def endless():
 
 class TestOneEngine:
     @pytest.fixture(scope="class")
-    def shared(self, tmp_path_factory):
+    @classmethod
+    def shared(cls, tmp_path_factory):
         with started(tmp_path_factory.mktemp("model"), endless()) as engine:
             yield engine
 
@@ -107,13 +116,13 @@ class TestOneEngine:
     def test_a_seed_fixes_a_completion_and_an_end_token_ends_it(self, engine, monkeypatch):
         counts = []
         monkeypatch.setattr(engine, "on_tokens", counts.append)
-        (group,) = generate(engine, [Request([4, 5], list(range(24)), 30, 3.0)])
+        (group,) = generate(engine, [Request([4, 5], list(range(24)), 30, 2.0)])
         assert sum(counts) == sum(len(one.token_ids) for one in group)
         assert {one.truncated for one in group} == {True, False}
         assert all(one.truncated == (one.token_ids[-1] != tiny.END) for one in group)
         assert all(tiny.END not in one.token_ids[:-1] for one in group)
         assert len({tuple(one.token_ids) for one in group}) > 20
-        assert generate(engine, [Request([4, 5], [7], 30, 3.0)])[0][0].token_ids == group[7].token_ids
+        assert generate(engine, [Request([4, 5], [7], 30, 2.0)])[0][0].token_ids == group[7].token_ids
 
     def test_a_short_request_overtakes_a_long_one_which_can_be_watched(self, engine):
         long, short = Request([4, 5, 6], [0], 40, 0.0), Request([7, 8], [0, 1], 2, 0.0)

@@ -14,7 +14,6 @@ from offbeat.inference.interface import Engine, generate
 from offbeat.inference.plain import PlainEngine
 from offbeat.inference.vllm import VllmEngine
 from offbeat.models import LanguageModel
-from offbeat.models.memory import VLLM_SHARE
 from offbeat.models.self_check import (
     TOLERANCE,
     fault_of,
@@ -36,7 +35,7 @@ def load_engine(
 ) -> Engine:
     """Build an engine on a model's present weights. `on_tokens` hears of new tokens, and may raise to stop it."""
     if config.rollout.engine == "vllm":
-        vllm = VllmEngine(config, gpu_share=VLLM_SHARE, on_tokens=on_tokens)
+        vllm = VllmEngine(config, on_tokens=on_tokens)
         vllm.load_weights(model.weights(merged=True))
         vllm.sleep()  # the learner's start-up check comes next
         return vllm

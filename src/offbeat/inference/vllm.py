@@ -181,6 +181,12 @@ def _import_vllm() -> Any:
 
 
 def _options(config: Config, tensor_parallel: int) -> dict[str, Any]:
+    for key in ("rollout", "eval"):
+        if not 0.01 <= (temperature := getattr(config, key).temperature or 1.0) <= 2:
+            raise InputError(
+                f"{key}.temperature is {temperature:g}, but vLLM samples only from 0.01 to 2. "
+                "Change it, or use rollout.engine=offbeat."
+            )
     published = load_published_config(config)
     if getattr(published, "quantization_config", None):
         raise InputError(

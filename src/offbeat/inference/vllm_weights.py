@@ -20,7 +20,8 @@ Weights = Iterable[tuple[str, Tensor]]
 
 def send_weights(core: Any, skeleton: Any, weights: Weights) -> None:
     """Load every weight into vLLM's `LLMEngine`. `skeleton` is the transformers model that they come from."""
-    elsewhere, loaded = core.vllm_config.parallel_config.world_size > 1, set()
+    elsewhere = core.vllm_config.parallel_config.world_size > 1
+    loaded: set[str] = set()
     core.collective_rpc(_begin)
     for layer in checkpoint_layers(skeleton, weights):
         sent = [(name, weight.cpu() if elsewhere else weight) for name, weight in layer.items()]
