@@ -52,11 +52,13 @@ def test_a_fault_past_its_restarts_stops_the_run_with_its_cause(settings, watch,
 
 
 def test_check_estimates_a_learners_share(settings):
-    alone, shared = (
+    alone, shared, beside = (
         checking.check(load_config(settings, {"model": tiny.SMOL, "cluster": cluster}))
-        for cluster in (None, {"learners": 4})
+        for cluster in (None, {"learners": 4}, {"learners": 4, "colocate": True})
     )
     assert shared["memory"]["optimiser"] == alone["memory"]["optimiser"] / 4
+    extra = beside["memory"]["total"] - shared["memory"]["total"]
+    assert extra == pytest.approx(alone["memory"]["weights"])  # a whole model, in fp32 here
     assert "on each learner" in checking.describe(shared) and "on each learner" not in checking.describe(
         alone
     )

@@ -178,6 +178,8 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         parts = _on_a_learner(
             parts, 4 * trained, config.cluster.learners, _gathered_share(architecture, weights)
         )
+        if config.cluster.colocate and rollout.engine != "vllm":  # vLLM's wait in main memory
+            parts["sampler's weights"] = (weights - quantised) * dtype.itemsize
     total = sum(parts.values())
     if device.type == "cuda" and not config.cluster:  # the cache is gone before the learner starts
         total -= min(parts["sampler's cache"], parts["activations"] + 4 * trained)
