@@ -18,6 +18,8 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,\u00a0\u202f'])\d{3}(\1\d{3})*(\.\d+)?"
 _EXPONENT = re.compile(r"-?\d(\.\d+)?E[-+]\d\d")  # 2.70E+01, as spreadsheets write it
 _TYPOGRAPHY = str.maketrans("−０１２３４５６７８９", "-0123456789")
 _WHOLE = re.compile(r"(-?\d+)\.0+")  # 27.0
+# A whole number, alone or at the end of a solution that holds no markup of a tool call.
+_PLAIN_WHOLE = re.compile(r"(?:(?:[^#<\[{]++|<<(?=[\d(.]))*+#### )?([0-9]+)")
 _SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 
 
@@ -48,6 +50,8 @@ def cell_text(cell: Any) -> str:
 
 def gold_answer(value: Any) -> str | None:
     """Returns the bare final answer in a cell: "... #### 1,080" is "1080". Tool calls are left as they are."""
+    if isinstance(value, str) and (whole := _PLAIN_WHOLE.fullmatch(value)):  # as most are, so it is quick
+        return whole[1]
     if _is_flat_list(value):
         return answer_text([gold_answer(item) for item in value])
     if isinstance(value, dict) and (accepted := accepted_answers(value)):
@@ -62,8 +66,10 @@ def gold_answer(value: Any) -> str | None:
 
 def accepted_answers(cell: Any) -> tuple[str, ...]:
     """Lists the answers in a list, in SQuAD's `{"text": [...]}` or in TriviaQA's `{"value", "aliases"}`."""
-    if isinstance(cell, str) and cell.startswith(('["', "['")):  # as a CSV must hold a list
-        cell = typed(cell)
+    if isinstance(cell, str):
+        if not cell.startswith(('["', "['")):
+            return ()
+        cell = typed(cell)  # as a CSV must hold a list
     if isinstance(cell, dict) and cell.keys() >= {"value", "aliases"} and _is_flat_list(cell["aliases"]):
         cell = [cell["value"], *cell["aliases"]]
     elif isinstance(cell, dict) and cell.keys() - {"answer_start"} == {"text"}:

@@ -29,6 +29,8 @@ def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
         except UnreadableGold as error:
             return str(error)
         return None
+    if gold.isdigit():
+        return None
     if has_call_marker(gold) or "<response>" in gold or re.match(r'\s*\[?\s*\{\s*"', gold):
         return "the gold looks like a tool call; try reward=tool_call"
     words = _WORD.findall(re.sub(r"\\(?:begin|end)\{\w+\}", "", gold))

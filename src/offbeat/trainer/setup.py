@@ -1,6 +1,7 @@
 """Does all that `train`, `resume` and `check` share before any weights load, with the cheapest checks first."""
 
 import contextlib
+import gc
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,8 +35,22 @@ class Setup:
 @contextlib.contextmanager
 def set_up(config: Config) -> Iterator[Setup]:
     check_settings(config)
-    with open_inputs(config) as inputs:
+    with contextlib.ExitStack() as held:
+        with without_collecting():
+            inputs = held.enter_context(open_inputs(config))
         yield _build(inputs.config, inputs)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, which would go over every row and module again and again as more are made."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def check_settings(config: Config) -> None:
