@@ -1,6 +1,6 @@
 """An evaluation is an episode like any other. Its draws have their own names, so training's stay put."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ class Evaluation:
 
 
 def evaluate_sets(
-    sets: Mapping[str, list[Prompt]], player: Player, config: Config, version: int
+    sets: Mapping[str, Sequence[Prompt]], player: Player, config: Config, version: int
 ) -> Episode[Evaluation]:
     samples, max_tokens = config.eval.samples, config.eval.max_tokens or config.rollout.max_tokens
 

@@ -23,7 +23,8 @@ _LATER_PICK = re.compile(
 
 def picked_letters(answer: str) -> frozenset[str]:
     """Returns the options that an answer opens with: "(B) Vitamin C" gives B, and "B) Paris or C) Rome" B and C."""
-    text, letters = _MARKUP.sub("", answer), set()
+    text = _MARKUP.sub("", answer)
+    letters: set[str] = set()
     position = lead.end() if (lead := _LEAD.match(text)) else 0
     while (pick := _PICK.match(text, position)) and not (letters and _VERDICT.match(text, pick.end())):
         letters.add((pick[1] or pick[2] or pick[3]).upper())

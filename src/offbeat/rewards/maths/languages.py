@@ -28,7 +28,7 @@ _MEANINGS = [
     ]
 ]
 # Plain text with none of these needs no change, and most responses are such.
-_LATIN_HINTS = (
+_LATIN_HINTS: tuple[str, ...] = (
     "spuesta",
     "sposta",
     "antwo",

@@ -35,7 +35,7 @@ class Chat:
         self.template = ChatTemplate(codec.tokenizer, dataclasses.replace(data, system_prompt=None))
 
     @functools.cached_property
-    def _undated(self) -> dict[str, str]:
+    def _undated(self) -> dict[str, Any]:
         if not self.template.has_template:
             return {}
         return {"chat_template": _FIXED_DATE + self.codec.tokenizer.get_chat_template(tools=[])}
