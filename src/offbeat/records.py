@@ -169,12 +169,17 @@ class Completion:
 
 
 def as_text(completion: Completion) -> str:
-    """Write a completion out for a reader. An episode gets a line such as "Tool: 42" for each text and call."""
-    if completion.transcript is None:
-        return completion.text
+    return messages_as_text(completion.transcript.messages) if completion.transcript else completion.text
+
+
+def messages_as_text(messages: Sequence[Message]) -> str:
+    """Write messages out for a reader, with a line such as "Tool: 42" for each text and call."""
     lines = []
-    for message in completion.transcript.messages:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    for message in messages:
+        calls = [
+            json.dumps(call.get("function", call), ensure_ascii=False)
+            for call in message.get("tool_calls", ())
+        ]
         texts = [message.get("reasoning_content"), message["content"]]
         lines += [f"{message['role'].title()}: {text}" for text in texts if text]
         lines += [f"Assistant calls: {call}" for call in calls]

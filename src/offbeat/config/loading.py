@@ -24,9 +24,7 @@ FORMAT_VERSION = 1
 RECIPES = Path(__file__).parent.parent / "recipes"
 
 # Their values are taken as typed, since YAML would read `{question} Be brief: yes` as a broken mapping.
-_TEXT_KEYS = {key for key, field in walk(Config) if field.type == str | None}
-# A new value for one of these replaces the old one: half of one source and half of another is no source.
-_REPLACED = ("data.train", "reward")
+_TEXT_KEYS = {key for key, field in walk(Config) if field.type == str | None} | {"reward.judge.prompt"}
 # Under these keys, `no` and `on` are words. Elsewhere they stay switches, as in `enable_thinking: no`.
 _WORD_KEYS = tuple(f".{key}" for key in (*_TEXT_KEYS, "rollout.stop", "lora.targets", "answer", "label"))
 # A comment in a stored config, which maps each key that follows others to what the user gave for it.
@@ -203,7 +201,8 @@ def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, A
                 value = {part: value}
             if first == "algorithm" and isinstance(value, str):
                 value = {"name": value}
-            nested[first] = _merged(nested.get(first), value, None)
+            on_named_rewards = first == "reward" and not isinstance(nested.get(first), Mapping)
+            nested[first] = _merged(nested.get(first), value, first if on_named_rewards else None)
         if isinstance(nested.get("algorithm"), Mapping) and "name" in nested["algorithm"]:
             merged.pop("algorithm", None)
         if "steps" in nested and "epochs" not in nested:
@@ -212,10 +211,33 @@ def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, A
     return merged
 
 
+def _names_reward(settings: Mapping[str, Any]) -> bool:
+    judge = settings.get("judge")
+    whole_judge = isinstance(judge, Mapping) and judge.keys() >= {"base_url", "model", "prompt"}
+    return whole_judge or bool(settings.keys() & {"fn", "model"})
+
+
 def _merged(old: Any, new: Any, key: str | None) -> Any:
+    if (
+        key == "reward"
+        and old
+        and isinstance(new, Mapping)
+        and not isinstance(old, Mapping)
+        and not _names_reward(new)
+    ):
+        # A setting such as `reward.concurrency` applies to every reward that is named already.
+        each = [
+            to_plain(item, keep_functions=True) for item in (old if isinstance(old, list | tuple) else [old])
+        ]
+        return [_merged(item if isinstance(item, Mapping) else {"fn": item}, new, None) for item in each]
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
-    if (key in _REPLACED and new.keys() & {"path", "fn"}) or (key == "data.eval" and not new):
+    # Half of one source and half of another is no source, and likewise for rewards.
+    if (
+        (key == "data.train" and "path" in new)
+        or (key == "reward" and _names_reward(new))
+        or (key == "data.eval" and not new)
+    ):
         return new
     if key == "data.train" and is_split(new.get("train")):
         return new

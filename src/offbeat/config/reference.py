@@ -1,10 +1,12 @@
 """`python -m offbeat.config.reference` prints the table of keys in docs/config.md."""
 
+import dataclasses
 import json
 
 from offbeat.config import Config, to_plain
 from offbeat.config.fields import walk
 from offbeat.config.limits import LIMITS
+from offbeat.config.schema import Judge
 
 _OPTIONAL = ("lora", "mel", "cluster")
 
@@ -14,6 +16,8 @@ def key_table() -> str:
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in walk(Config):
         section, _, name = key.rpartition(".")
+        if section == "reward.judge":
+            defaults[section] = {field.name: field.default or None for field in dataclasses.fields(Judge)}
         holder = defaults["reward"][0] if section == "reward" else defaults[section] if section else defaults
         value = None if key in _OPTIONAL else "math" if key == "reward" else holder[name]
         shown = "" if isinstance(value, dict) and value else f"`{json.dumps(value).strip(chr(34))}`"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
 from pathlib import Path
@@ -41,13 +42,59 @@ def _name_or_function(doc: str, *names: str) -> Any:
 
 
 @dataclass(frozen=True)
+class Judge(Section):
+    KEY = "reward.judge."
+    base_url: str = setting(
+        "", "It is the address of an OpenAI-style API, such as `http://127.0.0.1:8000/v1`."
+    )
+    model: str = setting("", "The endpoint knows the judge by this name.")
+    prompt: str = setting(
+        "", "It says what to judge, and may use `{prompt}`, `{completion}`, `{answer}` and columns."
+    )
+    key_env: str = setting("OPENAI_API_KEY", "This environment variable holds the key, if one is needed.")
+    max_tokens: PositiveInt = setting(1024, "This caps the judge's reply.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if missing := [key for key in ("base_url", "model", "prompt") if not getattr(self, key)]:
+            raise InputError(f"reward.judge needs base_url, model and prompt. Add {missing[0]}.")
+        if not re.fullmatch(r"https?://[^@/?#\s]+(/[^?#\s]*)?", self.base_url):
+            raise InputError(
+                "reward.judge.base_url must look like http://host:port/v1. A key goes in the environment "
+                f"variable {self.key_env}, since the config is stored with the run."
+            )
+
+
+@dataclass(frozen=True)
 class Reward(Section):
     KEY = "reward."
     fn: NameOrFunction = _name_or_function(
-        "It is {}, `my_file.py:function`, or a function.", *BUILT_IN_REWARDS
+        "It is {}, `my_file.py:function`, or a function.", *BUILT_IN_REWARDS, "overlong", "model", "judge"
     )
     weight: float = setting(1.0, "The reward is multiplied by this in the sum.")
-    timeout: PositiveFloat = setting(300.0, "One call of your own function may take this many seconds.")
+    timeout: PositiveFloat = setting(
+        300.0, "One call of your own function, or a verdict, may take this many seconds."
+    )
+    concurrency: Annotated[int, Meta(ge=1, le=4096)] | None = setting(
+        None,
+        "This many calls for single completions run at a time. Null means 16 if async or a judge, and else 1.",
+    )
+    model: str | None = setting(None, "This reward model, which has one label, takes the place of `fn`.")
+    judge: Judge | None = setting(None, "This judge takes the place of `fn`.")
+    buffer: PositiveInt | None = setting(
+        None,
+        "`overlong` falls from 0 to −1 over this many last tokens. Null means a fifth of `rollout.max_tokens`.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = {key for key in ("model", "judge") if getattr(self, key)}
+        if len(given | {self.fn if isinstance(self.fn, str) else ""} - {"math"}) > 1:
+            raise InputError("A reward has one of fn, model and judge. To add several, write a list.")
+        if self.fn in ("model", "judge") and not given:
+            raise InputError(f"reward: {self.fn} needs its settings. Write {{{self.fn}: ...}}.")
+        if given:
+            object.__setattr__(self, "fn", given.pop())
 
 
 def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...] | None:

@@ -30,6 +30,7 @@ class RewardContext:
     total_steps: int
     tokenizer: Any
     evaluating: bool = False
+    max_tokens: int | None = None
     epoch: float = 0.0  # passes over the data so far
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
@@ -38,6 +39,7 @@ class RewardFn(ABC):
     """A reward function, built in or a user's, gives one result for each attempt in a batch."""
 
     name: str
+    overlaps = False  # True if it mostly waits, and may do so on another thread
 
     @abstractmethod
     def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]: ...

@@ -82,6 +82,29 @@ def _tool_call(response: str, problem: Problem) -> RewardResult:
         return RewardResult(None, str(error))
 
 
+def overlong_penalty(length: int, max_tokens: int, buffer: int) -> float:
+    """Gives DAPO's soft penalty: with a limit of 100 and a buffer of 20, lengths 80, 90 and 100 get 0, −0.5 and −1."""
+    return max(min((max_tokens - buffer - length) / buffer, 0.0), -1.0)
+
+
+class OverlongReward(RewardFn):
+    """This reward is a penalty for answers that come near `rollout.max_tokens`."""
+
+    name = "overlong"
+
+    def __init__(self, buffer: int | None) -> None:
+        self.buffer = buffer
+
+    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
+        if not (limit := context.max_tokens):  # `offbeat grade` has text alone
+            return [RewardResult(None)] * len(attempts)
+        buffer = min(self.buffer or max(limit // 5, 1), limit)
+        return [
+            RewardResult(overlong_penalty(len((one.outcome or one).token_ids), limit, buffer))
+            for one in attempts
+        ]
+
+
 BUILT_IN: dict[str, Callable[[], RewardFn]] = {
     fn.name: fn for fn in (MathReward, ExactReward, ToolCallReward)
 }

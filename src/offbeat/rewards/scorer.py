@@ -1,6 +1,7 @@
 """This module adds up a weighted list of rewards, and reports their failures."""
 
 import copy
+import functools
 import logging
 import math
 import time
@@ -15,7 +16,8 @@ from offbeat.config.schema import BUILT_IN_REWARDS, FROM_PYTHON, Reward
 from offbeat.errors import InputError, RunError
 from offbeat.records import STOP_REASONS, Attempt, Problem, Score
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
-from offbeat.rewards.builtin import BUILT_IN
+from offbeat.rewards.builtin import BUILT_IN, OverlongReward
+from offbeat.rewards.parallel import in_background
 from offbeat.rewards.user.conventions import as_result
 from offbeat.rewards.user.reward import UserReward
 
@@ -58,12 +60,14 @@ class Scorer:
         total_steps: int = 0,
         tokenizer: Any = None,
         by_source: Mapping[str, Sequence[Reward]] | None = None,
+        max_tokens: int | None = None,
+        device: str = "auto",
     ) -> None:
         """`by_source` has the rewards that take the place of `rewards` on problems from those sources."""
         lists: dict[str | None, Sequence[Reward]] = {None: rewards, **(by_source or {})}  # type: ignore[dict-item]
         rewards, places = _pooled(lists)
-        self._reward_fns = [_load(reward) for reward in rewards]
-        self._correct_at = correct_at
+        self._reward_fns = [_load(reward, device) for reward in rewards]
+        self._correct_at, self._max_tokens = correct_at, max_tokens
         self.total_steps, self.steps_per_epoch = total_steps, math.inf
         self._error_counts: Counter[str] = Counter()
         self._working: set[str] = set()  # the rewards whose last batch was not all failures
@@ -119,17 +123,21 @@ class Scorer:
     ) -> tuple[dict[str, dict[int, RewardResult]], dict[str, float]]:
         columns, asked = {}, set(map(id, everything))
         logged: dict[str, list[tuple[float, float]]] = defaultdict(list)  # each value with its call's share
+        own = {name: self._open(everything, name) for name in self.names}
+        # Early calls for other attempts are left from a step that a cluster abandoned.
+        early = {
+            name: [c for c in self._early.pop((name, step), []) if c.results.keys() <= asked] for name in own
+        }
+        done = {name: {key for call in calls for key in call.results} for name, calls in early.items()}
+        late = self._call_each(
+            {name: [one for one in own[name] if id(one) not in done[name]] for name in own}, step
+        )
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            if not (attempts := self._open(everything, name)):
+            if not (attempts := own[name]):
                 continue
-            # Early calls for other attempts are left from a step that a cluster abandoned.
-            calls = [call for call in self._early.pop((name, step), []) if call.results.keys() <= asked]
-            done = {key for call in calls for key in call.results}
-            if rest := [attempt for attempt in attempts if id(attempt) not in done]:
-                calls.append(self._call(reward_fn, rest, step))
-            self._slow[name] = (
-                isinstance(reward_fn, UserReward) and sum(c.waited for c in calls) > SLOW_SECONDS
-            )
+            calls = early[name] + ([late[name]] if name in late else [])
+            may_wait = reward_fn.overlaps or isinstance(reward_fn, UserReward)
+            self._slow[name] = may_wait and sum(call.waited for call in calls) > SLOW_SECONDS
             found = {key: result for call in calls for key, result in call.results.items()}
             columns[name], results = found, [found[id(attempt)] for attempt in attempts]
             if not self._evaluating:
@@ -149,10 +157,12 @@ class Scorer:
 
     def score_early(self, attempts: Sequence[Attempt], step: int) -> None:
         """Gives the slow rewards some whole groups now, and keeps the results for the step's `score`."""
-        for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            if self._slow[name] and (asked := self._open(attempts, name)):
-                with users_code():
-                    self._early.setdefault((name, step), []).append(self._call(reward_fn, asked, step))
+        with users_code():
+            calls = self._call_each(
+                {name: self._open(attempts, name) for name in self.names if self._slow[name]}, step
+            )
+        for name, call in calls.items():
+            self._early.setdefault((name, step), []).append(call)
 
     def refuse_wrong_form(self, problems: Iterable[Problem]) -> None:
         """Refuses a user's function that reads messages, where one of these problems would give it text."""
@@ -163,9 +173,26 @@ class Scorer:
                 with users_code():
                     reward_fn.refuse_text(text)
 
+    def _call_each(self, asked: Mapping[str, Sequence[Attempt]], step: int) -> dict[str, _Call]:
+        """Gives each reward its attempts. Those that only wait do so beside the others."""
+        reward_fns = dict(zip(self.names, self._reward_fns, strict=True))
+        calls = {
+            name: functools.partial(self._call, reward_fns[name], own, step)
+            for name, own in asked.items()
+            if own
+        }
+        waiting = {name: in_background(call)[0] for name, call in calls.items() if reward_fns[name].overlaps}
+        done = {name: call() for name, call in calls.items() if name not in waiting}
+        return done | {name: future.result() for name, future in waiting.items()}
+
     def _call(self, reward_fn: RewardFn, attempts: Sequence[Attempt], step: int) -> _Call:
         context = RewardContext(
-            step, self.total_steps, self.tokenizer, self._evaluating, step / self.steps_per_epoch
+            step,
+            self.total_steps,
+            self.tokenizer,
+            self._evaluating,
+            self._max_tokens,
+            step / self.steps_per_epoch,
         )
         started = time.perf_counter() - time.thread_time()
         results = dict(zip(map(id, attempts), reward_fn(attempts, context), strict=True))
@@ -270,9 +297,19 @@ def _own_result(attempt: Attempt) -> dict[str, RewardResult]:
     }
 
 
-def _load(reward: Reward) -> RewardFn:
+def _load(reward: Reward, device: str) -> RewardFn:
+    if reward.judge:
+        from offbeat.rewards.judge import JudgeReward
+
+        return JudgeReward(reward.judge, reward.timeout, reward.concurrency)
+    if reward.model:
+        from offbeat.rewards.model import ModelReward  # which loads torch
+
+        return ModelReward(reward.model, device)
+    if reward.fn == "overlong":
+        return OverlongReward(reward.buffer)
     if callable(reward.fn):
-        return UserReward(reward.fn, reward.timeout)
+        return UserReward(reward.fn, reward.timeout, None, reward.concurrency)
     if reward.fn in BUILT_IN:
         return BUILT_IN[reward.fn]()
     if reward.fn.startswith(FROM_PYTHON):
@@ -280,7 +317,9 @@ def _load(reward: Reward) -> RewardFn:
             f"reward: {reward.fn.removeprefix(FROM_PYTHON)} was passed in from Python, so it cannot be "
             "loaded again. Pass it as reward= to offbeat.resume, offbeat.evaluate or offbeat.train."
         )
-    return UserReward(load_plugin(reward.fn, "reward"), reward.timeout, name=reward.fn.rpartition(":")[2])
+    return UserReward(
+        load_plugin(reward.fn, "reward"), reward.timeout, reward.fn.rpartition(":")[2], reward.concurrency
+    )
 
 
 def _unique(names: Sequence[str]) -> list[str]:

@@ -90,7 +90,13 @@ def _with_epochs(config: Config, steps_per_epoch: float) -> Config:
 
 def open_scorer(config: Config, task: Task) -> Scorer:
     own = {name: one.reward for name, one in config.data.mix.items() if one.reward}
-    return Scorer(task.rewards(config.reward), config.correct_at, by_source=own)
+    return Scorer(
+        task.rewards(config.reward),
+        config.correct_at,
+        by_source=own,
+        max_tokens=config.rollout.max_tokens,
+        device=config.device,
+    )
 
 
 def _load(config: Config, needed: int) -> Dataset:

@@ -13,7 +13,10 @@ import torch
 import transformers
 from agents_support import END, add, call, play, play_one, save_caller
 
+from offbeat.config import load_config
 from offbeat.errors import RunError
+from offbeat.records import Attempt, Problem
+from offbeat.rewards import Scorer
 from offbeat.trainer import standalone
 
 TOOLS = [transformers.utils.get_json_schema(add)]
@@ -189,6 +192,13 @@ def test_serve_gives_the_models_own_logprobs_and_streams_the_same_text(served, m
         == text.partition(stop)[0]
     )
     assert [one.id for one in openai.OpenAI(base_url=served[0], api_key="any").models.list()] == [model]
+
+
+def test_the_judge_speaks_to_serve_and_finds_no_verdict_in_a_random_model(served):
+    reward = {"judge": {"base_url": served[0], "model": "any", "prompt": "Is it good?", "max_tokens": 5}}
+    with Scorer(load_config({"reward": reward}).reward) as scorer:
+        [score], _ = scorer.for_evaluation().score([Attempt(Problem("Hi"), "Hello")])
+    assert score.reward is None and "cut off before its verdict" in score.error
 
 
 def test_a_client_that_hangs_up_frees_its_cache(served, monkeypatch):

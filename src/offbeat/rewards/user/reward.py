@@ -1,6 +1,8 @@
 """This module runs a user's function on a batch. If that fails, it finds the bad rows, so the rest keep a reward."""
 
+import contextlib
 import copy
+import inspect
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from typing import Any
 from offbeat.errors import InputError, describe_error
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
+from offbeat.rewards.parallel import DEFAULT_CONCURRENCY, on_threads
 from offbeat.rewards.user import conventions, message_form
 from offbeat.rewards.user.conventions import ConventionError
 from offbeat.rewards.user.timeout import RewardTimeout, TimedCaller
@@ -23,11 +26,20 @@ EVALUATION_PATIENCE = 1200  # seconds of hangs in a row; a row that is never tri
 
 
 class UserReward(RewardFn):
-    def __init__(self, function: Callable[..., Any], timeout: float, name: str | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        timeout: float,
+        name: str | None = None,
+        concurrency: int | None = None,
+    ) -> None:
         self.name = name or _name_of(function)
         self._function = function
         self._signature = conventions.read_signature(function, self.name)
         self._caller = TimedCaller(timeout)
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._concurrency = concurrency or (DEFAULT_CONCURRENCY if is_async else 1)
+        self.overlaps = is_async or self._concurrency > 1  # any other keeps the main thread, for its alarms
         self._warned_of_retry = False
         self._tokenizer: Any = None  # a copy, since the function may change it
 
@@ -84,19 +96,25 @@ class UserReward(RewardFn):
         results = [RewardResult(None, self._describe(RewardTimeout()))] * len(attempts)
         queue, hangs = deque(parts), 0
         patience = EVALUATION_PATIENCE if context.evaluating else 0
-        while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._caller.seconds):
-            rows = queue.popleft()
-            try:
-                part, hangs = self._call([attempts[row] for row in rows], context), 0
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:
-                part = [RewardResult(None, self._describe(error), cause=error)] * len(rows)
-                hangs = hangs + 1 if isinstance(error, RewardTimeout) else 0
-                if len(rows) > 1:
-                    queue.extend([row] for row in rows)
-            for row, result in zip(rows, part, strict=True):
-                results[row] = result
+
+        def work() -> None:
+            nonlocal hangs
+            with contextlib.suppress(IndexError):  # another thread took the last part
+                while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._caller.seconds):
+                    rows = queue.popleft()
+                    try:
+                        part, hangs = self._call([attempts[row] for row in rows], context), 0
+                    except KeyboardInterrupt:
+                        raise
+                    except BaseException as error:
+                        part = [RewardResult(None, self._describe(error), cause=error)] * len(rows)
+                        hangs = hangs + 1 if isinstance(error, RewardTimeout) else 0
+                        if len(rows) > 1:
+                            queue.extend([row] for row in rows)
+                    for row, result in zip(rows, part, strict=True):
+                        results[row] = result
+
+        on_threads(work, min(self._concurrency, len(parts)))
         return results
 
     def _call(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:

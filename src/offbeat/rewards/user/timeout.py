@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from types import FrameType
 from typing import Any
 
+from offbeat.rewards.parallel import in_background
 from offbeat.rewards.user.unwinding import RewardTimeout, unwind, unwind_tasks, unwind_thread
 
 GRACE_SECONDS = 0.5  # that a function gets to clean up after its timeout, before it is stopped by force
@@ -22,6 +23,7 @@ class TimedCaller:
     def __init__(self, seconds: float) -> None:
         self.seconds = min(seconds, threading.TIMEOUT_MAX)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock, self._running, self._timed_out = threading.Lock(), 0, False
 
     def call(self, function: Callable[[], Any]) -> Any:
         # Many reward functions set signal.alarm, as math-verify does, and that only works on the main thread.
@@ -37,17 +39,28 @@ class TimedCaller:
 
     def _await(self, awaitable: Awaitable[Any]) -> Any:
         coroutine = asyncio.wait_for(awaitable, timeout=None)  # the loop takes no other kind of awaitable
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(target=run_loop, args=(self._loop,), daemon=True)
-            self._thread.start()
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._thread = threading.Thread(target=run_loop, args=(self._loop,), daemon=True)
+                self._thread.start()
+            self._running += 1
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
-            return _result(asyncio.run_coroutine_threadsafe(coroutine, self._loop), self.seconds)
+            return _result(future, self.seconds)
         except RewardTimeout:
-            self._loop.call_soon_threadsafe(self._loop.call_later, GRACE_SECONDS, unwind_tasks)
-            self.close()  # the function may be blocking the loop itself
-            _unwind_later(self._thread, 2 * GRACE_SECONDS)
+            self._timed_out = True
+            future.cancel()
             raise
+        finally:
+            with self._lock:
+                self._running -= 1
+                # The late call may be blocking the loop itself, so that is given up once no other needs it.
+                if self._timed_out and not self._running and self._loop:
+                    self._loop.call_soon_threadsafe(self._loop.call_later, GRACE_SECONDS, unwind_tasks)
+                    self.close()
+                    _unwind_later(self._thread, 2 * GRACE_SECONDS)
+                    self._timed_out = False
 
 
 def run_loop(loop: asyncio.AbstractEventLoop) -> None:
@@ -98,15 +111,7 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
 
 def _call_in_thread(function: Callable[[], Any], seconds: float) -> Any:
     """Calls a function on a daemon thread. One that hangs in C code cannot be stopped, but does not block the exit."""
-    future: Future[Any] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    (thread := threading.Thread(target=work, daemon=True)).start()
+    future, thread = in_background(function)
     try:
         return _result(future, seconds)
     except RewardTimeout:
