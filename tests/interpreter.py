@@ -43,13 +43,23 @@ def interpreting():
         own_patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    # Preparing the language again in every inner call takes most of the time, and only Triton's own need it.
+    own_prepare, prepared = interpreter._patch_lang, set()
+
+    def prepare(kernel):
+        prepared.clear()
+        return own_prepare(kernel)
+
+    def call(function, *arguments, **options):
+        if (module := function.fn.__module__).startswith("triton") and module not in prepared:
+            prepared.add(module)
+            own_prepare(function.fn)
+        return function.rewrite()(*arguments, **options)
+
     with (
         mock.patch.multiple(builder, cast_impl=cast, create_dot=dot),
-        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
-        # A launch has prepared the language already, and doing so again in every inner call takes most of the time.
-        mock.patch.object(
-            interpreter.InterpretedFunction, "__call__", lambda self, *a, **k: self.rewrite()(*a, **k)
-        ),
+        mock.patch.multiple(interpreter, _patch_lang_tensor=patch_tensor, _patch_lang=prepare),
+        mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
         np.errstate(all="ignore"),
     ):
         yield

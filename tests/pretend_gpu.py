@@ -163,6 +163,10 @@ class _Operations(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
         if name in _READ_BACK or (name == "repeat_interleave" and inputs[-1] is arguments[:2][-1]):
             self.gpu.wait()
+        if (
+            name == "_grouped_mm" and inputs[0].dtype != torch.bfloat16
+        ):  # it then loops over groups on the host
+            self.gpu.wait()
 
 
 class _Devices(TorchFunctionMode):
@@ -183,6 +187,8 @@ class _Devices(TorchFunctionMode):
             return self._move(
                 arguments[0], *({"cpu": [CPU], "cuda": [CUDA]}.get(name) or arguments[1:]), **options
             )
+        elif name == "histc":  # only CUDA counts integers
+            return function(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
         elif name == "pin_memory":
             return _marked(arguments[0].clone(), "pinned")
         elif name in ("numpy", "__array__") and marked:
@@ -244,6 +250,7 @@ def pretend_gpu(gib=80):
     cuda = {
         "get_device_name": lambda device=None: "a pretended GPU",
         "get_device_properties": lambda device=None: properties,
+        "get_device_capability": lambda device=None: (9, 0),
         "is_bf16_supported": lambda including_emulation=True: True,
         "mem_get_info": lambda device=None: (properties.total_memory,) * 2,
         "memory_allocated": lambda device=None: sum(storage.nbytes() for storage in _ALLOCATED),

@@ -171,9 +171,11 @@ def test_episodes_of_format_version_2_resume_and_are_trained_on(v1):
 
 
 def test_every_key_of_format_version_1_keeps_its_default(v1):
-    assert load_config("defaults.yaml") == load_config(
-        {"lora": {}, "mel": {}, "cluster": {}, "optim.lr": 1e-6}
-    )
+    """But for two, which change only a GPU's speed: they are now on wherever they pass the start-up check."""
+    now = load_config({"lora": {}, "mel": {}, "cluster": {}, "optim.lr": 1e-6})
+    assert load_config("defaults.yaml", {"speed.cuda_graphs": True, "speed.varlen_attention": True}) == now
+    stored = load_config("defaults.yaml").speed
+    assert not stored.cuda_graphs and not stored.varlen_attention
 
 
 def test_a_sweep_of_format_version_1_finds_its_folders_again(v1):

@@ -398,10 +398,8 @@ class Log(Section):
 class Speed(Section):
     KEY = "speed."
     path: Literal["auto", "plain"] = setting("auto", "`plain` uses only the model's own forward pass.")
-    cuda_graphs: bool = setting(False, "Decoding replays CUDA graphs. It has not been tested on a GPU.")
-    varlen_attention: bool = setting(
-        False, "Each pass runs one attention kernel, in bf16. It has not been tested on a GPU."
-    )
+    cuda_graphs: bool = setting(True, "On a GPU, decoding steps replay as CUDA graphs.")
+    varlen_attention: bool = setting(True, "On a GPU, attention and drawing run in our Triton kernels.")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from offbeat.models.wrappers import text_parameters
 GIB = 2**30
 LOGITS_PER_CHUNK = {"cpu": 2**24, "mps": 2**23, "cuda": 2**27}
 RECOMPUTE_ABOVE = 2  # `gradient_checkpointing: auto` starts at this many times `micro_batch_tokens`
-VLLM_SHARE = 0.3  # of a GPU that it shares with the learner in one process
 
 
 class WeightCounts(NamedTuple):
@@ -108,7 +107,7 @@ def _gpu_budget(config: Config, counts: WeightCounts | None, gradients: bool) ->
     gpu = _gpu_bytes(config)
     if gpu is None or counts is None or config.cluster:
         return gpu and gpu // 4
-    usable = (0.9 - VLLM_SHARE * (config.rollout.engine == "vllm")) * gpu - _logits_bytes("cuda")
+    usable = 0.9 * gpu - _logits_bytes("cuda")
     left = int(usable - sum(_lasting_bytes(config, counts).values()) - 4 * counts.trained * gradients)
     if config.mel and config.mel.analyst:  # a second model and its cache need room too
         left = min(left // 2, gpu // 4)

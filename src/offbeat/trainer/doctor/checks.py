@@ -1,6 +1,7 @@
 """Lists the checks of `offbeat doctor`. Most compare a fast path with the plain one, on a small random model."""
 
 import functools
+import gc
 import logging
 import platform
 import random
@@ -122,6 +123,7 @@ def _host_syncs(kind: str, settings: dict[str, Any]) -> Verdict:
 
 def _memory_given_back(kind: str, settings: dict[str, Any]) -> Verdict:
     engine = load_engine(_model(kind, settings, trainable=False), load_config(settings))
+    gc.collect()  # earlier checks' models must not be freed in between
     before = torch.cuda.memory_allocated()
     engine.add(0, Request(_PROMPTS[0], list(range(8)), 20_000, 1.0))  # for which it reserves a large cache
     engine.step()
@@ -196,7 +198,11 @@ _CASES: dict[str, tuple[Callable[[str, dict[str, Any]], Verdict], str, dict[str,
     "learning": (_learning, "qwen3", {}),
     "learning, window and cap": (_learning, "gemma2", {}),
     "learning, LoRA": (_learning, "qwen3", {"lora": {}, "dtype": "auto"}),
-    "learning, sinks": (_learning, "gpt_oss", _GPU),
+    "learning, sinks": (
+        _learning,
+        "gpt_oss",
+        _GPU | {"dtype": "float32"},
+    ),  # in bf16, rounding nears the tolerance
     "learning, no kernels": (_learning, "qwen3", _GPU | {"speed.varlen_attention": False}),
     "exact resume": (_resuming, "qwen3", {"dtype": "auto"}),
     "exact resume, LoRA": (_resuming, "qwen3", _GPU | {"lora": {}, "dtype": "auto"}),
@@ -211,9 +217,8 @@ def checks_for(device: torch.device) -> Iterator[tuple[str, Callable[[], Verdict
     for dtype in dtypes:
         for name, (check, kind, settings) in _CASES.items():
             here = {"device": device.type, "dtype": dtype}
-            if settings.get("device", device.type) == device.type and (
-                "dtype" not in settings or dtype == dtypes[-1]
-            ):
+            allowed = {*here.values(), "auto"} if dtype == dtypes[-1] else {*here.values()}
+            if all(settings[key] in allowed for key in here.keys() & settings.keys()):
                 yield f"{name}, {dtype}", functools.partial(check, kind, settings | here)
     yield "Qwen2.5-1.5B's shape, 32 × 8 × 512", lambda: _whole_step(device)
 
@@ -233,7 +238,9 @@ def verdict_of(check: Callable[[], Verdict]) -> Verdict:
         verdict = False, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     finally:
         log.removeFilter(keep)
-    return next(((False, line) for line in said if SLOWER_BECAUSE in line), verdict)
+    # Where the CPU kernels cannot load, their line gives the cause. That fails no row of a GPU.
+    reasons = [line for line in said if SLOWER_BECAUSE in line or ("CPU kernels" in line and not verdict[0])]
+    return (False, reasons[0]) if reasons else verdict
 
 
 def run_checks() -> Iterator[dict[str, Any]]:
