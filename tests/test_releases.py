@@ -21,7 +21,7 @@ from offbeat.trainer.weights import Weights
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
     red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel"""
-RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup guess"
+RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup guess shapes"
 FLAGS = {
     "doctor": "--json",
     **dict.fromkeys(["demo", "train", "resume", "sweep"], ""),

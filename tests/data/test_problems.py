@@ -121,7 +121,7 @@ def test_bfcl_gold_is_joined_by_id(tmp_path):
         ({"question": "a", "answer": 1, "target": 2}, {}, "data.answer_key=answer or data.answer_key=target"),
         ({"question": "a", "answer": 1}, {"answer_key": "anser"}, "Did you mean answer"),
         ({"prompt": [ASK, ASK]}, {}, "row 1 has 2 turns"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "not text"),
+        ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, {}, "not text"),
         ({"body": "a"}, {"template": "{bdy}"}, "Did you mean body"),
         ({"body": "a"}, {"template": "{body.__class__}"}, "no such column"),
         ({"body": "a"}, {"template": "{{body}}"}, "names no column"),

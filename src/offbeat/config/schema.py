@@ -134,7 +134,7 @@ class Data(Section):
     KEY = "data."
     train: Source | None = setting(
         None,
-        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, rows, or a generator.",
+        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, `shapes`, rows, or a generator.",
         parse=parse_source,
     )
     eval: dict[str, Source] = setting(
@@ -155,6 +155,9 @@ class Data(Section):
     system_prompt: str | None = setting(None, "Rows that have no system message get this one.")
     chat_template_kwargs: dict[str, Any] = setting(
         dict, "The chat template gets these, such as `enable_thinking`."
+    )
+    processor_kwargs: dict[str, Any] | None = setting(
+        None, "A vision model's processor gets these, such as `do_image_splitting`."
     )
     rendered: bool = setting(False, "Text prompts get no chat template, and rows keep their control tokens.")
 

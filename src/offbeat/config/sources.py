@@ -1,5 +1,6 @@
 """This module reads the config values that say where rows come from."""
 
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -42,7 +43,7 @@ def _rows_of(value: Iterable[Any]) -> list[Any] | _Endless:
     if hasattr(value, "columns") and hasattr(value, "notna"):  # a pandas DataFrame, whose empty cells are NaN
         return value.astype(object).where(value.notna(), None).to_dict("records")  # type: ignore[attr-defined]
     if isinstance(value, Sized) and len(value) <= _LONGEST_LIST:
-        return list(value)
+        return list(undecoded(value) if is_split(value) else value)
     rows = list(itertools.islice(rest := iter(value), 1 if isinstance(value, Sized) else ENDLESS_AFTER))
     return _Endless(rows, rest) if isinstance(value, Sized) or len(rows) == ENDLESS_AFTER else rows
 
@@ -52,10 +53,22 @@ def is_split(value: Any) -> bool:
     return hasattr(value, "column_names") and not isinstance(value, Mapping)
 
 
+def undecoded(split: Any) -> Any:
+    """Makes a `datasets.Dataset` hand its pictures over as files' bytes, which are smaller than their pixels."""
+    if getattr(split, "format", {"type": "unknown"})["type"] is not None:  # a transform expects PIL images
+        return split
+    split = copy.deepcopy(split)  # its table is shared, not copied
+    for name, kind in split.info.features.items():
+        kind = getattr(kind, "feature", kind)
+        if name.lower() in ("image", "images") and type(kind).__name__ == "Image":
+            kind.decode = False
+    return split
+
+
 def is_built_in_task(name: str) -> bool:
     """Tells whether a source names a task of ours. Data of the user's that is called `lookup` comes first."""
     return name == "arithmetic" or (
-        name == "lookup" and (not Path(name).exists() or Path(name, "run.json").exists())
+        name in ("lookup", "shapes") and (not Path(name).exists() or Path(name, "run.json").exists())
     )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from offbeat.config import Data
 from offbeat.data.control_tokens import ControlTokens, control_tokens
-from offbeat.data.messages import as_messages, call_and_results, with_system
+from offbeat.data.messages import as_messages, call_and_results, with_marks, with_parts, with_system
 from offbeat.errors import InputError
-from offbeat.records import Message, Problem
+from offbeat.records import IMAGE_MARK, Message, Problem
 from offbeat.text.calls import THINKING
 
 _PROBE = "offbeat_probe"
@@ -48,7 +48,8 @@ class ChatTemplate:
 
     def control_token_in(self, problem: Problem) -> str | None:
         """Returns the first control token that a prompt holds and that is to stay text."""
-        parts = (problem.prompt, problem.tools or "", self.data.system_prompt or "")
+        prompt = str(problem.prompt).replace(IMAGE_MARK, " ") if problem.images else problem.prompt
+        parts = (prompt, problem.tools or "", self.data.system_prompt or "")
         found = not self.data.rendered and self._control.pattern.search(" ".join(map(str, parts)))
         return found[0] if found else None
 
@@ -75,16 +76,23 @@ class ChatTemplate:
         """Returns the text of a conversation. With `then_model`, it ends where the model begins to write."""
         try:
             messages, tools = self._adapted(problem)
+            if processor := self.tokenizer.processor if problem.images else None:
+                messages = list(map(with_parts, with_marks(messages, len(problem.images))))
             if hiding:
                 messages, tools = hiding.hidden([messages, tools])
+            if processor and not processor.template:
+                messages = [_with_pictures_written(message, processor.token) for message in messages]
             if self.data.rendered and isinstance(problem.prompt, str):
-                text = problem.prompt
+                text = problem.prompt.replace(IMAGE_MARK, processor.token) if processor else problem.prompt
+            elif processor and processor.template:
+                text = self._apply(messages, tools, then_model, chat_template=processor.template, **variables)
             elif self.has_template:
                 text = self._apply(messages, tools, then_model, **variables)
             elif isinstance(problem.prompt, str) and not problem.tools:
                 text = "\n\n".join(message["content"] for message in messages)
             else:
                 text = _as_dialogue(messages, then_model)
+            text = processor.expand(text, problem.images) if processor else text
             text.encode()
         except UnicodeError:
             raise InputError(
@@ -164,6 +172,13 @@ class ChatTemplate:
         while ids[:2] == [start, start]:
             ids = ids[1:]
         return [start, *ids] if self._adds_start and ids[:1] != [start] else ids
+
+
+def _with_pictures_written(message: Message, token: str) -> Message:
+    """Turns a message's parts back into text, for a model whose template cannot show a picture."""
+    if isinstance(content := message["content"], str):
+        return message
+    return message | {"content": "".join(part.get("text", token) for part in content)}
 
 
 def _with_tools_described(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:

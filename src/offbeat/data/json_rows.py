@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from offbeat.data.rows import (
     too_deep,
 )
 from offbeat.errors import InputError
+from offbeat.records import Picture
 
 MAX_DOCUMENT_CHARS = 1_000_000_000  # unlike JSON Lines, a document is parsed whole
 _GAP = re.compile(r"(?:\s|`{3,}\w*)*+")  # Markdown's fences too
@@ -130,12 +131,14 @@ def _invalid(where: str, error: Exception) -> InputError:
     )
 
 
-def json_line(row: Any, origin: str) -> str:
-    """Encodes a row from memory as JSON, with numpy's values and dates as plain ones."""
+def json_line(row: Any, origin: str, stored: Callable[[Picture], Any]) -> str:
+    """Encodes a row from memory as JSON, with numpy's values and dates as plain ones, and pictures `stored`."""
     row = dict(row)
     check_limits(row, origin)
     try:
-        return json.dumps(row, default=_plain)
+        return json.dumps(
+            row, default=lambda value: (stored if isinstance(value, Picture) else _plain)(value)
+        )
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{origin} cannot be stored as JSON: {error}. Keep to text, numbers, lists and dicts."

@@ -10,6 +10,7 @@ from offbeat.data.answers import gold_answer
 from offbeat.data.choices import Choices
 from offbeat.data.columns import Column, Columns
 from offbeat.data.messages import as_prompt, is_empty
+from offbeat.data.picture_cells import as_marks, is_picture_column
 from offbeat.data.rows import Row, column_name
 from offbeat.data.templates import fill_template, template_fields
 from offbeat.errors import InputError
@@ -56,6 +57,7 @@ def answer_column(
             columns.require_agreement(column, gold_answer, "data.answer_key")
             return column
     rest = [name for name in columns.names if (name,) not in used and column_name(name) not in _IDS]
+    rest = [name for name in rest if not is_picture_column(name)]
     if not prompt.is_text_to_label or len(rest) != 1:
         return Column()
     logging.getLogger("offbeat").warning(
@@ -202,7 +204,7 @@ def prompt_layout(
         inner = _with_options(inner, choices)
 
     def fill(row: Row, origin: str, prompt: str) -> str:
-        cells = {name: prompt if name == "prompt" else fields[name](row) for name in names}
+        cells = {name: prompt if name == "prompt" else as_marks(fields[name](row)) for name in names}
         cells |= {name: choices.lettered(row, origin) for name in lettered if choices}
         return (
             fill_template(template, cells) if any(cell not in (None, "") for cell in cells.values()) else ""

@@ -1,15 +1,17 @@
 """This module reads a prompt from a cell, as text or as chat messages in one of their common spellings."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from offbeat.config.fields import shown
 from offbeat.data.answers import cell_text
+from offbeat.data.picture_cells import is_picture_part
 from offbeat.data.rows import is_blank
 from offbeat.errors import InputError
-from offbeat.records import Message
+from offbeat.records import IMAGE_MARK, Message
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 
@@ -55,9 +57,37 @@ def _message(item: Any, origin: str) -> Message:
 def _text(content: Any, origin: str) -> str:
     if not isinstance(content, list | dict):
         return cell_text(content)
-    if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        return "\n".join(part["text"] for part in content)
-    raise InputError(f"{origin} has a message that is not text: {shown(content)}. Keep only its text.")
+    if all(
+        is_picture_part(part) or (isinstance(part, dict) and isinstance(part.get("text"), str))
+        for part in content
+    ):
+        return "".join(
+            IMAGE_MARK * len(list(run)) if are_pictures else "\n".join(part["text"] for part in run)
+            for are_pictures, run in itertools.groupby(content, is_picture_part)
+        )
+    raise InputError(
+        f"{origin} has a message that is not text: {shown(content)}. Keep only its text and pictures."
+    )
+
+
+def with_marks(messages: list[Message], count: int) -> list[Message]:
+    """Puts the places for a problem's pictures at the start of its first user message, unless it has its own."""
+    if any(IMAGE_MARK in message["content"] for message in messages):
+        return messages
+    first = next((at for at, message in enumerate(messages) if message["role"] == "user"), len(messages) - 1)
+    return [
+        message | {"content": IMAGE_MARK * count + message["content"]} if at == first else message
+        for at, message in enumerate(messages)
+    ]
+
+
+def with_parts(message: Message) -> Message:
+    """Turns the text of a message that shows pictures into the list of parts that chat templates read."""
+    if IMAGE_MARK not in message["content"]:
+        return message
+    texts = message["content"].split(IMAGE_MARK)
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return message | {"content": [part for part in parts if part.get("text") != ""]}
 
 
 def is_empty(prompt: str | list[Message]) -> bool:

@@ -1,5 +1,6 @@
 """This module turns the rows of a source into problems."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from offbeat.data.choices import Choices, find_choices, gold_letters, gold_readi
 from offbeat.data.columns import Column, Columns
 from offbeat.data.layout import PromptLayout, answer_column, lacks_prompt, prompt_layout
 from offbeat.data.messages import as_messages, as_prompt, decoded, is_empty, with_system
+from offbeat.data.picture_cells import count_marks, pictures_of, unmatched
 from offbeat.data.rows import Row
 from offbeat.data.sources import read_rows
 from offbeat.data.spreadsheets import refuse_spreadsheet_damage
@@ -21,7 +23,7 @@ from offbeat.records import Message, Problem
 
 def load_problems(source: Source, data: Data, role: str, for_program: bool = False) -> list[Problem]:
     """Reads a source. Rows `for_program` go to an environment, game or agent, which may supply the prompt."""
-    rows = [(origin, row) for origin, row in read_rows(source, role) if row]
+    rows = [(origin, row) for origin, row in read_rows(source, role, find_pictures=True) if row]
     path = source["path"] if isinstance(source, dict) else source
     name = str(Path(path)) if isinstance(path, str) else f"data.{role}"
     if not rows:
@@ -39,7 +41,19 @@ def load_problems(source: Source, data: Data, role: str, for_program: bool = Fal
     tools = columns.find("tools", "function", "functions")
     problems = [_problem(row, origin, layout, answer, system, tools, for_program) for origin, row in rows]
     refuse_spreadsheet_damage(problems)
+    _check_rows_without_pictures(problems, name)
     return problems
+
+
+def _check_rows_without_pictures(problems: list[Problem], name: str) -> None:
+    """In a set that has pictures, a row with none is text, unless its prompt has a place for one."""
+    if len(bare := [problem for problem in problems if not problem.images]) in (0, len(problems)):
+        return
+    for problem in bare:
+        if marks := count_marks(problem.prompt):
+            raise unmatched(problem.origin, marks, 0)
+    message = "%s: %d of %d rows have no picture, and are read as text (first: %s)."
+    logging.getLogger("offbeat").warning(message, name, len(bare), len(problems), bare[0].origin)
 
 
 def _choice_reading(
@@ -97,6 +111,7 @@ def _problem(
     if system and isinstance(text := system(row), str):
         prompt = with_system(as_messages(prompt), text)
     schemas = tool_schemas(tools(row), origin) if tools else None
+    images = pictures_of(row, prompt, (column(row) for column in layout.columns), origin)
     written = gold if isinstance(gold, str) else None
     return Problem(
         prompt,
@@ -106,6 +121,7 @@ def _problem(
         schemas,
         written,
         accepted=accepted_answers(gold),
+        images=images,
     )
 
 

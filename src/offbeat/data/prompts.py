@@ -111,7 +111,7 @@ def _most_tokens(template: ChatTemplate, problem: Problem, frames: dict[Any, tup
     For each sequence of roles, `frames` keeps the template's tokens and the most times that it writes a message.
     """
     messages = as_messages(problem.prompt)
-    if problem.tools or any(len(message) > 2 for message in messages):
+    if problem.tools or problem.images or any(len(message) > 2 for message in messages):
         return None
     roles = isinstance(problem.prompt, str), *(message["role"] for message in messages)
     if roles not in frames:

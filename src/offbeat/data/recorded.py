@@ -9,6 +9,7 @@ import msgspec
 from offbeat.config.fields import finite_number, shown
 from offbeat.data.answers import answer_text
 from offbeat.data.messages import as_prompt, is_empty
+from offbeat.data.picture_cells import pictures_of
 from offbeat.data.problems import tool_schemas
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.data.sources import read_rows
@@ -16,7 +17,7 @@ from offbeat.errors import InputError
 from offbeat.records import Message, Problem, Sample, Transcript
 from offbeat.records import Row as TokenRow
 
-FORMAT_VERSIONS = ("1", "2")  # the second is that of an episode of several turns
+FORMAT_VERSIONS = ("1", "2", "3")  # the second brought episodes of several turns, and the third pictures
 
 _REQUIRED = ("prompt", "completion", "reward")
 _ALIASES = {"response": "completion", "score": "reward"}
@@ -48,21 +49,23 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
     """Reads the groups of a file, of a run or of its rollouts folder, in the order that they first appear."""
     in_run = Path(path).expanduser() / "rollouts"
     groups: dict[str, RecordedGroup] = {}
-    for origin, raw in read_rows(str(in_run) if in_run.is_dir() else path):
+    for origin, raw in read_rows(str(in_run) if in_run.is_dir() else path, find_pictures=True):
         row = _with_standard_names(raw, origin)
         problem = _problem(row, origin)
         prompt_ids = (
             None if row.get("prompt_ids") == [] and _is_episode(row) else _ids(row, "prompt_ids", origin)
         )
         ours = not is_blank(row.get("format_version"))
-        key = repr((row.get("step"), row.get("group")) if ours else (problem.prompt, problem.tools))
+        asked = problem.prompt, problem.tools, [picture.digest for picture in problem.images]
+        key = repr((row.get("step"), row.get("group")) if ours else asked)
         group = groups.setdefault(key, RecordedGroup(problem, prompt_ids, []))
         completion = _completion(row, origin, problem)
         # Each episode of a group has a prompt of its own.
-        if not completion.transcript and (group.problem.prompt, group.prompt_ids) != (
+        same = completion.transcript or (group.problem.prompt, group.prompt_ids) == (
             problem.prompt,
             prompt_ids,
-        ):
+        )
+        if not same or group.problem.images != problem.images:
             raise InputError(
                 f"{origin} is in the group of {group.problem.origin}, but its prompt or prompt_ids differ. "
                 "If files were joined, give each its own step numbers."
@@ -80,7 +83,7 @@ def _with_standard_names(raw: Row, origin: str) -> Row:
     version = answer_text(row.get("format_version"))
     if version not in (None, *FORMAT_VERSIONS):
         raise InputError(
-            f"{origin} has format_version {version}, but only 1 and 2 are read here. Upgrade offbeat."
+            f"{origin} has format_version {version}, but only 1 to 3 are read here. Upgrade offbeat."
         )
     needed = (*_REQUIRED, "step", "group") if version else _REQUIRED
     if missing := [name for name in needed if name not in row]:
@@ -100,7 +103,10 @@ def _problem(row: Row, origin: str) -> Problem:
         tool_schemas(row.get("tools"), origin),
         row.get("format_version") and answer_text(row.get("source")),
     )
-    return Problem(prompt, answer_text(row.get("answer")), columns, origin, tools, source=source or None)
+    images = pictures_of(row, prompt, [row["prompt"]], origin)
+    return Problem(
+        prompt, answer_text(row.get("answer")), columns, origin, tools, source=source or None, images=images
+    )
 
 
 def _is_episode(row: Row) -> bool:

@@ -7,53 +7,87 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from offbeat import pictures
 from offbeat.config import Source
-from offbeat.config.sources import is_built_in_task
+from offbeat.config.sources import is_built_in_task, undecoded
 from offbeat.data.arithmetic import arithmetic_rows
 from offbeat.data.folders import FORMATS, GOLD_FOLDER, SPLIT_NAMES, file_format, split_files
 from offbeat.data.json_rows import json_line, read_json
 from offbeat.data.lookup import lookup_rows
+from offbeat.data.picture_cells import with_pictures
 from offbeat.data.rows import Rows, check_limits
+from offbeat.data.shapes import shapes_rows
 from offbeat.data.tables import read_csv, read_parquet, read_xlsx
 from offbeat.errors import InputError
+from offbeat.records import Picture
 
-_TASKS = {"arithmetic": arithmetic_rows, "lookup": lookup_rows}
+_TASKS = {"arithmetic": arithmetic_rows, "lookup": lookup_rows, "shapes": shapes_rows}
 
 
-def read_rows(source: Source, role: str = "train") -> Rows:
+def read_rows(source: Source, role: str = "train", find_pictures: bool = False) -> Rows:
     """Yields each row with its origin. `role`, "train" or "eval", picks the split where a source has several."""
+    for rows, folder in _readers(source, role):
+        for origin, row in rows:
+            yield origin, with_pictures(row, origin, folder) if find_pictures else row
+
+
+def _readers(source: Source, role: str) -> list[tuple[Rows, Path]]:
+    """Returns the rows of each of a source's files, with the folder in which their paths start."""
     if isinstance(source, list):
-        return _read_memory(source)
+        return [(_read_memory(source), Path())]
     assert not callable(source)  # data/generated.py has drawn its rows
     spec = {"path": source} if isinstance(source, str) else source
     split_names = (spec["split"],) if "split" in spec else SPLIT_NAMES[role]
     path = Path(spec["path"]).expanduser()
     if is_built_in_task(spec["path"]):
+        split = "train" if split_names[0] == "train" else "eval"
         if spec["path"] == "lookup" and spec.get("name") == "bare":
-            return lookup_rows("train" if split_names[0] == "train" else "eval", worked_example=False)
-        return _TASKS[spec["path"]]("train" if split_names[0] == "train" else "eval")
+            return [(lookup_rows(split, worked_example=False), Path())]
+        return [(_TASKS[spec["path"]](split), Path())]
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-        return _read_datasets(spec, split_names, on_disk=True)
+        return [(_read_datasets(spec, split_names, on_disk=True), path)]
     if path.is_dir():
         files = split_files(path / spec.get("name", ""), split_names)
-        return (row for file in files for row in _read_file(file, split_names))
+        return [(_read_file(file, split_names), file.parent) for file in files]
     if path.exists():
-        return _read_file(path, split_names)
+        return [(_read_file(path, split_names), path.parent)]
     if _could_be_hub_id(spec):
-        return _read_datasets(spec, split_names, on_disk=False)
+        return [(_read_datasets(spec, split_names, on_disk=False), Path())]
     raise _not_found(path)
 
 
 def write_rows(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
-    lines = [json_line(row, f"row {number}") + "\n" for number, row in enumerate(rows, 1)]
+    """Writes rows from memory as JSON lines, and copies their pictures into a folder beside them."""
+
+    def copied(picture: Picture) -> dict[str, str]:
+        file = path.parent / "pictures" / picture.file_name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(pictures.bytes_of(picture))
+        return {"path": f"pictures/{file.name}", "as_written": picture.name}
+
+    lines = [json_line(row, origin, copied) + "\n" for origin, row in _numbered(rows)]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(lines), encoding="utf-8", newline="\n")
 
 
 def _read_memory(rows: Iterable[Mapping[str, Any]]) -> Rows:
     """Passes rows through JSON, so that a resumed run, which reads the copy in its folder, sees the same values."""
+    held: list[Picture] = []
+
+    def hold(picture: Picture) -> dict[str, int]:
+        held.append(picture)
+        return {"offbeat_picture": len(held) - 1}
+
+    def restore(found: dict[str, Any]) -> Any:
+        return held[found["offbeat_picture"]] if "offbeat_picture" in found else found
+
+    for origin, row in _numbered(rows):
+        yield origin, json.loads(json_line(row, origin, hold), object_hook=restore)
+
+
+def _numbered(rows: Iterable[Mapping[str, Any]]) -> Rows:
     for number, row in enumerate(rows, 1):
-        yield f"row {number}", json.loads(json_line(row, f"row {number}"))
+        yield f"row {number}", with_pictures(dict(row), f"row {number}", Path())
 
 
 def _read_file(path: Path, split_names: Sequence[str]) -> Rows:
@@ -126,7 +160,7 @@ def _read_datasets(spec: Mapping[str, str], split_names: Sequence[str], on_disk:
                 f"Write {{path: {name}, split: {next(iter(loaded))}}}, or set data.holdout."
             )
         name, loaded = f"{name} {split}", loaded[split]
-    for number, row in enumerate(loaded.with_format(None), 1):
+    for number, row in enumerate(undecoded(loaded.with_format(None)), 1):
         check_limits(row, f"{name} row {number}")
         yield f"{name} row {number}", row
 

@@ -29,11 +29,12 @@ def start_cluster(
     method: Method,
     on_tokens: Callable[[int], None],
     check: Callable[[], None],
+    has_pictures: bool = False,
 ) -> Iterator[tuple[dict[str, Engine], RemoteLearner, dict[str, Any]]]:
     """Give the engines, the learner and the hardware."""
     with connected(config), tempfile.TemporaryDirectory(prefix="offbeat-") as scratch:
         needs = worker_needs(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
-        config = _for_workers(config, "cuda" if "GPU" in needs else "cpu")
+        config = _for_workers(config, "cuda" if "GPU" in needs else "cpu", has_pictures)
         assert config.cluster is not None
         with contextlib.closing(WorkerGroup(needs)) as group:
             learner = RemoteLearner(group, config, check)
@@ -54,7 +55,7 @@ def start_cluster(
                 yield engines, learner, hardware if pool.tuned else hardware | {"path": "plain"}
 
 
-def _for_workers(config: Config, device: str) -> Config:
+def _for_workers(config: Config, device: str, has_pictures: bool) -> Config:
     """Drop the data and the user's functions, and make paths mean the same in any working folder."""
     functions = {"algorithm.advantage": "mean", "algorithm.mask": "none", "algorithm.weight": "one"}
     changes = functions | {"reward": "math", "device": device, "model": absolute(config.model)}
@@ -63,4 +64,6 @@ def _for_workers(config: Config, device: str) -> Config:
     if config.mel:
         changes["mel.analyst"] = absolute(config.mel.analyst)
     data = Data(chat_template_kwargs=config.data.chat_template_kwargs)  # they may change how a turn ends
+    if has_pictures:  # a worker loads the processor only if this key is set
+        data = dataclasses.replace(data, processor_kwargs=config.data.processor_kwargs or {})
     return load_config(dataclasses.replace(config, data=data), changes)

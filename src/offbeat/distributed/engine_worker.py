@@ -8,11 +8,10 @@ import torch
 
 from offbeat.config import Config
 from offbeat.distributed.broadcast import Layout
-from offbeat.distributed.workers import Route, Worker
+from offbeat.distributed.workers import Route, Worker, load_on_worker
 from offbeat.inference import Engine, analyst_config, generate, load_engine
 from offbeat.inference.engine import PagedEngine
 from offbeat.inference.vllm import VllmEngine
-from offbeat.models import load_model, load_tokenizer
 from offbeat.records import Request, Sample
 
 _SLICE_SECONDS = 0.025  # of sampling, between two looks at what the driver has sent
@@ -35,9 +34,7 @@ class EngineWorker(Worker):
                 share = None if config.cluster.colocate else 0.5 if analyst_config(config) else 0.85
                 self.engines[role] = VllmEngine(local, share, tensor_parallel=config.cluster.tensor_parallel)
             else:
-                self.engines[role] = load_engine(
-                    load_model(local, load_tokenizer(local), trainable=False), local
-                )
+                self.engines[role] = load_engine(load_on_worker(local, trainable=False), local)
         if config.cluster.colocate:
             self.sleep(role)
         return role == "analyst" or self.engines[role].tuned

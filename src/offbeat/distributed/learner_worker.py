@@ -19,7 +19,7 @@ from offbeat.distributed.broadcast import Layout, to_buckets
 from offbeat.distributed.fsdp import ShardedLearner, copy_into
 from offbeat.distributed.rendezvous import Place, host_store, join_learners
 from offbeat.distributed.transfer import Packed, pack, read_piece, unpack
-from offbeat.distributed.workers import Route, Worker
+from offbeat.distributed.workers import Route, Worker, load_on_worker
 from offbeat.learner import Learner
 from offbeat.models import gathered, load_model, load_tokenizer
 
@@ -33,7 +33,7 @@ class LearnerWorker(Worker):
         """Read the model into main memory. However long that takes, no other learner is waiting for it."""
         self.config = config
         with self.opened(config) as local:
-            self.model = load_model(local, load_tokenizer(local))
+            self.model = load_on_worker(local)
 
     def open_store(self, file: str | None) -> Place:
         self.store, place = host_store(file)

@@ -24,6 +24,8 @@ from offbeat.distributed.placement import reserve
 from offbeat.distributed.rendezvous import Place, join_store
 from offbeat.distributed.transfer import append_piece, listing, piece_starts, read_piece
 from offbeat.errors import InputError, RunError
+from offbeat.models import LanguageModel, load_model, load_tokenizer
+from offbeat.models.processor import add_processor
 
 log = logging.getLogger("offbeat")
 
@@ -207,3 +209,10 @@ def last_line(error: BaseException) -> str:
     """Cut one of Ray's messages, which hold whole tracebacks, down to its cause."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1].strip().rstrip(".")[:300] + "."
+
+
+def load_on_worker(config: Config, trainable: bool = True) -> LanguageModel:
+    tokenizer = load_tokenizer(config)
+    if config.data.processor_kwargs is not None:
+        add_processor(tokenizer, config, "The data")
+    return load_model(config, tokenizer, trainable)

@@ -37,7 +37,7 @@ def start_backend(
     if config.cluster:
         from offbeat.distributed.backend import start_cluster
 
-        with start_cluster(config, method, on_tokens, check) as parts:
+        with start_cluster(config, method, on_tokens, check, hasattr(tokenizer, "processor")) as parts:
             yield Backend(*parts)
         return
 

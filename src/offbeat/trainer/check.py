@@ -1,6 +1,7 @@
 """`offbeat check` finds what a run would read and show the model, without loading any weights."""
 
 import functools
+import itertools
 import logging
 import statistics
 import textwrap
@@ -24,7 +25,7 @@ from offbeat.rollouts.agents.threads import CallFailed
 from offbeat.rollouts.mel import load_prompts
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.trainer import launch
-from offbeat.trainer.inputs import Inputs, needs_gold, open_scorer, read_data, with_gold
+from offbeat.trainer.inputs import Inputs, allow_pictures, needs_gold, open_scorer, read_data, with_gold
 from offbeat.trainer.setup import check_settings, set_up
 
 Identity = Callable[[Problem], object]
@@ -118,6 +119,7 @@ def _with_model(
     report: dict[str, Any], config: Config, sets: Mapping[str, list[Problem]], example: Problem
 ) -> dict[str, Any]:
     tokenizer, architecture = models.load_tokenizer(config), models.load_architecture(config)
+    allow_pictures(tokenizer, config, itertools.chain(*sets.values()))
     limit = models.prompt_limit(architecture, config.rollout.max_tokens)
     eval_limit = models.prompt_limit(architecture, config.eval.max_tokens or config.rollout.max_tokens)
     tokens, warnings, longest, template = {}, [], 0, ChatTemplate(tokenizer, config.data)

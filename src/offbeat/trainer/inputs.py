@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import importlib.util
+import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,11 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
 
         architecture, scorer.tokenizer = models.load_architecture(config), models.load_tokenizer(config)
         codec = Codec(scorer.tokenizer, models.context_length(architecture))
+        allow_pictures(
+            codec.tokenizer,
+            config,
+            itertools.chain(train, (g.problem for g in recorded), *data.eval.values()),
+        )
 
         def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> Sequence[Prompt]:
             key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
@@ -86,6 +92,23 @@ def _with_epochs(config: Config, steps_per_epoch: float) -> Config:
     if config.makes_own_problems or any(map(is_generator, config.data.sources.values())):
         raise InputError("epochs counts passes over the data, and these problems never end. Use steps.")
     return replace(config, steps=math.ceil(round(config.epochs * steps_per_epoch, 9)))
+
+
+def allow_pictures(tokenizer: Any, config: Config, problems: Iterable[Problem]) -> None:
+    """If any problem has a picture, give the tokenizer its processor, or say what stands in the way."""
+    from offbeat.models.processor import add_processor
+
+    if (origin := next((problem.origin for problem in problems if problem.images), None)) is None:
+        return
+    add_processor(tokenizer, config, origin)
+    obstacles = {
+        "vLLM is sent only token ids. Remove rollout.engine": config.rollout.engine == "vllm",
+        "an agent's requests can hold only text. Use tools or an environment": config.agent,
+        "mel.analyst is shown only text. Remove it, and the policy writes its own lessons": config.mel
+        and config.mel.analyst,
+    }
+    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+        raise InputError(f"{origin} has a picture, but {reason}.")
 
 
 def open_scorer(config: Config, task: Task) -> Scorer:
@@ -178,6 +201,7 @@ def _with_rollouts(fingerprint: str, recorded: list[RecordedGroup]) -> str:
     for group in recorded:
         completions = [(c.text, c.reward, c.token_ids, c.logprobs, c.truncated) for c in group.completions]
         digest.update(repr((group.problem.prompt, group.prompt_ids, completions)).encode())
+        digest.update("".join(picture.digest for picture in group.problem.images).encode())
         digest.update(
             "".join(repr((c.loss_mask, c.transcript)) for c in group.completions if c.transcript).encode()
         )
