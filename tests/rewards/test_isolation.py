@@ -33,7 +33,7 @@ def _as_one_job(monkeypatch):
 
 
 def run(function, attempts=ATTEMPTS, seconds=60.0):
-    with Scorer([Reward(fn=function, timeout=seconds)]) as scorer:
+    with Scorer([Reward(fn=function, timeout=seconds, concurrency=1)]) as scorer:
         return [score.reward for score in scorer.score(attempts)[0]]
 
 

@@ -14,7 +14,7 @@ from offbeat.data.problems import tool_schemas
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
-from offbeat.records import Message, Problem, Sample, Transcript
+from offbeat.records import LARGEST_REWARD, Message, Problem, Sample, Transcript
 from offbeat.records import Row as TokenRow
 
 FORMAT_VERSIONS = ("1", "2", "3")  # the second brought episodes of several turns, and the third pictures
@@ -196,8 +196,10 @@ def _reward(row: Row, origin: str) -> float | None:
     if cell is None or cell == "":
         return None
     reward = finite_number({"true": 1, "false": 0}.get(cell.lower(), cell) if isinstance(cell, str) else cell)
-    if reward is None:
-        raise _cell_error(row, "reward", origin, "a finite number such as 0.5, or null for no reward")
+    if reward is None or abs(reward) > LARGEST_REWARD:
+        raise _cell_error(
+            row, "reward", origin, "a finite number within ±1e12, such as 0.5, or null for no reward"
+        )
     return reward
 
 

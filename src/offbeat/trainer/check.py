@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from offbeat import data as datasets
-from offbeat import models, rewards
-from offbeat.algorithms import Method
+from offbeat import rewards
 from offbeat.config import Config
 from offbeat.config.fields import shown
 from offbeat.console.text import printable
@@ -19,11 +18,7 @@ from offbeat.data.chat import ChatTemplate
 from offbeat.data.prompts import control_token_warning, encode_if_needed, token_counts
 from offbeat.errors import InputError
 from offbeat.records import Problem
-from offbeat.rollouts.agents.player import MultiTurn
 from offbeat.rollouts.agents.task import Task
-from offbeat.rollouts.agents.threads import CallFailed
-from offbeat.rollouts.mel import load_prompts
-from offbeat.rollouts.runner import RolloutRunner
 from offbeat.trainer import launch
 from offbeat.trainer.inputs import Inputs, allow_pictures, needs_gold, open_scorer, read_data, with_gold
 from offbeat.trainer.setup import check_settings, set_up
@@ -91,10 +86,14 @@ def _rehearse(config: Config) -> tuple[datasets.Dataset, Callable[[Problem], boo
                 wants_gold = functools.partial(needs_gold, scorer=setup.inputs.scorer, config=config)
                 return setup.inputs.data, wants_gold, _opening(setup.inputs)
         check_settings(config)
-        Method(config.algorithm)
-        load_prompts(config.mel.prompts if config.mel else None)
         with open_scorer(config, task := Task(config)) as scorer:
             dataset = read_data(config, task)
+            # These load torch, which a refusal of the data should not wait for.
+            from offbeat.algorithms import Method
+            from offbeat.rollouts.mel import load_prompts
+
+            Method(config.algorithm)
+            load_prompts(config.mel.prompts if config.mel else None)
             if not config.data.rollouts:
                 train = with_gold(dataset.train, scorer, config)
                 scorer.refuse_wrong_form(() if config.has_turns else train[:1])
@@ -105,6 +104,10 @@ def _rehearse(config: Config) -> tuple[datasets.Dataset, Callable[[Problem], boo
 
 def _opening(inputs: Inputs) -> str | None:
     """Reset one environment, and return the prompt that its episode would start with."""
+    from offbeat.rollouts.agents.player import MultiTurn
+    from offbeat.rollouts.agents.threads import CallFailed
+    from offbeat.rollouts.runner import RolloutRunner
+
     if not (isinstance(inputs.player, MultiTurn) and inputs.train):
         return None
     problem = inputs.train[0].problem
@@ -118,6 +121,8 @@ def _opening(inputs: Inputs) -> str | None:
 def _with_model(
     report: dict[str, Any], config: Config, sets: Mapping[str, list[Problem]], example: Problem
 ) -> dict[str, Any]:
+    from offbeat import models
+
     tokenizer, architecture = models.load_tokenizer(config), models.load_architecture(config)
     allow_pictures(tokenizer, config, itertools.chain(*sets.values()))
     limit = models.prompt_limit(architecture, config.rollout.max_tokens)

@@ -76,6 +76,7 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
     """Calls a function on this thread, and interrupts it with SIGUSR2, which leaves SIGALRM to the function."""
     finished = threading.Event()
     caller = threading.get_ident()
+    running, is_late, tracer = True, False, sys.gettrace()
 
     def interrupt(_: int, frame: FrameType | None) -> None:
         nonlocal is_late
@@ -91,7 +92,6 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
             signal.pthread_kill(caller, signal.SIGUSR2)
             pause = GRACE_SECONDS  # and again, in case a bare `except:` swallowed it
 
-    running, is_late, tracer = True, False, sys.gettrace()
     previous = signal.signal(signal.SIGUSR2, interrupt)
     watcher = threading.Thread(target=watch, daemon=True)
     try:

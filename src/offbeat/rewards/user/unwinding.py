@@ -10,7 +10,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-_CALLERS = ("offbeat.rewards.user.", "asyncio.events", "asyncio.base_events")
+_CALLERS = ("offbeat.rewards.", "asyncio.events", "asyncio.base_events")
 
 
 class RewardTimeout(BaseException):
