@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test quick test-vllm bench bench-quick study study-quick mel word-problems
+.PHONY: demo test quick test-cluster test-vllm bench bench-quick study study-quick mel word-problems
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -20,6 +20,15 @@ quick: .venv/.installed-dev
 	$(BIN)/ruff check .
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 \
 		tests/algorithms tests/inference tests/learner tests/rollouts tests/config/test_config.py tests/test_releases.py
+
+# Hosts are network namespaces inside one of our own, which has no route outward and ends with the tests.
+# With its default health checks, Ray would end the hosts behind a link that is cut for 30 s.
+ON_HOSTS := unshare --map-root-user --net --uts --mount --pid --fork --kill-child --mount-proc \
+	$(BIN)/pytest -q tests/distributed/real_hosts.py
+test-cluster: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(ON_HOSTS) -k "not cut_link"
+	OMP_NUM_THREADS=1 RAY_health_check_period_ms=10000 RAY_health_check_timeout_ms=3000 \
+		RAY_health_check_failure_threshold=8 $(ON_HOSTS) -k cut_link
 
 # vLLM pins its own torch and transformers, so it gets an environment of its own, in build/vllm.
 test-vllm: build/vllm/.installed
