@@ -100,7 +100,8 @@ def assert_trained(folder, steps=2):
     run = Run(folder)
     assert run.status == "finished"
     assert [row["step"] for row in run.metrics] == list(range(steps))
-    assert all(math.isfinite(row["reward"]) and row["tokens"] > 0 for row in run.metrics)
+    watched = "loss" if run.config.algorithm.is_supervised else "reward"
+    assert all(math.isfinite(row[watched]) and row["tokens"] > 0 for row in run.metrics)
     if run.config.data.eval or run.config.data.holdout:
         assert [run.evals[0]["version"], run.evals[-1]["version"]] == [0, steps]
 
@@ -129,7 +130,7 @@ def check_resume(words, printed, new_runs):
 
 def check_check(words, printed, new_runs):
     assert not new_runs
-    assert re.search(r"data\.train +[1-9]", printed) and "what is 0+1?" in printed
+    assert re.search(r"data\.train +[1-9]", printed) and re.search(r"what is 0\+1\?|no 0 it broke", printed)
 
 
 def check_eval(words, printed, new_runs):
@@ -159,6 +160,12 @@ def check_report(words, printed, new_runs):
     assert written == {".html", ".png", ".pdf", ".csv"}
 
 
+def check_export(words, printed, new_runs):
+    assert (
+        list(Path(words[1]).glob("*.safetensors")) and "accuracy" in Path(words[1], "README.md").read_text()
+    )
+
+
 # An example of a command that is missing here fails, so that none goes unchecked.
 def check_doctor(words, printed, new_runs):
     rows = printed.splitlines()[1:]
@@ -166,6 +173,7 @@ def check_doctor(words, printed, new_runs):
 
 
 CHECKS = {
+    "export": check_export,
     "doctor": check_doctor,
     "train": check_train,
     "resume": check_resume,
@@ -205,7 +213,9 @@ def run_python(code, capsys):
     before, names = run_folders(), {}
     exec(code, names)
     if "offbeat.train(" in code:
-        check_train([], capsys.readouterr().out, run_folders() - before)
+        *earlier, last = sorted(run_folders() - before, key=lambda run: (run / "run.json").stat().st_mtime_ns)
+        assert len(earlier) == code.count("offbeat.train(") - 1
+        check_train([], capsys.readouterr().out, [last])
         return
     functions = list(filter(inspect.isfunction, names.values()))
     assert functions

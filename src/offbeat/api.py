@@ -8,9 +8,10 @@ from typing import Any
 from offbeat.config import Config, load_config, merge, to_plain
 from offbeat.config.plugins import fresh_plugins
 from offbeat.console.signals import Stop
+from offbeat.report.live import LiveReport
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
-from offbeat.trainer import launch, loaded, standalone
+from offbeat.trainer import generation, launch, loaded, standalone
 from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.progress import Progress
 
@@ -31,13 +32,13 @@ def train(
     if isinstance(config, Mapping) and loaded.is_loaded(config.get("model")):
         config = dict(config)
         settings = {key: config.pop(key) for key in ("model", "tokenizer") if key in config} | settings
-    listener = Callbacks(callbacks)
+    listeners = Callbacks(callbacks), LiveReport()
     model = loaded.take_loaded(settings)
     whole = load_config(config, settings)
     with fresh_plugins(), Stop().on_signals(at_once=True), contextlib.ExitStack() as held:
         if model:
             whole = held.enter_context(loaded.in_run_folder(launch.with_new_output(whole), *model))
-        return _finished(launch.start(whole, None, listener), whole, callbacks)
+        return _finished(launch.start(whole, None, listeners), whole, callbacks)
 
 
 def resume(run: Run | str | os.PathLike[str], *, callbacks: Any = None, **settings: Any) -> Run:
@@ -45,7 +46,7 @@ def resume(run: Run | str | os.PathLike[str], *, callbacks: Any = None, **settin
     run = run if isinstance(run, Run) else Run(run)
     settings, callbacks = merge(run._functions, settings), run._callbacks if callbacks is None else callbacks
     with fresh_plugins(), Stop().on_signals(at_once=True):
-        resumed = launch.resume(run.path, settings, None, Callbacks(callbacks))
+        resumed = launch.resume(run.path, settings, None, [Callbacks(callbacks), LiveReport()])
         return _finished(resumed, load_config(run.config, settings), callbacks)
 
 
@@ -64,6 +65,19 @@ def evaluate(model_or_run: Any, *, step: int | str | None = None, **settings: An
         metrics, folder = standalone.evaluate(model_or_run, settings, step)
     Progress().say(f"The answers are in {folder}")
     return metrics
+
+
+def generate(model_or_run: Any, prompts: Any, *, step: int | str | None = None, **settings: Any) -> list[str]:
+    """Answer each prompt, with a run's template, system prompt and tools. It is greedy unless given a `temperature`.
+
+    A prompt is a text, a list of messages, or a row with the columns that the template names.
+    """
+    if loaded.is_loaded(model_or_run):
+        with loaded.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
+            return generate(copy, prompts, step=step, **settings)
+    with fresh_plugins():
+        functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
+        return generation.generate(model_or_run, prompts, functions, settings, step)
 
 
 def _finished(run: Run, config: Config, callbacks: Any) -> Run:

@@ -50,18 +50,25 @@ class Method:
     def loss(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         return token_loss(tokens, self.algorithm, self.weight, self.mask)
 
-    def advantages(self, rewards: Sequence[Sequence[float | None]], seed: int = 0) -> list[list[float]]:
+    def advantages(
+        self, rewards: Sequence[Sequence[float | None]], seed: int = 0, groups: Sequence[Group] = ()
+    ) -> list[list[float]]:
         """Compute a step's advantages by group. A reward of None gets 0 and stays out of the baseline."""
         scored = [torch.tensor([r for r in group if r is not None], dtype=torch.float64) for group in rewards]
         flat = torch.cat(
-            [self._advantage(r, derive_seed(seed, index)) if len(r) else r for index, r in enumerate(scored)]
+            [
+                self._advantage(r, derive_seed(seed, index), groups[index] if groups else None)
+                if len(r)
+                else r
+                for index, r in enumerate(scored)
+            ]
         )
         if self.algorithm.advantage == "batch-standardised":
             flat = self._over_std(flat)
         values = iter(flat.tolist())
         return [[0.0 if reward is None else next(values) for reward in group] for group in rewards]
 
-    def _advantage(self, rewards: Tensor, seed: int) -> Tensor:
+    def _advantage(self, rewards: Tensor, seed: int, group: Group | None) -> Tensor:
         match self.algorithm.advantage:
             case "mean" | "batch-standardised":
                 return advantages.centred(rewards)
@@ -74,7 +81,7 @@ class Method:
             case "red-drop":
                 return advantages.red_drop(rewards, seed)
             case _:
-                return self._own["advantage"](rewards).double()
+                return self._own["advantage"](rewards, **_details(group) if group else {}).double()
 
     def _over_std(self, values: Tensor) -> Tensor:
         return advantages.over_std(values, self.algorithm.std == "sample", self.algorithm.std_eps)
@@ -87,7 +94,9 @@ class Method:
             return supervised_samples(groups)
         counted: list[tuple[Group, Completion, float]] = [
             (group, completion, advantage)
-            for group, values in zip(groups, self.advantages([g.rewards for g in groups], seed), strict=True)
+            for group, values in zip(
+                groups, self.advantages([g.rewards for g in groups], seed, groups), strict=True
+            )
             for completion, advantage in zip(group.completions, values, strict=True)
             if not (self.algorithm.skip_truncated and completion.sample.truncated)
         ]
@@ -109,6 +118,20 @@ class Method:
             if advantage != 0 or self.algorithm.regularised
             for row in completion.rows(group.prompt)
         ]
+
+
+def _details(group: Group) -> dict[str, Any]:
+    """Give what a user's advantage may ask for beside the rewards. A part that does not apply is NaN."""
+    scored = [completion for completion in group.completions if completion.score.reward is not None]
+    names = dict.fromkeys(name for completion in scored for name in completion.score.parts)
+    parts = {name: [c.score.parts.get(name) for c in scored] for name in names}
+    return {
+        "lengths": torch.tensor([completion.length for completion in scored], dtype=torch.float64),
+        "parts": {
+            name: torch.tensor([torch.nan if x is None else x for x in values], dtype=torch.float64)
+            for name, values in parts.items()
+        },
+    }
 
 
 def supervised_samples(groups: Sequence[Group]) -> list[TrainSample]:
@@ -173,14 +196,20 @@ def _bind_own(
         raise InputError(f"algorithm.options.{min(unused)} is taken by none of your functions. Remove it.")
     trial = torch.tensor([1.0, 0.5, 2.0])
     for role, function in own.items():
-        function(*([trial.double()] if role == "advantage" else [trial, trial - 1]))
+        if role != "advantage":
+            function(trial, trial - 1)
+        elif "parts" not in inspect.signature(functions[role]).parameters:  # whose names are not known here
+            function(trial.double(), lengths=2 * trial.double())
     return own
 
 
-def _checked(function: Callable[..., Any], key: str) -> Callable[..., Tensor]:
-    def call(*tensors: Tensor) -> Tensor:
+def _checked(function: functools.partial[Any], key: str) -> Callable[..., Tensor]:
+    named = inspect.signature(function.func).parameters.keys() - function.keywords.keys()
+
+    def call(*tensors: Tensor, **details: Any) -> Tensor:
         try:
-            result = torch.as_tensor(function(*tensors), device=tensors[0].device)
+            asked = {name: value for name, value in details.items() if name in named}
+            result = torch.as_tensor(function(*tensors, **asked), device=tensors[0].device)
         except Exception as error:
             raise InputError(f"{key} failed with {type(error).__name__}: {error}") from error
         if result.shape != tensors[0].shape:

@@ -36,18 +36,20 @@ def train(words: list[str]) -> None:
     """Train a model. Keys are dotted and values are YAML, as in optim.lr=1e-5."""
     config = _load_config_from(words)
     from offbeat.cli.progress import Display
+    from offbeat.report.live import LiveReport
     from offbeat.trainer import launch
 
-    _report_finished_run(launch.start(config, Display()))
+    _report_finished_run(launch.start(config, Display(), [LiveReport()]))
 
 
 def resume(run: Path, words: list[str]) -> None:
     """Carry on from a run's last good checkpoint; steps=N extends it."""
     overrides = merge({}, *parse_overrides(words))
     from offbeat.cli.progress import Display
+    from offbeat.report.live import LiveReport
     from offbeat.trainer import launch
 
-    _report_finished_run(launch.resume(run, overrides, Display()))
+    _report_finished_run(launch.resume(run, overrides, Display(), [LiveReport()]))
 
 
 def check(words: list[str], as_json: bool) -> None:
@@ -118,7 +120,7 @@ def serve(model_or_run: str, words: list[str], port: int, step: str | None) -> N
     standalone.serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True), step)
 
 
-def sweep(file: Path, words: list[str]) -> None:
+def sweep(file: Path, words: list[str], jobs: int = 1) -> None:
     """Train every setting of a grid with every seed, and report on them. Run it again to carry on."""
     from offbeat.sweeps.grid import load_sweep
 
@@ -126,7 +128,7 @@ def sweep(file: Path, words: list[str]) -> None:
     from offbeat.cli.progress import Display
     from offbeat.sweeps.sweep import run_sweep
 
-    outcome = run_sweep(plan, progress=Display())
+    outcome = run_sweep(plan, progress=Display(), at_once=jobs)
     if outcome.report:
         print(outcome.report)
     if outcome.failures:
@@ -146,12 +148,16 @@ def report(paths: list[Path], output: Path, target: str | None, **choices: Any) 
     print(*write_report(paths, output, options), sep="\n")
 
 
-def export(run: Path, folder: Path, dtype: str, step: str | None) -> None:
-    """Write a run's weights as a plain model folder, with any adapter merged in."""
+def export(run: Path, folder: Path, dtype: str, step: str | None, push: str | None) -> None:
+    """Write a run's weights as a plain model folder, with any adapter merged in and a model card."""
     from offbeat.runs import Run
-    from offbeat.trainer import standalone
+    from offbeat.trainer import shipping, standalone
 
+    if push is not None:
+        shipping.check_repo(push)
     standalone.export(Run(run), folder, dtype, step)
+    if push is not None:
+        print(printable(f"Pushed to {shipping.push(folder, push)}"), file=sys.stderr)
     print(printable(str(folder)))
 
 

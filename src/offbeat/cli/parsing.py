@@ -51,6 +51,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add("--port", type=int, default=8000, metavar="N", help="8000 by default; 0 takes any free one")
     add = command("sweep", commands.sweep)
     add("file", type=Path, metavar="SWEEP.yaml", help="holds base, grid, seeds and output")
+    add("--jobs", type=int, default=1, metavar="N", help="runs side by side, which share the cores or GPUs")
     add(**_OVERRIDES)
     add = command("report", commands.report)
     add("paths", type=Path, nargs="+", metavar="RUN_OR_SWEEP")
@@ -66,6 +67,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add("run", type=Path, metavar="RUN")
     add("folder", type=Path, metavar="DIR")
     add("--step", **_STEP)
+    add("--push", metavar="REPO", help="then upload it to the Hugging Face hub; a new repository is private")
     add("--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 is dithered")
     command("doctor", commands.doctor)("--json", **_JSON)
 

@@ -392,8 +392,8 @@ class Log(Section):
     kl_share: Annotated[float, Meta(ge=0, le=1)] = setting(
         1 / 16, "`kl` and `entropy` are measured on this share of completions; 0 turns them off."
     )
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting(
-        (), "It is `tensorboard`, `wandb` or both."
+    trackers: tuple[Literal["tensorboard", "wandb", "mlflow", "trackio"], ...] = setting(
+        (), "It lists any of `tensorboard`, `wandb`, `mlflow` and `trackio`."
     )
 
 

@@ -132,6 +132,7 @@ def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
         figure=svg and base64.b64encode(svg).decode(),
         trials=trials,
         single=single,
+        live=single is not None and runs[0].status == "running",
         findings={trial: review(trial.metrics, trial.evals, trial.config) for trial in trials},
         excerpts=excerpts(runs[0], [row["step"] for row in single.metrics]) if single else [],
         config=yaml.safe_dump(to_plain(single.config), sort_keys=False, allow_unicode=True) if single else "",

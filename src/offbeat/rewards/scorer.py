@@ -30,7 +30,7 @@ WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count double
 _OUR_METRICS = (
     *("step", "version", "format_version", "reward", "reward_std", "reward_errors", "response_length"),
     *("tokens", "truncated_fraction", "signal_fraction", "clip_fraction", "kl", "entropy", "sampler_gap"),
-    *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds"),
+    *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds", "same_answer_fraction"),
 )
 # These are ours only in runs of several turns.
 _EPISODE_METRICS = (

@@ -1,10 +1,13 @@
 """Summarises a step's completions."""
 
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from offbeat.records import STOP_REASONS, Completion, Group
+from offbeat.rewards.text import after_thinking, canonical
+from offbeat.text.boxed import box_content
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
@@ -36,9 +39,17 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
         "response_length": statistics.fmean(lengths),
         "truncated_fraction": statistics.fmean(c.sample.truncated for c in completions),
         "signal_fraction": statistics.fmean(group.has_signal for group in groups),
+        "same_answer_fraction": max(Counter(_label(c.text) for c in completions).values()) / len(completions),
         "tokens": sum(lengths),
     }
     return metrics | episode_metrics(completions)
+
+
+def _label(text: str) -> str:
+    """Reduce a completion to its answer: "<think>hm</think> Bug." and "It is \\boxed{bug}" both give "bug"."""
+    text = after_thinking(text)
+    boxed = box_content(text, at + len("\\boxed")) if (at := text.rfind("\\boxed{")) >= 0 else None
+    return canonical(boxed or text)
 
 
 def episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:

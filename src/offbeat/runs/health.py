@@ -36,6 +36,7 @@ def diagnose(metrics: Rows, config: Config) -> dict[str, str]:
     warnings = {
         "collapse": _collapse(metrics, config),
         "no_signal": _no_signal(metrics, config),
+        "one_answer": _one_answer(metrics, config),
         "truncation": _truncation(metrics, config),
         "sampler_gap": _sampler_gap(metrics),
     }
@@ -110,6 +111,20 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
     return (
         f"No learning signal: in {1 - fmean(shares):.0%} of recent groups every completion "
         f"got the same reward, and such groups teach nothing. {advice}"
+    )
+
+
+def _one_answer(metrics: Rows, config: Config) -> str | None:
+    """Warns if different prompts get one and the same answer, although that is not always right."""
+    width = max(5, math.ceil(32 / config.rollout.prompts))
+    shares, rewards = (_latest(metrics, key, width) for key in ("same_answer_fraction", "reward"))
+    if config.rollout.prompts < 2 or len(shares) < width or fmean(shares) < 0.95:
+        return None
+    if not rewards or fmean(rewards) >= 0.99 * config.correct_at:
+        return None
+    return (
+        f"The answers have collapsed to one label: {fmean(shares):.0%} of each recent step's completions are the "
+        "same, whatever the prompt. Balance the labels in data.train, lower optim.lr, or warm up with algorithm=sft."
     )
 
 

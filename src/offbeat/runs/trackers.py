@@ -1,13 +1,19 @@
-"""Copies a run's metrics to TensorBoard and Weights & Biases. The run folder stays the record."""
+"""Copies a run's metrics to experiment trackers. The run folder stays the record."""
 
+import contextlib
 import logging
 import os
+import re
+import sys
+import time
 import uuid
 from pathlib import Path
 from typing import Protocol
 
-from offbeat.config import Config, to_plain
+from offbeat.config import Config, flatten, to_plain
 from offbeat.errors import InputError
+from offbeat.runs.files import write_file
+from offbeat.runs.stored_config import stored_form
 
 log = logging.getLogger("offbeat")
 
@@ -24,6 +30,14 @@ class Trackers:
         self._open: dict[str, _Tracker] = {}
         if "wandb" in config.log.trackers:  # first, since it can refuse and would leave the other open
             self._open["wandb"] = _WeightsAndBiases(config, folder)
+        for name, kind in {"mlflow": _Mlflow, "trackio": _Trackio}.items():
+            try:
+                self._open |= {name: kind(config, folder)} if name in config.log.trackers else {}
+            except Exception as error:  # each has many kinds, from its store and the network
+                self.close()
+                raise InputError(
+                    f"log.trackers: {name} did not start ({error}). Fix that, or remove it."
+                ) from error
         if "tensorboard" in config.log.trackers:
             self._open["tensorboard"] = _TensorBoard(folder, start_step)
 
@@ -100,6 +114,58 @@ class _WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish()
+
+
+class _Mlflow:
+    def __init__(self, config: Config, folder: Path) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        self._client, file = mlflow.MlflowClient(), folder / "mlflow" / "run_id.txt"
+        if not file.is_file():
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "offbeat")
+            found = self._client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else self._client.create_experiment(name)
+            run_id = self._client.create_run(experiment, run_name=folder.name).info.run_id
+            settings = flatten(stored_form(config))
+            parameters = [
+                mlflow.entities.Param(_mlflow_name(key), str(value)[:500]) for key, value in settings.items()
+            ]
+            self._client.log_batch(run_id, params=parameters)
+            write_file(file, run_id)
+        self._id, self._metric = file.read_text(), mlflow.entities.Metric
+        self._client.update_run(self._id, status="RUNNING")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        now = int(1000 * time.time())
+        self._client.log_batch(
+            self._id, [self._metric(_mlflow_name(key), value, now, step) for key, value in values.items()]
+        )
+
+    def close(self) -> None:
+        self._client.set_terminated(self._id)
+
+
+def _mlflow_name(key: str) -> str:
+    """MLflow takes few signs in a name: "eval/a/pass@2" becomes "eval/a/pass_at_2"."""
+    return re.sub(r"[^\w/. -]", "_", key.replace("@", "_at_"))
+
+
+class _Trackio:
+    def __init__(self, config: Config, folder: Path) -> None:
+        import trackio
+
+        name = f"{folder.name}-{_lasting_id(folder / 'trackio' / 'run_id.txt')[:6]}"
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for results
+            project = os.environ.get("TRACKIO_PROJECT", "offbeat")
+            self._run = trackio.init(project, name, config=stored_form(config), resume="allow", embed=False)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values, step=step)
+
+    def close(self) -> None:
+        with contextlib.redirect_stdout(sys.stderr):
+            self._run.finish()
 
 
 def _lasting_id(file: Path) -> str:

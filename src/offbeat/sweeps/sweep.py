@@ -1,6 +1,7 @@
 """This module runs a sweep: it skips finished runs, resumes broken ones, and carries on past failures."""
 
 import contextlib
+import functools
 import gc
 import logging
 import traceback
@@ -25,6 +26,7 @@ from offbeat.runs.stored_config import (
     stored_form,
 )
 from offbeat.sweeps.grid import Job, Sweep
+from offbeat.sweeps.processes import side_by_side
 from offbeat.trainer import launch
 from offbeat.trainer.inputs import data_hash
 from offbeat.trainer.progress import Progress
@@ -40,8 +42,10 @@ class Outcome:
     failures: dict[str, str]  # the cause, by folder name
 
 
-def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
+def run_sweep(sweep: Sweep, progress: Progress | None = None, at_once: int = 1) -> Outcome:
     """Trains every unfinished run and writes the report. Ctrl-C or SIGTERM stops it once the current run has saved."""
+    if at_once < 1:
+        raise InputError(f"--jobs is {at_once}, but must be at least 1.")
     if is_run(sweep.output):
         raise InputError(f"{sweep.output} is a run's folder. Give the sweep another output.")
     started = [job for job in sweep.jobs if is_run(job.folder)]
@@ -59,24 +63,56 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None) -> Outcome:
     failures = {}
     stop = Stop()
     with stop.on_signals(at_once=True):
-        for number, job in enumerate(sweep.jobs, 1):
-            heading = f"Run {number} of {len(sweep.jobs)}, {job.folder.name}"
-            # It lies beside the run's folder, which a run that fails early does not have.
-            traceback_file = job.folder.with_name(f"{job.folder.name}.traceback.txt")
-            try:
-                with fresh_plugins():
-                    _complete_job(job, heading, progress)
-                traceback_file.unlink(missing_ok=True)
-                for name in () if sweep.keep_weights else ("model", "checkpoints"):
-                    remove(job.folder / name)
-            except Exception as error:
-                failures[job.folder.name] = _save_traceback(traceback_file, error)
-                log.error("%s: failed. %s", heading, failures[job.folder.name])
-            stop.check()
+        headings = [f"Run {n} of {len(sweep.jobs)}, {job.folder.name}" for n, job in enumerate(sweep.jobs, 1)]
+        pairs = list(zip(sweep.jobs, headings, strict=True))
+        if at_once > 1:
+            ended = side_by_side(
+                [functools.partial(_run_apart, *pair, sweep.keep_weights) for pair in pairs], at_once
+            )
+        else:
+            ended = enumerate(_run_job(*pair, sweep.keep_weights, progress) for pair in pairs)
+        for index, cause in ended:
+            if cause:
+                failures[sweep.jobs[index].folder.name] = cause
+                log.error("%s: failed. %s", headings[index], cause)
+            if at_once == 1:
+                stop.check()
+        stop.check()
         folders = [job.folder for job in sweep.jobs if is_run(job.folder)]
         with Stop().on_signals():
             report = write_report(folders, sweep.output / "report.html")[0] if folders else None
     return Outcome(report, failures)
+
+
+def _run_job(job: Job, heading: str, keep_weights: bool, progress: Progress | None) -> str | None:
+    """Sees a run to its end, and returns the cause if it failed."""
+    # It lies beside the run's folder, which a run that fails early does not have.
+    traceback_file = job.folder.with_name(f"{job.folder.name}.traceback.txt")
+    try:
+        with fresh_plugins():
+            _complete_job(job, heading, progress)
+        traceback_file.unlink(missing_ok=True)
+        for name in () if keep_weights else ("model", "best", "checkpoints"):
+            remove(job.folder / name)
+    except Exception as error:
+        return _save_traceback(traceback_file, error)
+    return None
+
+
+class _NamedProgress(Progress):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def say(self, line: str) -> None:
+        super().say(f"{self.name}: {line}")
+
+
+def _run_apart(job: Job, heading: str, keep_weights: bool) -> str | None:
+    """Does what `_run_job` does in a process of its own, whose lines say which run they are from."""
+    logging.basicConfig(format=f"{job.folder.name.replace('%', '%%')}: %(message)s")
+    with contextlib.suppress(KeyboardInterrupt), Stop().on_signals(at_once=True):
+        return _run_job(job, heading, keep_weights, _NamedProgress(job.folder.name))
+    return "It was stopped."
 
 
 def _save_traceback(file: Path, error: Exception) -> str:

@@ -19,7 +19,6 @@ class Callbacks(Listener):
         self.callbacks: Sequence[Any] = (
             callbacks if isinstance(callbacks, list | tuple) else [callbacks] * (callbacks is not None)
         )
-        self.ask_to_finish = False
         for one in self.callbacks:
             if isinstance(one, type) or not any(hasattr(one, event) for event in _EVENTS):
                 raise InputError(
@@ -45,4 +44,4 @@ class Callbacks(Listener):
                 raise RunError(
                     f"The callback {type(one).__name__}.{event} raised {describe_error(error)}"
                 ) from error
-            self.ask_to_finish |= isinstance(answer, bool | np.bool_) and bool(answer)
+            self.asks_to_finish |= isinstance(answer, bool | np.bool_) and bool(answer)

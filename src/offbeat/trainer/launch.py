@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from offbeat.runs.run import read_metrics, read_record
 from offbeat.runs.stored_config import copy_method_files, rows_in_memory, write_config
 from offbeat.runs.writer import RunWriter, creating, locked, refuse_existing, unused_folder
 from offbeat.trainer import identity
-from offbeat.trainer.callbacks import Callbacks
+from offbeat.trainer.listeners import Listener
 from offbeat.trainer.progress import Progress
 from offbeat.trainer.setup import set_up
 from offbeat.trainer.weights import as_checkpointed
@@ -32,7 +32,7 @@ def with_new_output(config: Config) -> Config:
     return dataclasses.replace(config, output=str(folder))
 
 
-def start(config: Config, progress: Progress | None = None, callbacks: Callbacks | None = None) -> Run:
+def start(config: Config, progress: Progress | None = None, listeners: Sequence[Listener] = ()) -> Run:
     config = with_new_output(config)
     folder = Path(str(config.output))
     with set_up(config) as setup, contextlib.ExitStack() as held:
@@ -54,7 +54,7 @@ def start(config: Config, progress: Progress | None = None, callbacks: Callbacks
             held.enter_context(locked(folder))
             return Run(folder)
 
-        train(setup, create, None, progress or Progress(), callbacks or Callbacks())
+        train(setup, create, None, progress or Progress(), listeners)
     return Run(folder)
 
 
@@ -62,7 +62,7 @@ def resume(
     path: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
-    callbacks: Callbacks | None = None,
+    listeners: Sequence[Listener] = (),
 ) -> Run:
     run = Run(path)
     with locked(run.path):
@@ -94,7 +94,7 @@ def resume(
                 return run
 
             fitted = dataclasses.replace(setup, config=as_checkpointed(config, run, checkpoint))
-            train(fitted, reopen, checkpoint, progress or Progress(), callbacks or Callbacks())
+            train(fitted, reopen, checkpoint, progress or Progress(), listeners)
     return run
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from safetensors import SafetensorError
@@ -17,9 +17,8 @@ from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove
 from offbeat.runs.writer import RunWriter
 from offbeat.trainer.backend import Backend, start_backend
-from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.checkpointer import Checkpointer
-from offbeat.trainer.listeners import HealthMonitor, MetricsLogger
+from offbeat.trainer.listeners import HealthMonitor, Listener, MetricsLogger
 from offbeat.trainer.loop import Trainer
 from offbeat.trainer.progress import Progress
 from offbeat.trainer.setup import Setup
@@ -34,7 +33,7 @@ def train(
     open_run: Callable[[dict[str, Any]], Run],
     checkpoint: int | None,
     progress: Progress,
-    callbacks: Callbacks,
+    others: Sequence[Listener],
 ) -> None:
     """Train from a checkpoint. `open_run` gets the hardware once the weights have loaded, and readies the folder.
 
@@ -52,7 +51,7 @@ def train(
             try:
                 with stop.on_signals():
                     return run_to_end(
-                        build_trainer(setup, backend, run, checkpoint, progress, stop, callbacks), run
+                        build_trainer(setup, backend, run, checkpoint, progress, stop, others), run
                     )
             except LearnerLost as lost:
                 setup.inputs.player.abandon()
@@ -72,7 +71,7 @@ def build_trainer(
     checkpoint: int | None,
     progress: Progress,
     stop: Stop,
-    callbacks: Callbacks,
+    others: Sequence[Listener],
 ) -> Trainer:
     runner = RolloutRunner(backend.engines, setup.inputs.scorer)
     if not isinstance(backend.learner, Learner):  # a remote one leaves the driver free to run episodes
@@ -82,11 +81,12 @@ def build_trainer(
     count = sum(weight.shape.numel() for weight in checkpointer.tensors["weights"].values())
     progress.say(f"Training {count:,} weights{' in LoRA adapters' if setup.config.lora else ''}.")
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]
-    return Trainer(setup, backend, runner, state, checkpointer, [*listeners, callbacks], stop, callbacks)
+    return Trainer(setup, backend, runner, state, checkpointer, [*listeners, *others], stop)
 
 
 def run_to_end(trainer: Trainer, run: Run) -> None:
     status, checkpointer = "failed", trainer.checkpointer
+    trainer.tell("on_open", run)
     trainer.tell("on_start", trainer.state.step, trainer.setup.config.steps)
     try:
         trainer.train()

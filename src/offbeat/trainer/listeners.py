@@ -6,6 +6,7 @@ from typing import Any
 
 from offbeat.config import Config
 from offbeat.records import Batch
+from offbeat.runs import Run
 from offbeat.runs.health import accuracy_collapse, diagnose
 from offbeat.runs.trackers import Trackers
 from offbeat.runs.writer import RunWriter
@@ -15,6 +16,11 @@ log = logging.getLogger("offbeat")
 
 
 class Listener:
+    asks_to_finish = False
+
+    def on_open(self, run: Run) -> None:
+        """The run has its folder."""
+
     def on_start(self, step: int, steps: int) -> None:
         """Training starts or resumes at `step`."""
 

@@ -12,7 +12,6 @@ from offbeat.records import Batch
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs.best import evaluations_without_gain
 from offbeat.trainer.backend import Backend
-from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.listeners import Listener
 from offbeat.trainer.schedule import steps_to_sample
@@ -34,7 +33,6 @@ class Trainer:
     checkpointer: Checkpointer
     listeners: Sequence[Listener]
     stop: Stop
-    callbacks: Callbacks  # which is also among the listeners
     _synced: tuple[int, int] | None = None  # the version that the engine holds, and the step of its last use
 
     def train(self) -> None:
@@ -77,7 +75,7 @@ class Trainer:
         patience, key = self.setup.config.eval.patience, self.setup.config.checkpoint.best
         if patience and key and evaluations_without_gain(self.state.evals, key) >= patience:
             return f"{key} has not risen in {patience} evaluations (eval.patience)"
-        return "a callback returned True" if self.callbacks.ask_to_finish else None
+        return "a callback returned True" if any(one.asks_to_finish for one in self.listeners) else None
 
     def evaluate_if_due(self, last: bool = False) -> None:
         config, state, sets = self.setup.config, self.state, self.setup.inputs.eval

@@ -13,11 +13,12 @@ from offbeat.errors import InputError
 from offbeat.records import Batch
 from offbeat.rewards import Scorer
 from offbeat.runs import Run, picture_files
-from offbeat.runs.files import replacing, to_json, write_lines
+from offbeat.runs.files import replacing, to_json, write_file, write_lines
 from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run, read_record
 from offbeat.runs.writer import refuse_existing, unused_folder
 from offbeat.trainer.inputs import data_hash, open_inputs, require
+from offbeat.trainer.shipping import model_card
 from offbeat.trainer.weights import Step, Weights
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def _runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
+def runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
     from offbeat.inference import load_engine
     from offbeat.rollouts.runner import RolloutRunner
 
@@ -59,7 +60,7 @@ def _with_own_holdout(run: Run, config: Config) -> Config:
     return dataclasses.replace(config, data=data, seed=own.seed)
 
 
-def _run_and_settings(model_or_run: Run | str | os.PathLike[str]) -> tuple[Run | None, dict[str, Any]]:
+def run_and_settings(model_or_run: Run | str | os.PathLike[str]) -> tuple[Run | None, dict[str, Any]]:
     run = (
         model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
     )
@@ -70,7 +71,7 @@ def evaluate(
     model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], step: Step = None
 ) -> tuple[dict[str, float], Path]:
     """Return the metrics, and the folder where the answers are saved."""
-    run, base = _run_and_settings(model_or_run)
+    run, base = run_and_settings(model_or_run)
     if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)
@@ -88,7 +89,7 @@ def evaluate(
     with open_inputs(to_read, for_training=False) as inputs:
         from offbeat.evals.episodes import evaluate_sets
 
-        with _runner_of(
+        with runner_of(
             Weights.of(None if overrides.get("model") else run, step),
             config,
             inputs.codec.tokenizer,
@@ -115,7 +116,7 @@ def sample(config: Config, file: Path) -> None:
         config = inputs.config
         source = SampledBatches(config, inputs.train, inputs.player)
         with (
-            _runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,
+            runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,
             replacing(file) as partial,
             partial.open("w", encoding="utf-8") as lines,
         ):
@@ -136,7 +137,7 @@ def serve(
     step: Step = None,
 ) -> None:
     """Answer OpenAI's chat requests until interrupted. `on_ready` is given the base URL."""
-    run, base = _run_and_settings(model_or_run)
+    run, base = run_and_settings(model_or_run)
     config = load_config(base, overrides)
     require("offbeat serve needs aiohttp, which", "aiohttp", "serve")
     from offbeat import models
@@ -151,7 +152,7 @@ def serve(
     inbox = endpoint.inboxes[os.environ.get("OFFBEAT_API_KEY") or None] = Inbox()
     with (
         endpoint.serving(port),  # before the weights, since the port may be taken
-        _runner_of(
+        runner_of(
             Weights.of(None if overrides.get("model") else run, step), config, tokenizer, Scorer(())
         ) as runner,
     ):
@@ -165,6 +166,7 @@ def export(run: Run, folder: Path, dtype: str = "float32", step: Step = None) ->
     from offbeat.models import hardware, load_tokenizer
 
     config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
-    model = Weights.of(run, step).load(config, load_tokenizer(config))
+    model = (weights := Weights.of(run, step)).load(config, load_tokenizer(config))
     with replacing(folder) as partial:
         model.save(partial, {}, merged=True, dtype=hardware.choose_dtype(dtype, model.device))
+        write_file(partial / "README.md", model_card(run, weights.version))

@@ -151,7 +151,7 @@ def test_an_agent_that_always_breaks_stops_the_run(model, body, cause):
 @pytest.fixture(scope="module")
 def served(model):
     """The base URL of `offbeat serve`, and its runner."""
-    found, ready, make = [], threading.Event(), standalone._runner_of
+    found, ready, make = [], threading.Event(), standalone.runner_of
 
     @contextlib.contextmanager
     def noting(*given):
@@ -164,7 +164,7 @@ def served(model):
             standalone.serve(model, {"dtype": "float32"}, 0, lambda url: found.append(url) or ready.set())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(standalone, "_runner_of", noting)
+        patch.setattr(standalone, "runner_of", noting)
         (thread := threading.Thread(target=work, daemon=True)).start()
         assert ready.wait(200)
     yield found[::-1]

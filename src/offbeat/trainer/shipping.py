@@ -1,0 +1,110 @@
+"""Describes a trained model in a model card, and uploads its folder to the Hugging Face hub."""
+
+import re
+from pathlib import Path, PurePath
+from typing import Any
+
+import yaml
+
+from offbeat.config import Config, to_plain
+from offbeat.errors import InputError, RunError
+from offbeat.runs import Run
+
+
+def model_card(run: Run, version: int) -> str:
+    """Write the card of the weights after `version` steps. It names files without their folders."""
+    config = run.config
+    base = str(config.model) if not PurePath(str(config.model)).is_absolute() else None
+    head = {"library_name": "transformers", "tags": ["offbeat", config.algorithm.name]} | (
+        {"base_model": base} if base else {}
+    )
+    facts = "".join(f"| {name} | {_code(value)} |\n" for name, value in _facts(config).items() if value)
+    return (
+        f"---\n{yaml.safe_dump(head)}---\n\n# A model trained with offbeat\n\n"
+        f"This is {_code(_short(config.model))} after {version} steps of training.\n\n"
+        f"## Method and data\n\n| Setting | Value |\n|---|---|\n{facts}\n## Scores\n\n{_scores(run, version)}"
+    )
+
+
+def _facts(config: Config) -> dict[str, Any]:
+    plain, data, rollout, preset = to_plain(config), config.data, config.rollout, config.algorithm.name
+    usual = to_plain(type(config.algorithm).parse(preset))
+    changed = [f"{key}={_short(value)}" for key, value in plain["algorithm"].items() if value != usual[key]]
+    rewards = [reward for source in data.sources or [None] for reward in config.rewards_of(source)]
+    return {
+        "Method": ", ".join([preset, *changed, *["with MEL"] * bool(config.mel)]),
+        "Schedule": ", ".join(f"{key}={value}" for key, value in plain["schedule"].items()),
+        "A step": f"{rollout.prompts} prompts × {rollout.group_size} completions of up to {rollout.max_tokens} tokens",
+        "Learning rate": config.optim.lr,
+        "LoRA": config.lora and f"rank {config.lora.rank}, merged in",
+        "Data": ", ".join(map(_short, [data.rollouts] if data.rollouts else data.sources.values())),
+        "Rewards": ", ".join(dict.fromkeys(_short(reward.model or reward.fn) for reward in rewards)),
+        "Tools": ", ".join(
+            map(_short, filter(None, (*config.tools, config.environment, config.gym, config.agent)))
+        ),
+        "System prompt": data.system_prompt,
+        "Prompt template": data.template,
+    }
+
+
+def _scores(run: Run, version: int) -> str:
+    by_version = {row["version"]: row for row in run.evals}
+    if version not in by_version:
+        return "These weights were not evaluated.\n"
+    before, after = by_version.get(0, {}), by_version[version]
+    keys = [
+        key for key in after if re.fullmatch(r"eval/[^/]+/(accuracy|reward|problems|(avg|pass)@\d+)", key)
+    ]
+    rows = (
+        f"| {_code(key.removeprefix('eval/'))} | {_number(before.get(key))} | {_number(after[key])} |\n"
+        for key in keys
+    )
+    return f"| Metric | Before training | These weights |\n|---|---|---|\n{''.join(rows)}"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else str(round(value, 3))
+
+
+def _short(value: Any) -> str:
+    """Drop the folders of a local path, which may say more about the machine than its owner would publish."""
+    if isinstance(value, dict):
+        return " ".join(map(_short, value.values()))
+    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else str(value)
+
+
+def _code(value: Any) -> str:
+    """Quote a user's text for a table's cell, so that it is never read as Markdown or HTML."""
+    text = str(value).replace("\r", "\\r").replace("\n", "\\n").replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def check_repo(repo: str) -> None:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(repo)
+    except ValueError:
+        raise InputError(
+            f"--push takes a repository such as my-name/my-model, and {repo!r} is none."
+        ) from None
+
+
+def push(folder: Path, repo: str) -> str:
+    """Upload a folder in one commit, and return the repository's address."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
+    try:
+        hub = HfApi()
+        made = hub.create_repo(repo, private=True, exist_ok=True)
+        additions = [CommitOperationAdd(file.relative_to(folder).as_posix(), file) for file in files]
+        hub.create_commit(made.repo_id, additions, commit_message="Upload a model trained with offbeat")
+    except Exception as error:  # from the hub's client or the network
+        cause = " ".join(str(error).split())[:300]
+        raise RunError(
+            f"The upload failed ({cause}). The model is in {folder}. Log in with `hf auth login` if you "
+            f"have not, and then run: hf upload {repo} {folder}"
+        ) from error
+    return str(made)

@@ -1,0 +1,35 @@
+"""`offbeat sweep --jobs`."""
+
+import pytest
+import yaml
+from runs_support import assert_close_runs, train
+
+from offbeat.cli.parsing import run_command
+from offbeat.errors import RunError
+from offbeat.runs import Run
+from offbeat.sweeps.processes import shares
+
+
+def test_slots_share_the_cores_and_the_gpus():
+    assert [one["CUDA_VISIBLE_DEVICES"] for one in shares(2, 8, "0123")] == ["0,2", "1,3"]
+    assert [one["CUDA_VISIBLE_DEVICES"] for one in shares(3, 8, "45")] == ["4", "5", "4"]
+    assert shares(3, 8, []) == [{"OMP_NUM_THREADS": "2"}] * 3
+
+
+def test_a_run_whose_process_dies_leaves_the_others_to_finish(settings, tmp_path):
+    (tmp_path / "dies.py").write_text("import os\nos._exit(7)")
+    grid = {
+        "reward": [
+            {"label": "dies", "value": f"{tmp_path}/dies.py:f"},
+            {"label": "lives", "value": settings["reward"]},
+        ]
+    }
+    base = {key: value for key, value in settings.items() if key != "output"}
+    (tmp_path / "sweep.yaml").write_text(
+        yaml.safe_dump({"base": base, "grid": grid, "output": str(tmp_path / "out")})
+    )
+    with pytest.raises(
+        RunError, match=r"(?s)1 of 2 runs failed.*dies_seed0: Its process ended with status 7"
+    ):
+        run_command(["sweep", str(tmp_path / "sweep.yaml"), "--jobs", "2"])
+    assert_close_runs(Run(tmp_path / "out/lives_seed0"), train(settings))
