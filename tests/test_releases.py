@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from offbeat.cli.parsing import run_command
 from offbeat.config import load_config, read_config
 from offbeat.errors import InputError
 from offbeat.models import load_tokenizer
+from offbeat.runs.stored_config import write_config
 from offbeat.sweeps.grid import load_sweep
+from offbeat.sweeps.sweep import _check_same_config
 from offbeat.trainer import launch, standalone
 from offbeat.trainer.weights import Weights
 
@@ -182,6 +185,14 @@ def test_a_sweep_of_format_version_1_finds_its_folders_again(v1):
     settings = ["grpo_slow", "grpo_lr-0.001", "wide_slow", "wide_lr-0.001"]
     folders = [str(job.folder) for job in load_sweep("sweep.yaml").jobs]
     assert folders == [f"sweep/{setting}_seed{seed}" for seed in (0, 1) for setting in settings]
+
+
+def test_a_sweep_takes_up_a_run_that_stored_the_gpus_fast_paths_as_off(v1):
+    write_config(offbeat.Run("run").config, Path("run"))  # with whole paths, as a sweep stores them
+    now = load_config(offbeat.Run("run").config, {"speed.cuda_graphs": True, "speed.varlen_attention": True})
+    _check_same_config(types.SimpleNamespace(folder=Path("run"), config=now))
+    with pytest.raises(InputError, match="other settings: seed"):
+        _check_same_config(types.SimpleNamespace(folder=Path("run"), config=load_config(now, {"seed": 99})))
 
 
 def test_presets_and_recipes_keep_their_names():

@@ -131,6 +131,7 @@ def _check_same_config(job: Job) -> None:
         f"{key} is {text_of(stored.get(key))} there and {text_of(asked.get(key))} now"
         for key in differing([stored, asked])
         if key != "steps" or not job.config.epochs  # from which the run derived it
+        if key not in ("speed.cuda_graphs", "speed.varlen_attention")  # older runs store these as off
     ]
     if changes:
         raise InputError(
