@@ -210,7 +210,13 @@ def test_commands_keep_their_flags(command, capsys):
 
 
 def test_python_keeps_its_names():
-    first_arguments = {"train": "config", "resume": "run", "evaluate": "model_or_run", "Run": "path"}
+    first_arguments = {
+        "train": "config",
+        "resume": "run",
+        "evaluate": "model_or_run",
+        "generate": "model_or_run",
+        "Run": "path",
+    }
     for name, argument in first_arguments.items():
         assert next(iter(inspect.signature(getattr(offbeat, name)).parameters)) == argument
     assert {"status", "config", "metrics", "evals", "rollouts", "lessons"} <= set(dir(offbeat.Run))

@@ -75,7 +75,7 @@ class Reward(Section):
     timeout: PositiveFloat = setting(
         300.0, "One call of your own function, or a verdict, may take this many seconds."
     )
-    concurrency: Annotated[int, Meta(ge=1, le=4096)] | None = setting(
+    concurrency: PositiveInt | None = setting(
         None,
         "This many calls for single completions run at a time. Null means 16 if async or a judge, and else 1.",
     )

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -30,7 +31,8 @@ class Trackers:
         self._open: dict[str, _Tracker] = {}
         if "wandb" in config.log.trackers:  # first, since it can refuse and would leave the other open
             self._open["wandb"] = _WeightsAndBiases(config, folder)
-        for name, kind in {"mlflow": _Mlflow, "trackio": _Trackio}.items():
+        kinds: dict[str, Callable[[Config, Path], _Tracker]] = {"mlflow": _Mlflow, "trackio": _Trackio}
+        for name, kind in kinds.items():
             try:
                 self._open |= {name: kind(config, folder)} if name in config.log.trackers else {}
             except Exception as error:  # each has many kinds, from its store and the network
