@@ -59,6 +59,15 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
+class Truncation:
+    """A truncation keeps only the likeliest tokens as candidates. Under a `top_k`, samples record them."""
+
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """A request asks an engine for one completion of the prompt per seed. Temperature 0 is greedy."""
 
@@ -70,6 +79,7 @@ class Request:
     # Requests with one key share a prompt or extend each other, so their cache is kept, and on one worker.
     cache_key: int | None = None
     images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
+    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +90,7 @@ class Sample:
     logprobs: list[float] | None  # at the sampling temperature; a rollout file may lack them
     truncated: bool
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
+    candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
 
     @property
     def length(self) -> int:
@@ -248,6 +259,7 @@ class TrainSample:
     temperature: float = 1.0
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
     images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
+    candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
 
     @property
     def input_ids(self) -> list[int]:

@@ -49,7 +49,7 @@ def test_completion_may_be_a_message_but_text_stays_text(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (OURS | {"format_version": 4}, "format_version 4"),
+        (OURS | {"format_version": 99}, "format_version 99"),
         (OURS | {"reward": float("nan")}, "reward is nan"),
         (OURS | {"reward": "good"}, "reward is 'good'"),
         (OURS | {"logprobs": [-1.0]}, "1 logprobs for 2 token_ids"),

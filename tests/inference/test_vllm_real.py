@@ -287,6 +287,14 @@ def test_episodes_of_several_turns_train_on_what_was_sampled(settings, tmp_path)
         assert not any('"arguments"' in text for own, text in texts if not own)
 
 
+def test_truncated_sampling_records_the_candidates(settings):
+    run = train(
+        settings, steps=1, rollout={"engine": "vllm", "top_k": 5, "top_p": 0.7}, **{"log.kl_share": 1}
+    )
+    assert run.metrics[0]["sampler_gap"] < 1e-4
+    assert {len(kept) for row in run.rollouts() for kept in row["candidates"]} <= {1, 2, 3, 4}
+
+
 def test_a_real_model_in_bfloat16(settings):
     settings |= {"model": tiny.SMOL, "dtype": "bfloat16", "steps": 2, "optim": {"lr": 1e-4}}
     run = train(settings, rollout={"cache_gib": 0.2, "temperature": 1.5}, checkpoint={"every": 0})

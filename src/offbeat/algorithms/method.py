@@ -111,6 +111,7 @@ class Method:
                 temperature=temperature,
                 loss_mask=row.sample.loss_mask,
                 images=group.prompt.problem.images,
+                candidates=row.sample.candidates,
             )
             for (group, completion, advantage), divisor in zip(
                 counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True

@@ -16,6 +16,7 @@ from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.presets import PRESETS
 from offbeat.config.sources import Source, is_split, parse_eval_sets, parse_source
 from offbeat.errors import InputError
+from offbeat.records import Truncation
 
 EPISODE_KEYS = ("tools", "environment", "gym", "agent")  # each names the user's code
 BUILT_IN_REWARDS = ("math", "exact", "tool_call")
@@ -26,6 +27,9 @@ PositiveInt = Annotated[int, Meta(ge=1)]
 NonNegativeInt = Annotated[int, Meta(ge=0)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
 NonNegativeFloat = Annotated[float, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+TRAINING_TOP_K = 512
 
 
 def _name_or_function(doc: str, *names: str) -> Any:
@@ -282,6 +286,11 @@ class Schedule(Section):
     offline: bool = setting(False, "The reference model samples every batch.")
 
 
+def _truncation(section: Any) -> Truncation | None:
+    rule = Truncation(section.top_k, None if section.top_p == 1 else section.top_p, section.min_p or None)
+    return None if rule == Truncation() else rule
+
+
 @dataclass(frozen=True)
 class Rollout(Section):
     KEY = "rollout."
@@ -291,6 +300,15 @@ class Rollout(Section):
         512, "This caps all that follows the prompt, with the end token and any tools' results."
     )
     temperature: PositiveFloat = setting(1.0, "It applies to sampling and to the trained log-probs.")
+    top_k: Annotated[int, Meta(ge=1, le=4096)] | None = setting(
+        None, "Only this many of the likeliest tokens can be drawn."
+    )
+    top_p: Share | None = setting(
+        None, "Only the likeliest tokens that make up this share of `top_k`, or of 512, can be drawn."
+    )
+    min_p: Share | None = setting(
+        None, "Only tokens with this share of the likeliest one's probability can be drawn."
+    )
     stop: tuple[str, ...] = setting((), "Any of these texts ends a completion.")
     engine: Literal["offbeat", "vllm"] = setting("offbeat", "This engine samples. `vllm` needs its extra.")
     cache_gib: PositiveFloat | None = setting(None, "This sizes the sampler's cache. Null is automatic.")
@@ -309,6 +327,12 @@ class Rollout(Section):
         refuse_over(MAX_COMPLETIONS, self.prompts * self.group_size, "rollout.prompts × rollout.group_size")
         if "" in self.stop:
             raise InputError("rollout.stop holds an empty text, which would end every completion. Remove it.")
+
+    @property
+    def truncation(self) -> Truncation | None:
+        """In training there is always a `top_k`, which bounds the record of each token's candidates."""
+        rule = _truncation(self)
+        return rule and dataclasses.replace(rule, top_k=rule.top_k or TRAINING_TOP_K)
 
 
 @dataclass(frozen=True)
@@ -368,10 +392,19 @@ class Eval(Section):
     limit: PositiveInt | None = setting(None, "Only the first this many problems of each set are used.")
     samples: PositiveInt = setting(1, "Above 1, this many samples are also drawn for avg@k and pass@k.")
     temperature: PositiveFloat | None = setting(None, "Those samples use it, or `rollout.temperature`.")
+    top_k: Annotated[int, Meta(ge=1, le=4096)] | None = setting(
+        None, "Those samples use it, and not `rollout.top_k`."
+    )
+    top_p: Share | None = setting(None, "Those samples use it, and not `rollout.top_p`.")
+    min_p: Share | None = setting(None, "Those samples use it, and not `rollout.min_p`.")
     patience: PositiveInt | None = setting(
         None, "The run finishes after this many evaluations with no gain in `checkpoint.best`."
     )
     max_tokens: PositiveInt | None = setting(None, "It caps an answer. Null means `rollout.max_tokens`.")
+
+    @property
+    def truncation(self) -> Truncation | None:
+        return _truncation(self)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """This module reads `data.rollouts`, the completions that offbeat or another program sampled earlier."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -17,12 +18,12 @@ from offbeat.errors import InputError
 from offbeat.records import LARGEST_REWARD, Message, Problem, Sample, Transcript
 from offbeat.records import Row as TokenRow
 
-FORMAT_VERSIONS = ("1", "2", "3")  # the second brought episodes of several turns, and the third pictures
+FORMAT_VERSIONS = ("1", "2", "3", "4")  # 2 brought episodes of several turns, 3 pictures and 4 candidates
 
 _REQUIRED = ("prompt", "completion", "reward")
 _ALIASES = {"response": "completion", "score": "reward"}
 _PER_COMPLETION = {"completion", "reward", "prompt_ids", "token_ids", "logprobs", "truncated"}
-_PER_COMPLETION |= {"loss_mask", "messages", "spans", "other_rows"}
+_PER_COMPLETION |= {"loss_mask", "messages", "spans", "other_rows", "candidates"}
 _ROUNDING = 1e-4  # how far above 0 another sampler's log-prob of a certain token may land
 
 
@@ -36,6 +37,7 @@ class RecordedCompletion:
     origin: str
     loss_mask: list[bool] | None = None
     transcript: Transcript | None = None
+    candidates: list[list[int]] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +85,7 @@ def _with_standard_names(raw: Row, origin: str) -> Row:
     version = answer_text(row.get("format_version"))
     if version not in (None, *FORMAT_VERSIONS):
         raise InputError(
-            f"{origin} has format_version {version}, but only 1 to 3 are read here. Upgrade offbeat."
+            f"{origin} has format_version {version}, but only 1 to 4 are read here. Upgrade offbeat."
         )
     needed = (*_REQUIRED, "step", "group") if version else _REQUIRED
     if missing := [name for name in needed if name not in row]:
@@ -123,10 +125,20 @@ def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
     text = reply if isinstance(reply, str) else reply[0]["content"]
     reward, truncated = _reward(row, origin), _truncated(row, origin)
     if not _is_episode(row):
-        return RecordedCompletion(text, reward, *_tokens(row, origin), truncated, origin)
+        return RecordedCompletion(
+            text, reward, *_tokens(row, origin), truncated, origin, candidates=_candidates(row, origin)
+        )
     first, transcript = _episode(row, origin, problem)
     return RecordedCompletion(
-        text, reward, first.token_ids, first.logprobs, truncated, origin, first.loss_mask, transcript
+        text,
+        reward,
+        first.token_ids,
+        first.logprobs,
+        truncated,
+        origin,
+        first.loss_mask,
+        transcript,
+        first.candidates,
     )
 
 
@@ -138,6 +150,18 @@ def _tokens(row: Row, origin: str) -> tuple[list[int] | None, list[float] | None
             "Give one for each token, or leave logprobs out."
         )
     return token_ids, logprobs
+
+
+def _candidates(row: Row, origin: str) -> list[list[int]] | None:
+    if is_blank(row.get("format_version")) or is_blank(row.get("candidates")):
+        return None
+    with contextlib.suppress(ValueError):
+        found = msgspec.convert(row["candidates"], list[list[Annotated[int, msgspec.Meta(ge=0)]]])
+        if all(token in own or not own for token, own in zip(row.get("token_ids") or (), found, strict=True)):
+            return found
+    raise _cell_error(
+        row, "candidates", origin, "a list of ids for each of token_ids, which holds that token"
+    )
 
 
 class _Episode(msgspec.Struct):
@@ -184,7 +208,9 @@ def _masked_row(row: Row, origin: str) -> TokenRow:
         raise _cell_error(
             {"loss_mask": mask}, "loss_mask", origin, f"a 0 or 1 for each of {len(token_ids)} token_ids"
         )
-    return TokenRow(prompt_ids, Sample(token_ids, logprobs, False, list(map(bool, mask))))
+    return TokenRow(
+        prompt_ids, Sample(token_ids, logprobs, False, list(map(bool, mask)), _candidates(row, origin))
+    )
 
 
 def _is_one_reply(messages: list[dict[str, Any]]) -> bool:

@@ -30,7 +30,13 @@ def evaluate_sets(
         for index, prompt in enumerate(sets[name]):
             seeds = [derive_seed(config.seed, "eval", name, index, sample) for sample in range(count)]
             request = Request(
-                prompt.ids, seeds, max_tokens, temperature, config.rollout.stop, images=prompt.problem.images
+                prompt.ids,
+                seeds,
+                max_tokens,
+                temperature,
+                config.rollout.stop,
+                images=prompt.problem.images,
+                truncation=config.eval.truncation if temperature else None,
             )
             episodes.append(player.play(prompt, request, version, evaluating=True))
         return [group for group, _ in (yield episodes)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from offbeat.config import Config
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
-from offbeat.inference.sampling import halved, reached_stop, sample_tokens
+from offbeat.inference.sampling import halved, reached_stop, sample_tokens, sample_truncated
 from offbeat.inference.scheduler import MAX_ROWS, Scheduler, Step
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import upload
@@ -18,6 +18,8 @@ from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, count_weights, 
 from offbeat.models.recurrent_layers import state_bytes
 from offbeat.models.vision import Layout, Vision
 from offbeat.records import Request, Sample
+
+Candidates = dict[int, list[int]]  # of one step's tokens, by row
 
 
 class PagedEngine:
@@ -32,6 +34,7 @@ class PagedEngine:
         self.runner = ModelRunner(model, config.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
+        self._truncating = False  # whether any of those may have a truncation
         self._layouts: dict[int, Layout] = {}  # of their prompts, if the data has pictures
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -49,6 +52,7 @@ class PagedEngine:
         if self.model.vision:  # the cache must tell pictures apart, though their placeholders are the same
             self._layouts[key] = self.model.vision.layout(request)
             request = dataclasses.replace(request, prompt_ids=self._layouts[key].keys)
+        self._truncating = request.truncation is not None or (self._truncating and bool(self._samples))
         self.scheduler.add(key, request)
         self._samples[key] = {}
 
@@ -67,8 +71,10 @@ class PagedEngine:
     def step(self) -> dict[int, list[Sample]]:
         if not self._samples:
             return {}
-        rows, tokens, logprobs = retry_smaller(self._next_tokens, self._shrink)
+        rows, tokens, logprobs, candidates = retry_smaller(self._next_tokens, self._shrink)
         table = self.scheduler.table
+        for row, own in candidates.items():
+            table.sequences[row].candidates.append(own)
         table.ids[rows, table.length[rows]], table.logprobs[rows, table.length[rows]] = tokens, logprobs
         table.length[rows] += 1
         finished = self._retire(rows, tokens)
@@ -76,7 +82,7 @@ class PagedEngine:
         return finished
 
     @torch.inference_mode()
-    def _next_tokens(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _next_tokens(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, Candidates]:
         """Run one pass, and draw a token for each sequence that it has brought up to date."""
         scheduler, table = self.scheduler, self.scheduler.table
         step, rows = scheduler.schedule()
@@ -92,7 +98,27 @@ class PagedEngine:
         size = max(LOGITS_PER_CHUNK[states.device.type] // self.model.architecture.vocab_size, 1)
         chunks = (self.model.logits(states[places[at : at + size]]) for at in range(0, len(rows), size))
         temperatures, uniforms = table.temperature[rows], table.uniforms[rows, table.length[rows]]
-        return rows, *sample_tokens(chunks, temperatures, uniforms, self.runner.fused)
+        if self._truncating:
+            return rows, *self._draw_by_rule(chunks, rows, temperatures, uniforms)
+        return rows, *sample_tokens(chunks, temperatures, uniforms, self.runner.fused), {}
+
+    def _draw_by_rule(
+        self, chunks: Iterable[Tensor], rows: np.ndarray, temperatures: np.ndarray, uniforms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Candidates]:
+        """Draw for each truncation's rows apart, since requests with different ones can share a step."""
+        rules = [self.scheduler.table.sequences[row].request.truncation for row in rows.tolist()]
+        tokens, logprobs, candidates, end = np.zeros_like(rows), np.zeros_like(uniforms), {}, 0
+        for logits in chunks:
+            start, end = end, end + len(logits)
+            for rule in dict.fromkeys(rules[start:end]):
+                at = np.array([index for index in range(start, end) if rules[index] == rule])
+                own, settings = logits[(at - start).tolist()], (temperatures[at], uniforms[at])
+                if rule is None:
+                    tokens[at], logprobs[at] = sample_tokens([own], *settings, self.runner.fused)
+                else:
+                    tokens[at], logprobs[at], found = sample_truncated(own, *settings, rule)
+                    candidates |= dict(zip(rows[at].tolist(), found, strict=False))
+        return tokens, logprobs, candidates
 
     def _with_pictures(self, vision: Vision, step: Step, rows: np.ndarray) -> Step:
         layouts = [self._layouts[self.scheduler.table.sequences[row].key] for row in rows.tolist()]
@@ -112,7 +138,10 @@ class PagedEngine:
             sequence = self.scheduler.retire(int(rows[index]))
             samples = self._samples[sequence.key]
             samples[sequence.index] = Sample(
-                sequence.token_ids, sequence.logprobs, truncated=not ended[index]
+                sequence.token_ids,
+                sequence.logprobs,
+                not ended[index],
+                candidates=sequence.candidates or None,
             )
             if len(samples) == len(sequence.request.seeds):
                 self._layouts.pop(sequence.key, None)

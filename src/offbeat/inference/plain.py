@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from offbeat.inference.sampling import halved, reached_stop, sample_tokens, uniforms_of
+from offbeat.inference.sampling import halved, reached_stop, sample_tokens, sample_truncated, uniforms_of
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.architectures import has_stray_window
 from offbeat.models.vision import plain_inputs
@@ -78,13 +78,20 @@ class PlainEngine:
         uniforms = np.stack([uniforms_of(seed, request.max_tokens) for seed in seeds])
         tokens, logprobs = np.zeros_like(uniforms, np.int64), np.zeros_like(uniforms)
         lengths, ended = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
+        candidates: list[list[list[int]]] = [[] for _ in seeds]
 
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
             live, at = np.flatnonzero(~ended), ids.shape[1] - prompt_length
             temperatures = np.full(len(live), request.temperature, np.float32)
-            tokens[live, at], logprobs[live, at] = sample_tokens(
-                [logits[live].float()], temperatures, uniforms[live, at], fused=False
-            )
+            own, settings = logits[live].float(), (temperatures, uniforms[live, at])
+            if request.truncation:
+                tokens[live, at], logprobs[live, at], found = sample_truncated(
+                    own, *settings, request.truncation
+                )
+                for row, kept in zip(live, found, strict=False):
+                    candidates[row].append(kept)
+            else:
+                tokens[live, at], logprobs[live, at] = sample_tokens([own], *settings, fused=False)
             lengths[live] += 1
             for row in live:
                 stopped = reached_stop(model.tokenizer, tokens[row, : at + 1], request.stop)
@@ -110,6 +117,11 @@ class PlainEngine:
                 **_whole_cache(model),
             )
         return [
-            Sample(tokens[row, :length].tolist(), logprobs[row, :length].tolist(), truncated=not ended[row])
+            Sample(
+                tokens[row, :length].tolist(),
+                logprobs[row, :length].tolist(),
+                not ended[row],
+                candidates=candidates[row] or None,
+            )
             for row, length in enumerate(lengths)
         ]

@@ -11,6 +11,7 @@ from torch import Tensor
 from offbeat import kernels
 from offbeat.errors import RunError
 from offbeat.models.hardware import upload
+from offbeat.records import Truncation
 
 log = logging.getLogger("offbeat")
 
@@ -60,6 +61,31 @@ def sample_tokens(
     if not np.isfinite(logprobs).all():
         raise RunError("The model's logits are not finite. Lower optim.lr, or try dtype=float32.")
     return tokens.astype(np.int32), logprobs
+
+
+def truncate(logits: Tensor, temperatures: Tensor, rule: Truncation) -> tuple[Tensor, Tensor]:
+    """Give the likeliest tokens' logits, in falling order and with −∞ where the rule drops one, and their ids.
+
+    Of probabilities (.5, .3, .2), each of top_k 2, top_p 0.7 and min_p 0.5 keeps the first two.
+    """
+    values, ids = logits.float().topk(min(rule.top_k or logits.shape[1], logits.shape[1]))
+    probabilities = (values / temperatures.masked_fill(temperatures == 0, 1.0)[:, None]).softmax(-1)
+    dropped = probabilities < (rule.min_p or 0) * probabilities[:, :1]
+    if rule.top_p is not None:
+        dropped[:, 1:] |= probabilities.cumsum(-1)[:, :-1] >= rule.top_p
+    return values.masked_fill(dropped, -torch.inf), ids
+
+
+def sample_truncated(
+    logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray, rule: Truncation
+) -> tuple[np.ndarray, np.ndarray, list[list[int]]]:
+    """Draw among each row's candidates. They are returned too, unless no `top_k` bounds them."""
+    values, ids = truncate(logits, upload(logits.device, temperatures)[0], rule)
+    places, logprobs = sample_tokens([values], temperatures, uniforms, fused=False)
+    if rule.top_k is None:
+        return ids[range(len(ids)), places.tolist()].cpu().numpy(), logprobs, []
+    kept = ids.masked_fill(values == -torch.inf, -1).cpu().numpy()
+    return kept[range(len(kept)), places], logprobs, [row[row >= 0].tolist() for row in kept]
 
 
 def reached_stop(tokenizer: Any, token_ids: Any, stop: tuple[str, ...]) -> bool:

@@ -18,6 +18,7 @@ class Sequence:
     index: int  # of its seed
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    candidates: list[list[int]] = field(default_factory=list)  # under a `top_k`; these are always up to date
     forks: list["Sequence"] = field(default_factory=list)  # the other seeds, until the prompt is computed
 
 

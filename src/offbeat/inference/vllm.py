@@ -20,10 +20,11 @@ from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.loading import load_end_tokens, load_published_config, skeleton
 from offbeat.models.memory import cache_bytes
 from offbeat.models.sources import opening
-from offbeat.records import Request, Sample
+from offbeat.records import Request, Sample, Truncation
 
 # On a CPU, vLLM would need a compiler, and it crashes if a seeded prompt is split across steps.
 _ON_A_CPU: dict[str, Any] = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
+_DROPPED = -9000  # vLLM gives a token that it has dropped −∞ or −9999
 
 
 @dataclass
@@ -34,6 +35,7 @@ class _Sequence:
     request: Request
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    candidates: list[list[int]] = field(default_factory=list)
     sample: Sample | None = None  # once it has finished
 
 
@@ -89,11 +91,17 @@ class VllmEngine:
     def _sampling_params(self, request: Request, seed: int) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        rule = request.truncation or Truncation()
         return SamplingParams(
+            top_k=rule.top_k or 0,
+            top_p=1.0 if rule.top_p is None else max(rule.top_p, 1e-9),
+            min_p=rule.min_p or 0.0,
             temperature=request.temperature,
             max_tokens=request.max_tokens,
             seed=seed,
-            logprobs=0,  # those of the drawn tokens, and of no others
+            logprobs=min(
+                rule.top_k or 0, self.core.model_config.get_vocab_size()
+            ),  # besides the drawn token's
             ignore_eos=True,  # our end tokens take the place of its own
             stop_token_ids=[end for end in self._ends if end < self.core.model_config.get_vocab_size()],
             detokenize=False,  # we look for stop texts ourselves, since it takes only four
@@ -117,9 +125,16 @@ class VllmEngine:
                 raise RunError("vLLM's log-probs are not finite. Lower optim.lr, or try dtype=float32.")
             ids.append(token)
             sequence.logprobs.append(found[token].logprob)
+            if request.truncation and request.truncation.top_k:
+                # It keeps tokens that tie with the last of the top k, so its sum may cover more than these.
+                kept = {one: value.logprob for one, value in found.items() if value.logprob > _DROPPED}
+                sequence.candidates.append(list(kept))
+                sequence.logprobs[-1] -= math.log(math.fsum(map(math.exp, kept.values())))
             ended = token in self._ends or reached_stop(self._tokenizer, ids, request.stop)
             if ended or len(ids) == request.max_tokens:
-                self._retire(name, Sample(ids, sequence.logprobs, truncated=not ended))
+                self._retire(
+                    name, Sample(ids, sequence.logprobs, not ended, candidates=sequence.candidates or None)
+                )
                 break
         if output.finish_reason and sequence.sample is None:
             raise RunError(f"vLLM gave up a completion ({output.finish_reason}). Use rollout.engine=offbeat.")
@@ -203,6 +218,7 @@ def _options(config: Config, tensor_parallel: int) -> dict[str, Any]:
         "use_tqdm_on_load": False,
         "language_model_only": True,  # a vision tower would only take memory
         "logprobs_mode": "processed_logprobs",  # its default leaves the temperature out
+        "max_logprobs": -1,  # for the candidates under top_k
         "generation_config": "vllm",  # not the model's own top_k or repetition penalty
         "enable_prefix_caching": True,
         # As much as the cache can hold, but not so much that vLLM turns to longrope's other positions.

@@ -14,7 +14,7 @@ from torch import Tensor
 from offbeat.algorithms import Method, Tokens, entropy, exact_kl
 from offbeat.config import Config
 from offbeat.errors import RunError
-from offbeat.learner.logprobs import Layout, micro_batches, token_logprobs
+from offbeat.learner.logprobs import Layout, micro_batches
 from offbeat.learner.optimiser import Optimiser, learning_rate
 from offbeat.learner.policy import HiddenStates, Policy
 from offbeat.learner.reference import ReferenceModel
@@ -135,7 +135,7 @@ class Learner:
             states = hidden.states[chunk].detach().requires_grad_()
             logits = layout.logits(hidden, states, chunk)
             tokens = Tokens(
-                logp=token_logprobs(logits, layout.ids[chunk], layout.fused),
+                logp=layout.pick(logits, chunk),
                 entropy=entropy(logits.float().log_softmax(-1))
                 if self.method.algorithm.entropy_coef
                 else None,
@@ -196,7 +196,7 @@ class Learner:
         def measure(batch: list[TrainSample], layout: Layout) -> list[ReferenceStats]:
             sides = (layout.distributions(one.forward(batch)) for one in (self.policy, self.reference.policy))
             parts = [
-                torch.stack([exact_kl(now, then), entropy(now), now.gather(1, layout.ids[chunk, None])[:, 0]])
+                torch.stack([exact_kl(now, then), entropy(now), layout.pick(now, chunk)])
                 for chunk, now, then in zip(layout.chunks, *sides, strict=True)
             ]
             return list(map(ReferenceStats, *map(layout.apart, torch.cat(parts, 1))))

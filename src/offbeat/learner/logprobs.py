@@ -32,6 +32,15 @@ class Layout:
         self.lengths = [len(written(sample.token_ids, sample.loss_mask)) for sample in samples]
         ids = np.concatenate([sample.token_ids for sample in samples], dtype=np.int64)
         self.ids = torch.from_numpy(ids[self._own]).to(self.device)
+        self._candidates = (
+            [
+                own
+                for one in samples
+                for own in written(one.candidates or [[]] * len(one.token_ids), one.loss_mask)
+            ]
+            if any(one.candidates for one in samples)
+            else []
+        )
         self.temperatures = self.spread([sample.temperature for sample in samples])
         self._rescaled = any(sample.temperature != 1 for sample in samples)
         width = policy.model.architecture.vocab_size
@@ -61,18 +70,33 @@ class Layout:
         logits = hidden.logits(states)
         return logits / self.temperatures[chunk, None] if self._rescaled else logits
 
+    def pick(self, logits: Tensor, chunk: slice) -> Tensor:
+        """Give the log-probs of a chunk's tokens. One that has candidates is normalised over those alone."""
+        if not any(candidates := self._candidates[chunk]):
+            return token_logprobs(logits, self.ids[chunk], self.fused)
+        width = max(map(len, candidates))
+        padded = torch.tensor([own + [-1] * (width - len(own)) for own in candidates], device=self.device)
+        return truncated_logprobs(logits, self.ids[chunk], padded)
+
     def distributions(self, hidden: HiddenStates) -> Iterator[Tensor]:
         for chunk in self.chunks:
             yield self.logits(hidden, hidden.states[chunk], chunk).log_softmax(-1, dtype=torch.float32)
 
     @torch.no_grad()
     def logprobs(self, hidden: HiddenStates) -> Tensor:
-        return torch.cat(
-            [
-                token_logprobs(self.logits(hidden, hidden.states[c], c), self.ids[c], self.fused)
-                for c in self.chunks
-            ]
-        )
+        return torch.cat([self.pick(self.logits(hidden, hidden.states[c], c), c) for c in self.chunks])
+
+
+def truncated_logprobs(logits: Tensor, ids: Tensor, candidates: Tensor) -> Tensor:
+    """Normalise over each row's candidates, which are padded with −1, or for a row with none over every token.
+
+    Probabilities (.5, .3, .2) with the candidates 0 and 1 give token 0 log(.625).
+    """
+    lacking = candidates[:, 0] < 0
+    kept = logits.gather(1, candidates.clamp(min=0)).float()
+    totals = kept.masked_fill((candidates < 0) & ~lacking[:, None], -torch.inf).logsumexp(-1)
+    totals = totals.masked_scatter(lacking, logits[lacking].float().logsumexp(-1))
+    return logits.gather(1, ids[:, None])[:, 0].float() - totals
 
 
 class _TokenLogprobs(torch.autograd.Function):

@@ -70,7 +70,14 @@ class SampledBatches:
                 derive_seed(self.config.seed, "rollout", step, attempt, place, i)
                 for i in range(rollout.group_size)
             ]
-            request = Request(prompt.ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop)
+            request = Request(
+                prompt.ids,
+                seeds,
+                rollout.max_tokens,
+                rollout.temperature,
+                rollout.stop,
+                truncation=rollout.truncation,
+            )
             request = dataclasses.replace(request, images=prompt.problem.images)
             episodes.append(self.player.play(prompt, request, step))
         results = yield episodes

@@ -56,7 +56,12 @@ class RecordedBatches:
         for one in recorded.completions:
             rows = (completion := self._completion(one)).rows(prompt)
             for row in rows:
-                self._check_ids(row.prompt_ids + row.sample.token_ids, one.origin)
+                self._check_ids(
+                    row.prompt_ids
+                    + row.sample.token_ids
+                    + [max(own, default=0) for own in row.sample.candidates or ()],
+                    one.origin,
+                )
                 self._check_pictures(row.prompt_ids, recorded.problem, one.origin)
             if all(0 < len(row.sample.token_ids) <= context - len(row.prompt_ids) for row in rows):
                 kept.append(completion)
@@ -73,7 +78,7 @@ class RecordedBatches:
         elif spans := recorded.transcript.spans:
             self._check_ids(ids, recorded.origin, "".join(text for text, _ in spans))
         correct = recorded.reward is not None and recorded.reward >= self.config.correct_at
-        sample = Sample(ids, logprobs, bool(recorded.truncated), recorded.loss_mask)
+        sample = Sample(ids, logprobs, bool(recorded.truncated), recorded.loss_mask, recorded.candidates)
         return Completion(sample, recorded.text, Score(recorded.reward, correct), recorded.transcript)
 
     def _check_pictures(self, ids: list[int], problem: Problem, origin: str) -> None:

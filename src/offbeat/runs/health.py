@@ -132,10 +132,15 @@ def _truncation(metrics: Rows, config: Config) -> str | None:
     shares = _latest(metrics, "truncated_fraction", 10)
     if not shares or fmean(shares) < (0.5 if len(shares) >= 5 else 0.9):
         return None
+    key = (
+        "turn_tokens"
+        if fmean(_latest(metrics, "stop/turn_tokens", 10) or [0]) > fmean(shares) / 2
+        else "max_tokens"
+    )
     return (
         f"Heavy truncation: {fmean(shares):.0%} of recent completions were cut off at "
-        f"{config.rollout.max_tokens} tokens, perhaps before their answer. "
-        "Raise rollout.max_tokens, or set rollout.stop if the model runs on after answering."
+        f"{getattr(config.rollout, key)} tokens, perhaps before their answer. "
+        f"Raise rollout.{key}, or set rollout.stop if the model runs on after answering."
     )
 
 

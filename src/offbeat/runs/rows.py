@@ -5,8 +5,8 @@ from typing import Any
 
 from offbeat.records import Batch, Completion, Group, Picture, Row, Transcript, as_text
 
-# The version of a line. An older reader would ignore an episode's loss mask, or a prompt's pictures.
-SINGLE_TURN_VERSION, EPISODE_VERSION, PICTURE_VERSION = 1, 2, 3
+# The version of a line. An older reader would ignore an episode's loss mask, pictures or candidates.
+SINGLE_TURN_VERSION, EPISODE_VERSION, PICTURE_VERSION, CANDIDATES_VERSION = 1, 2, 3, 4
 
 
 def _images(group: Group) -> dict[str, tuple[Picture, ...]]:
@@ -41,8 +41,9 @@ def rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
         for completion in group.completions:
             episode = completion.transcript
             version = EPISODE_VERSION if episode else SINGLE_TURN_VERSION
+            version = PICTURE_VERSION if group.prompt.problem.images else version
             yield {
-                "format_version": PICTURE_VERSION if group.prompt.problem.images else version,
+                "format_version": CANDIDATES_VERSION if completion.sample.candidates else version,
                 "step": batch.step,
                 "version": batch.version,
                 "group": index,
@@ -54,7 +55,12 @@ def rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
 
 def _tokens(row: Row) -> dict[str, Any]:
     sample = row.sample
-    tokens = {"prompt_ids": row.prompt_ids, "token_ids": sample.token_ids, "logprobs": sample.logprobs}
+    tokens: dict[str, Any] = {
+        "prompt_ids": row.prompt_ids,
+        "token_ids": sample.token_ids,
+        "logprobs": sample.logprobs,
+    }
+    tokens |= {"candidates": sample.candidates} if sample.candidates else {}
     return tokens if sample.loss_mask is None else tokens | {"loss_mask": list(map(int, sample.loss_mask))}
 
 

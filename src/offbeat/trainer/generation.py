@@ -60,7 +60,14 @@ def generate(
         if len(encoded := inputs.eval["prompts"]) < len(rows):
             raise InputError("A prompt is empty or too long for the model. Shorten it, or lower max_tokens.")
         rollout = config.rollout
-        request = Request([], [], rollout.max_tokens, 0.0 if greedy else rollout.temperature, rollout.stop)
+        request = Request(
+            [],
+            [],
+            rollout.max_tokens,
+            0.0 if greedy else rollout.temperature,
+            rollout.stop,
+            truncation=rollout.truncation,
+        )
         episodes = [
             inputs.player.play(
                 prompt, dataclasses.replace(request, prompt_ids=prompt.ids, seeds=[seed]), 0, True

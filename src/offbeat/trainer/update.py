@@ -66,6 +66,7 @@ def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
             temperature=temperature,
             loss_mask=s.loss_mask,
             images=images,
+            candidates=s.candidates,
         )
         for rows, images in draws.sample(everything, math.ceil(config.log.kl_share * len(everything)))
         for row in rows

@@ -40,16 +40,24 @@ class OpenRow:
     token_ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     loss_mask: list[bool] = dataclasses.field(default_factory=list)
+    candidates: list[list[int]] = dataclasses.field(default_factory=list)
 
     @property
     def ids(self) -> list[int]:
         return self.prompt_ids + self.token_ids
 
-    def extend(self, ids: list[int], logprobs: list[float] | None = None) -> None:
+    def extend(
+        self, ids: list[int], logprobs: list[float] | None = None, candidates: list[list[int]] | None = None
+    ) -> None:
         """Add tokens. Only those that the model drew come with log-probs."""
         self.token_ids += ids
         self.logprobs += logprobs or [0.0] * len(ids)
         self.loss_mask += [logprobs is not None] * len(ids)
+        self.candidates += candidates or [[]] * len(ids)
+
+    def as_sample(self, truncated: bool = False) -> Sample:
+        candidates = self.candidates if any(self.candidates) else None
+        return Sample(self.token_ids, self.logprobs, truncated, self.loss_mask, candidates)
 
 
 class Trajectory:
@@ -81,7 +89,12 @@ class Trajectory:
         def undo() -> None:
             del self.rows[len(lengths) :], self.messages[messages:]
             for one, length in zip(self.rows, lengths, strict=True):
-                del one.token_ids[length:], one.logprobs[length:], one.loss_mask[length:]
+                del (
+                    one.token_ids[length:],
+                    one.logprobs[length:],
+                    one.loss_mask[length:],
+                    one.candidates[length:],
+                )
             self.row = row
 
         return undo
@@ -100,7 +113,7 @@ class Trajectory:
             stop=self.request.stop + stop,
         )
         for sample in (yield Generate(request, **watch)):
-            self.row.extend(sample.token_ids, sample.logprobs)
+            self.row.extend(sample.token_ids, sample.logprobs, sample.candidates)
             self.turns, self.last_turn, self.last_prompt_ids = self.turns + 1, sample, request.prompt_ids
             return sample
         return None
@@ -145,7 +158,7 @@ class Trajectory:
         truncated = self.stop_reason in ("max_tokens", "turn_tokens")
         first, *others = [row for row in self.rows if any(row.loss_mask)] or [OpenRow(self.row.prompt_ids)]
         runs = itertools.groupby(zip(first.token_ids, first.loss_mask, strict=True), lambda pair: pair[1])
-        return Sample(first.token_ids, first.logprobs, truncated, first.loss_mask), Transcript(
+        return first.as_sample(truncated), Transcript(
             self.problem.prompt,
             first.prompt_ids,
             self.messages,
@@ -153,10 +166,7 @@ class Trajectory:
             self.turns,
             self.calls,
             self.errors,
-            [
-                Row(row.prompt_ids, Sample(row.token_ids, row.logprobs, False, row.loss_mask))
-                for row in others
-            ],
+            [Row(row.prompt_ids, row.as_sample()) for row in others],
             seed,
             [(self.chat.codec.decode([token for token, _ in run], special=True), own) for own, run in runs],
         )

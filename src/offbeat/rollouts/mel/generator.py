@@ -108,7 +108,13 @@ class LessonGenerator:
             return None
         seeds = self._seeds("replay", candidate)
         request = Request(
-            ids, seeds, rollout.max_tokens, rollout.temperature, rollout.stop, images=problem.images
+            ids,
+            seeds,
+            rollout.max_tokens,
+            rollout.temperature,
+            rollout.stop,
+            images=problem.images,
+            truncation=rollout.truncation,
         )
         replay = Replay(start.seed, with_hint) if start else None
         group, _ = yield from self.player.play(Prompt(problem, ids), request, step, replay=replay)
