@@ -169,7 +169,8 @@ class LanguageModel:
 
 def load_model(config: Config, tokenizer: Any, trainable: bool = True) -> LanguageModel:
     device = choose_device(config.device)
-    if device.type == "cpu":
+    # QLoRA is chosen for its memory, and the matrices that it unpacks would leave the heap full of holes.
+    if device.type == "cpu" and not (config.lora and config.lora.base_bits):
         keep_freed_memory()
     bits = quantisation.recorded_bits(adapter_of(config))
     # A QLoRA adapter stays on its quantised base, unless a learner will send weights with it merged in.
