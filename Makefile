@@ -13,7 +13,7 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow_cluster"
 
 # The mathematics, the engine, the learner and episodes, in under a minute.
 quick: .venv/.installed-dev
@@ -26,6 +26,7 @@ quick: .venv/.installed-dev
 ON_HOSTS := unshare --map-root-user --net --uts --mount --pid --fork --kill-child --mount-proc \
 	$(BIN)/pytest -q tests/distributed/real_hosts.py
 test-cluster: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/distributed -m slow_cluster
 	OMP_NUM_THREADS=1 $(ON_HOSTS) -k "not cut_link"
 	OMP_NUM_THREADS=1 RAY_health_check_period_ms=10000 RAY_health_check_timeout_ms=3000 \
 		RAY_health_check_failure_threshold=8 $(ON_HOSTS) -k cut_link

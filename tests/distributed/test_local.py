@@ -28,6 +28,7 @@ def test_two_and_two_on_shared_cores_equal_one_process_on_policy(settings, watch
     watch.assert_nothing_left()
 
 
+@pytest.mark.slow_cluster
 def test_lost_workers_and_a_stop_change_nothing(settings, watch, tmp_path, caplog):
     """With sampling and learning overlapped, so that each blow lands with a batch on its way."""
     settings |= {

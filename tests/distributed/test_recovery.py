@@ -32,6 +32,7 @@ def with_fault(settings, folder, fault):
     return settings | {"algorithm": {"name": "reinforce", "mask": f"{folder / 'fault.py'}:faulty"}}
 
 
+@pytest.mark.slow_cluster
 def test_out_of_memory_resumes_with_half_the_micro_batch(settings, watch, tmp_path, caplog):
     settings["optim"]["micro_batch_tokens"] = 120
     settings = with_fault(settings, tmp_path, "if index >= 2 and self.max_tokens > 60: raise MemoryError")

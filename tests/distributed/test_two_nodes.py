@@ -62,6 +62,7 @@ def address(tmp_path_factory):
             yield address
 
 
+@pytest.mark.slow_cluster
 def test_a_stale_run_with_mel_finishes_and_equals_one_process(address, settings, watch, tmp_path):
     (tmp_path / "mine.py").write_text(BAND)
     settings |= {

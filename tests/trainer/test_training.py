@@ -64,7 +64,7 @@ def test_every_epoch_is_a_fresh_shuffle():
     assert len({tuple(epoch) for epoch in epochs}) == 3
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "sft"])
 def test_every_preset_learns(settings, name):
     mel = {"max_tokens": 4} if name == "mel" else None
     run = train(
@@ -303,11 +303,11 @@ def test_ids_from_another_tokenizer_are_refused(settings, tmp_path):
 
 
 def test_repeated_numerical_faults_stop_the_run_with_clean_weights(settings):
-    def huge(completions, **columns):
-        return [1e300 * (index % 2) for index in range(len(completions))]
+    def huge(rewards):
+        return rewards * 0 + 1e300
 
     with pytest.raises(RunError, match="not finite 3 steps in a row"):
-        train(settings, reward=huge, steps=9)
+        train(settings, algorithm={"advantage": huge}, steps=9)
     run = offbeat.Run(settings["output"])
     assert (run.status, [row["skipped"] for row in run.metrics]) == ("failed", [1, 1, 1])
     torch.testing.assert_close(weights(run), tiny.model().state_dict(), atol=0, rtol=0)

@@ -11,7 +11,7 @@ import msgspec
 from offbeat.data.messages import as_prompt
 from offbeat.data.problems import tool_schemas
 from offbeat.errors import InputError
-from offbeat.records import Message
+from offbeat.records import IMAGE_MARK, Message
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=1000)]
@@ -121,6 +121,8 @@ def _message(given: _Message, origin: str, names: dict[str, str]) -> Message:
     if given.role not in _ROLES:
         raise InputError(f"{origin} has the role {given.role[:60]!r}. Use one of: {', '.join(_ROLES)}.")
     message: Any = as_prompt({"role": _ROLES[given.role], "content": given.content}, origin)[0]
+    if IMAGE_MARK in message["content"]:
+        raise InputError(f"{origin} holds a picture, which is not text. The endpoint takes text alone.")
     if given.tool_calls:
         message["tool_calls"] = [
             {
