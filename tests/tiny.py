@@ -14,6 +14,8 @@ from offbeat.models import LanguageModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 2
+# In these, a row gets the same bits in any batch. That is not promised of AMX's bf16 kernels.
+BATCH_INVARIANT = ["float32"] + ["bfloat16"] * (not torch.cpu._is_amx_tile_supported())
 VOCABULARY = ["<unk>", "<s>", "</s>", *string.digits, *string.ascii_lowercase, *" \n+-?=.:"]
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
 KINDS = {

@@ -51,7 +51,7 @@ def test_turns_stay_right_when_the_cache_is_too_small_to_keep_them():
             rows[index] = rows[index] + sample.token_ids + tokens(draws, draws.randrange(12))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", tiny.BATCH_INVARIANT)
 def test_a_turn_gets_the_same_bits_whatever_shares_its_batch(dtype):
     engine = tiny.engine(tiny.model(hidden_size=256, intermediate_size=1536), dtype=dtype)
     draws = random.Random(2)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tiny
 from agents_support import add, save_caller
 from runs_support import assert_same_run, train, weights
 
@@ -90,7 +91,7 @@ def test_the_learner_agrees_with_the_sampler_over_four_turns_and_after_each_upda
     assert run.metrics[0]["kl"] < 1e-4 and run.evals[-1]["eval/episodes/turns"] == 4
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", tiny.BATCH_INVARIANT)
 def test_a_resume_is_exact_however_long_the_tools_take(sums, tmp_path, dtype):
     sums |= {
         "schedule": {"sync_interval": 2, "sync_offset": 1},
