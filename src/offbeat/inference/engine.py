@@ -107,7 +107,8 @@ class PagedEngine:
     ) -> tuple[np.ndarray, np.ndarray, Candidates]:
         """Draw for each truncation's rows apart, since requests with different ones can share a step."""
         rules = [self.scheduler.table.sequences[row].request.truncation for row in rows.tolist()]
-        tokens, logprobs, candidates, end = np.zeros_like(rows), np.zeros_like(uniforms), {}, 0
+        tokens, logprobs, end = np.zeros_like(rows), np.zeros_like(uniforms), 0
+        candidates: Candidates = {}
         for logits in chunks:
             start, end = end, end + len(logits)
             for rule in dict.fromkeys(rules[start:end]):
