@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Message = dict[str, Any]  # {"role": ..., "content": ...}
+Likeliest = list[
+    tuple[int, float]
+]  # the ids and log-probs of the likeliest tokens at a position, in falling order
 IMAGE_MARK = "<image>"  # in the text of a problem that has pictures, this stands where the next one goes
 STOP_REASONS = ("answered", "done", "max_turns", "max_tokens", "turn_tokens", "error")
 LARGEST_REWARD = 1e12  # in size; the square of a much larger gradient overflows float32
@@ -80,6 +83,7 @@ class Request:
     cache_key: int | None = None
     images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
     truncation: Truncation | None = None
+    likeliest: int = 0  # samples record this many of the likeliest tokens at each position
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +95,7 @@ class Sample:
     truncated: bool
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
     candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
+    likeliest: list[Likeliest] | None = None  # for each token, as the sampler saw them, for score centering
 
     @property
     def length(self) -> int:
@@ -243,6 +248,14 @@ class Batch:
     mel_seconds: float = 0.0  # and of the time that lessons took on top
 
 
+@dataclass(slots=True)
+class Skipping:
+    """This is what `data.order: signal` remembers of the batches that have been sampled."""
+
+    streaks: dict[int, int] = field(default_factory=dict)  # by prompt, its latest groups with equal rewards
+    skipped: dict[str, int] = field(default_factory=dict)  # by source, the prompts that were passed over
+
+
 @dataclass(frozen=True, slots=True)
 class TrainSample:
     """A train sample is a sequence to learn from. Methods, normalisers and MEL are only numbers in it.
@@ -260,6 +273,7 @@ class TrainSample:
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
     images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
     candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
+    likeliest: list[Likeliest] | None = None  # for each token, as the sampler saw them, for score centering
 
     @property
     def input_ids(self) -> list[int]:

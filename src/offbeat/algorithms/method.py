@@ -112,6 +112,7 @@ class Method:
                 loss_mask=row.sample.loss_mask,
                 images=group.prompt.problem.images,
                 candidates=row.sample.candidates,
+                likeliest=row.sample.likeliest,
             )
             for (group, completion, advantage), divisor in zip(
                 counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from offbeat.config.fields import Section, convert, setting, shown, suggest
+from offbeat.config.fields import Section, convert, finite_number, setting, shown, suggest
 from offbeat.config.limits import MAX_COMPLETIONS, MAX_MADE_PROBLEMS, refuse_over
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.presets import PRESETS
@@ -30,6 +30,7 @@ NonNegativeFloat = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 TRAINING_TOP_K = 512
+LONGEST_AUTO_INTERVAL = 32
 
 
 def _name_or_function(doc: str, *names: str) -> Any:
@@ -164,6 +165,9 @@ class Data(Section):
         None, "A vision model's processor gets these, such as `do_image_splitting`."
     )
     rendered: bool = setting(False, "Text prompts get no chat template, and rows keep their control tokens.")
+    order: Literal["shuffled", "signal"] = setting(
+        "shuffled", "`signal` skips, more and more often, a prompt whose groups keep having equal rewards."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -244,6 +248,9 @@ class Algorithm(Section):
     likelihood_coef: float = setting(0.0, "This weights −logp, AsymRE's regulariser.")
     kl_coef: NonNegativeFloat = setting(0.0, "This weights the k3 estimate of KL from the reference model.")
     entropy_coef: float = setting(0.0, "This weights the entropy bonus (maximum-entropy RL).")
+    score_centering: Annotated[int, Meta(ge=0, le=4096)] = setting(
+        0, "The sampler's expected score, over this many likeliest tokens, is taken out. 0 turns it off."
+    )
     refill_tries: NonNegativeInt = setting(0, "Equal-reward groups get fresh prompts up to this often.")
     skip_truncated: bool = setting(False, "The loss and N leave out completions that hit `max_tokens`.")
     options: dict[str, Any] = setting(dict, "Your own advantage, mask or weight gets these keywords.")
@@ -278,12 +285,28 @@ class Algorithm(Section):
         return any((self.drift_coef, self.likelihood_coef, self.kl_coef, self.entropy_coef))
 
 
+def _parse_interval(value: Any, key: str) -> Any:
+    if isinstance(value, str) and finite_number(value) is None:
+        if value == "auto":
+            return value
+        raise InputError(f"{key} is {shown(value)}, but must be a whole number or auto.")
+    return convert(value, PositiveInt, key)
+
+
 @dataclass(frozen=True)
 class Schedule(Section):
     KEY = "schedule."
-    sync_interval: PositiveInt = setting(1, "The sampler takes new weights every this many steps.")
+    sync_interval: int | Literal["auto"] = setting(
+        1,
+        "The sampler takes new weights every this many steps. `auto` follows how far the weights drift.",
+        parse=_parse_interval,
+    )
     sync_offset: NonNegativeInt = setting(0, "Batches are used this many steps later still.")
     offline: bool = setting(False, "The reference model samples every batch.")
+
+    @property
+    def is_auto(self) -> bool:
+        return self.sync_interval == "auto" and not self.offline
 
 
 def _truncation(section: Any) -> Truncation | None:
@@ -557,6 +580,10 @@ class Config(Section):
             raise InputError(f"{ways[0]} and {ways[-1]} cannot be combined. Keep one of them.")
         if self.algorithm.is_supervised and (self.mel or self.data.rollouts):
             raise InputError("sft learns from data.train alone. Remove mel and data.rollouts.")
+        if self.data.order == "signal" and (self.algorithm.is_supervised or self.data.rollouts):
+            raise InputError(
+                "data.order=signal saves sampling, and neither sft nor data.rollouts samples. Set it to shuffled."
+            )
         if self.eval.patience and not self.checkpoint.best:
             raise InputError("eval.patience needs a key to watch. Add checkpoint.best=eval/<set>/accuracy.")
         if self.data.rollouts and self.mel:

@@ -15,16 +15,19 @@ from offbeat.data.problems import tool_schemas
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
-from offbeat.records import LARGEST_REWARD, Message, Problem, Sample, Transcript
+from offbeat.records import LARGEST_REWARD, Likeliest, Message, Problem, Sample, Transcript
 from offbeat.records import Row as TokenRow
 
-FORMAT_VERSIONS = ("1", "2", "3", "4")  # 2 brought episodes of several turns, 3 pictures and 4 candidates
+# 2 brought episodes of several turns, 3 pictures, 4 candidates and 5 the likeliest tokens.
+FORMAT_VERSIONS = ("1", "2", "3", "4", "5")
 
 _REQUIRED = ("prompt", "completion", "reward")
 _ALIASES = {"response": "completion", "score": "reward"}
 _PER_COMPLETION = {"completion", "reward", "prompt_ids", "token_ids", "logprobs", "truncated"}
-_PER_COMPLETION |= {"loss_mask", "messages", "spans", "other_rows", "candidates"}
+_PER_COMPLETION |= {"loss_mask", "messages", "spans", "other_rows", "candidates", "likeliest"}
 _ROUNDING = 1e-4  # how far above 0 another sampler's log-prob of a certain token may land
+_Id = Annotated[int, msgspec.Meta(ge=0)]
+_Logprob = Annotated[float, msgspec.Meta(le=_ROUNDING)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class RecordedCompletion:
     loss_mask: list[bool] | None = None
     transcript: Transcript | None = None
     candidates: list[list[int]] | None = None
+    likeliest: list[Likeliest] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +89,7 @@ def _with_standard_names(raw: Row, origin: str) -> Row:
     version = answer_text(row.get("format_version"))
     if version not in (None, *FORMAT_VERSIONS):
         raise InputError(
-            f"{origin} has format_version {version}, but only 1 to 4 are read here. Upgrade offbeat."
+            f"{origin} has format_version {version}, but only 1 to 5 are read here. Upgrade offbeat."
         )
     needed = (*_REQUIRED, "step", "group") if version else _REQUIRED
     if missing := [name for name in needed if name not in row]:
@@ -125,8 +129,9 @@ def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
     text = reply if isinstance(reply, str) else reply[0]["content"]
     reward, truncated = _reward(row, origin), _truncated(row, origin)
     if not _is_episode(row):
+        recorded = _candidates(row, origin), _likeliest(row, origin)
         return RecordedCompletion(
-            text, reward, *_tokens(row, origin), truncated, origin, candidates=_candidates(row, origin)
+            text, reward, *_tokens(row, origin), truncated, origin, None, None, *recorded
         )
     first, transcript = _episode(row, origin, problem)
     return RecordedCompletion(
@@ -139,6 +144,7 @@ def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
         first.loss_mask,
         transcript,
         first.candidates,
+        first.likeliest,
     )
 
 
@@ -156,12 +162,22 @@ def _candidates(row: Row, origin: str) -> list[list[int]] | None:
     if is_blank(row.get("format_version")) or is_blank(row.get("candidates")):
         return None
     with contextlib.suppress(ValueError):
-        found = msgspec.convert(row["candidates"], list[list[Annotated[int, msgspec.Meta(ge=0)]]])
+        found = msgspec.convert(row["candidates"], list[list[_Id]])
         if all(token in own or not own for token, own in zip(row.get("token_ids") or (), found, strict=True)):
             return found
     raise _cell_error(
         row, "candidates", origin, "a list of ids for each of token_ids, which holds that token"
     )
+
+
+def _likeliest(row: Row, origin: str) -> list[Likeliest] | None:
+    if is_blank(row.get("format_version")) or is_blank(row.get("likeliest")):
+        return None
+    with contextlib.suppress(ValueError):
+        found = msgspec.convert(row["likeliest"], list[list[tuple[_Id, _Logprob]]])
+        if len(found) == len(row.get("token_ids") or ()) and all(len(dict(own)) == len(own) for own in found):
+            return found
+    raise _cell_error(row, "likeliest", origin, "a list of [id, log-prob] pairs for each of token_ids")
 
 
 class _Episode(msgspec.Struct):
@@ -208,9 +224,8 @@ def _masked_row(row: Row, origin: str) -> TokenRow:
         raise _cell_error(
             {"loss_mask": mask}, "loss_mask", origin, f"a 0 or 1 for each of {len(token_ids)} token_ids"
         )
-    return TokenRow(
-        prompt_ids, Sample(token_ids, logprobs, False, list(map(bool, mask)), _candidates(row, origin))
-    )
+    recorded = _candidates(row, origin), _likeliest(row, origin)
+    return TokenRow(prompt_ids, Sample(token_ids, logprobs, False, list(map(bool, mask)), *recorded))
 
 
 def _is_one_reply(messages: list[dict[str, Any]]) -> bool:

@@ -10,16 +10,24 @@ from torch import Tensor
 from offbeat.config import Config
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
-from offbeat.inference.sampling import halved, reached_stop, sample_tokens, sample_truncated
+from offbeat.inference.sampling import halved, likeliest, reached_stop, sample_tokens, sample_truncated
 from offbeat.inference.scheduler import MAX_ROWS, Scheduler, Step
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import upload
 from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, count_weights, kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
 from offbeat.models.vision import Layout, Vision
-from offbeat.records import Request, Sample
+from offbeat.records import Likeliest, Request, Sample
 
-Candidates = dict[int, list[int]]  # of one step's tokens, by row
+
+@dataclasses.dataclass
+class _Drawn:
+    """These are one step's tokens. What few requests ask for is kept by row."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    candidates: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+    likeliest: dict[int, Likeliest] = dataclasses.field(default_factory=dict)
 
 
 class PagedEngine:
@@ -34,7 +42,7 @@ class PagedEngine:
         self.runner = ModelRunner(model, config.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
-        self._truncating = False  # whether any of those may have a truncation
+        self._by_rule = False  # whether any of those may have a truncation, or ask for the likeliest tokens
         self._layouts: dict[int, Layout] = {}  # of their prompts, if the data has pictures
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -52,7 +60,7 @@ class PagedEngine:
         if self.model.vision:  # the cache must tell pictures apart, though their placeholders are the same
             self._layouts[key] = self.model.vision.layout(request)
             request = dataclasses.replace(request, prompt_ids=self._layouts[key].keys)
-        self._truncating = request.truncation is not None or (self._truncating and bool(self._samples))
+        self._by_rule = bool(request.truncation or request.likeliest or (self._by_rule and self._samples))
         self.scheduler.add(key, request)
         self._samples[key] = {}
 
@@ -71,18 +79,21 @@ class PagedEngine:
     def step(self) -> dict[int, list[Sample]]:
         if not self._samples:
             return {}
-        rows, tokens, logprobs, candidates = retry_smaller(self._next_tokens, self._shrink)
+        rows, drawn = retry_smaller(self._next_tokens, self._shrink)
         table = self.scheduler.table
-        for row, own in candidates.items():
+        for row, own in drawn.candidates.items():
             table.sequences[row].candidates.append(own)
-        table.ids[rows, table.length[rows]], table.logprobs[rows, table.length[rows]] = tokens, logprobs
+        for row, top in drawn.likeliest.items():
+            table.sequences[row].likeliest.append(top)
+        at = rows, table.length[rows]
+        table.ids[at], table.logprobs[at] = drawn.tokens, drawn.logprobs
         table.length[rows] += 1
-        finished = self._retire(rows, tokens)
+        finished = self._retire(rows, drawn.tokens)
         self.on_tokens(len(rows))
         return finished
 
     @torch.inference_mode()
-    def _next_tokens(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, Candidates]:
+    def _next_tokens(self) -> tuple[np.ndarray, _Drawn]:
         """Run one pass, and draw a token for each sequence that it has brought up to date."""
         scheduler, table = self.scheduler, self.scheduler.table
         step, rows = scheduler.schedule()
@@ -98,28 +109,31 @@ class PagedEngine:
         size = max(LOGITS_PER_CHUNK[states.device.type] // self.model.architecture.vocab_size, 1)
         chunks = (self.model.logits(states[places[at : at + size]]) for at in range(0, len(rows), size))
         temperatures, uniforms = table.temperature[rows], table.uniforms[rows, table.length[rows]]
-        if self._truncating:
-            return rows, *self._draw_by_rule(chunks, rows, temperatures, uniforms)
-        return rows, *sample_tokens(chunks, temperatures, uniforms, self.runner.fused), {}
+        if self._by_rule:
+            return rows, self._draw_by_rule(chunks, rows, temperatures, uniforms)
+        return rows, _Drawn(*sample_tokens(chunks, temperatures, uniforms, self.runner.fused))
 
     def _draw_by_rule(
         self, chunks: Iterable[Tensor], rows: np.ndarray, temperatures: np.ndarray, uniforms: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Candidates]:
-        """Draw for each truncation's rows apart, since requests with different ones can share a step."""
-        rules = [self.scheduler.table.sequences[row].request.truncation for row in rows.tolist()]
-        tokens, logprobs, end = np.zeros_like(rows), np.zeros_like(uniforms), 0
-        candidates: Candidates = {}
+    ) -> _Drawn:
+        """Draw for each rule's rows apart, since requests with different ones can share a step."""
+        requests = (self.scheduler.table.sequences[row].request for row in rows.tolist())
+        rules = [(request.truncation, request.likeliest) for request in requests]
+        drawn, end = _Drawn(np.zeros_like(rows), np.zeros_like(uniforms)), 0
         for logits in chunks:
             start, end = end, end + len(logits)
-            for rule in dict.fromkeys(rules[start:end]):
-                at = np.array([index for index in range(start, end) if rules[index] == rule])
+            for rule, count in dict.fromkeys(rules[start:end]):
+                at = np.array([index for index in range(start, end) if rules[index] == (rule, count)])
                 own, settings = logits[(at - start).tolist()], (temperatures[at], uniforms[at])
+                if count:
+                    tops = likeliest(own, temperatures[at], count, rule)
+                    drawn.likeliest.update(zip(rows[at].tolist(), tops, strict=True))
                 if rule is None:
-                    tokens[at], logprobs[at] = sample_tokens([own], *settings, self.runner.fused)
+                    drawn.tokens[at], drawn.logprobs[at] = sample_tokens([own], *settings, self.runner.fused)
                 else:
-                    tokens[at], logprobs[at], found = sample_truncated(own, *settings, rule)
-                    candidates |= dict(zip(rows[at].tolist(), found, strict=False))
-        return tokens, logprobs, candidates
+                    drawn.tokens[at], drawn.logprobs[at], found = sample_truncated(own, *settings, rule)
+                    drawn.candidates.update(zip(rows[at].tolist(), found, strict=False))
+        return drawn
 
     def _with_pictures(self, vision: Vision, step: Step, rows: np.ndarray) -> Step:
         layouts = [self._layouts[self.scheduler.table.sequences[row].key] for row in rows.tolist()]
@@ -143,6 +157,7 @@ class PagedEngine:
                 sequence.logprobs,
                 not ended[index],
                 candidates=sequence.candidates or None,
+                likeliest=sequence.likeliest or None,
             )
             if len(samples) == len(sequence.request.seeds):
                 self._layouts.pop(sequence.key, None)

@@ -11,7 +11,7 @@ from torch import Tensor
 from offbeat import kernels
 from offbeat.errors import RunError
 from offbeat.models.hardware import upload
-from offbeat.records import Truncation
+from offbeat.records import Likeliest, Truncation
 
 log = logging.getLogger("offbeat")
 
@@ -86,6 +86,17 @@ def sample_truncated(
         return ids[range(len(ids)), places.tolist()].cpu().numpy(), logprobs, []
     kept = ids.masked_fill(values == -torch.inf, -1).cpu().numpy()
     return kept[range(len(kept)), places], logprobs, [row[row >= 0].tolist() for row in kept]
+
+
+def likeliest(
+    logits: Tensor, temperatures: np.ndarray, count: int, rule: Truncation | None
+) -> list[Likeliest]:
+    """List each row's likeliest tokens in the distribution that is drawn from, with none of probability 0."""
+    (scale,) = upload(logits.device, np.where(temperatures == 0, np.float32(1), temperatures))
+    values, ids = truncate(logits, scale, rule) if rule else (logits.float(), None)
+    logprobs, places = (values / scale[:, None]).log_softmax(-1).topk(min(count, values.shape[1]))
+    rows = zip((places if ids is None else ids.gather(1, places)).tolist(), logprobs.tolist(), strict=True)
+    return [[pair for pair in zip(*row, strict=True) if pair[1] > -np.inf] for row in rows]
 
 
 def reached_stop(tokenizer: Any, token_ids: Any, stop: tuple[str, ...]) -> bool:

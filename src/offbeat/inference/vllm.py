@@ -1,6 +1,7 @@
 """Uses vLLM as the engine, one of its steps at a time."""
 
 import gc
+import heapq
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -20,7 +21,7 @@ from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.loading import load_end_tokens, load_published_config, skeleton
 from offbeat.models.memory import cache_bytes
 from offbeat.models.sources import opening
-from offbeat.records import Request, Sample, Truncation
+from offbeat.records import Likeliest, Request, Sample, Truncation
 
 # On a CPU, vLLM would need a compiler, and it crashes if a seeded prompt is split across steps.
 _ON_A_CPU: dict[str, Any] = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
@@ -36,7 +37,25 @@ class _Sequence:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     candidates: list[list[int]] = field(default_factory=list)
+    likeliest: list[Likeliest] = field(default_factory=list)
     sample: Sample | None = None  # once it has finished
+
+    def add(self, token: int, found: dict[int, Any]) -> None:
+        """Take a drawn token, with the log-probs that vLLM found for it and for the likeliest ones."""
+        if not math.isfinite(found[token].logprob):
+            raise RunError("vLLM's log-probs are not finite. Lower optim.lr, or try dtype=float32.")
+        kept = {one: value.logprob for one, value in found.items() if value.logprob > _DROPPED}
+        total = 0.0
+        if self.request.truncation and self.request.truncation.top_k:
+            # It keeps tokens that tie with the last of the top k, so its sum may cover more than these.
+            total = math.log(math.fsum(map(math.exp, kept.values())))
+            self.candidates.append(list(kept))
+        if count := self.request.likeliest:
+            self.likeliest.append(
+                [(one, kept[one] - total) for one in heapq.nlargest(count, kept, kept.__getitem__)]
+            )
+        self.token_ids.append(token)
+        self.logprobs.append(found[token].logprob - total)
 
 
 class VllmEngine:
@@ -99,9 +118,8 @@ class VllmEngine:
             temperature=request.temperature,
             max_tokens=request.max_tokens,
             seed=seed,
-            logprobs=min(
-                rule.top_k or 0, self.core.model_config.get_vocab_size()
-            ),  # besides the drawn token's
+            # These come besides the drawn token's.
+            logprobs=min(rule.top_k or request.likeliest, self.core.model_config.get_vocab_size()),
             ignore_eos=True,  # our end tokens take the place of its own
             stop_token_ids=[end for end in self._ends if end < self.core.model_config.get_vocab_size()],
             detokenize=False,  # we look for stop texts ourselves, since it takes only four
@@ -121,20 +139,11 @@ class VllmEngine:
         sequence = self._running[name]
         request, ids, before = sequence.request, sequence.token_ids, len(sequence.token_ids)
         for token, found in zip(output.token_ids, output.logprobs or (), strict=True):
-            if not math.isfinite(found[token].logprob):
-                raise RunError("vLLM's log-probs are not finite. Lower optim.lr, or try dtype=float32.")
-            ids.append(token)
-            sequence.logprobs.append(found[token].logprob)
-            if request.truncation and request.truncation.top_k:
-                # It keeps tokens that tie with the last of the top k, so its sum may cover more than these.
-                kept = {one: value.logprob for one, value in found.items() if value.logprob > _DROPPED}
-                sequence.candidates.append(list(kept))
-                sequence.logprobs[-1] -= math.log(math.fsum(map(math.exp, kept.values())))
+            sequence.add(token, found)
             ended = token in self._ends or reached_stop(self._tokenizer, ids, request.stop)
             if ended or len(ids) == request.max_tokens:
-                self._retire(
-                    name, Sample(ids, sequence.logprobs, not ended, candidates=sequence.candidates or None)
-                )
+                recorded = sequence.candidates or None, sequence.likeliest or None
+                self._retire(name, Sample(ids, sequence.logprobs, not ended, None, *recorded))
                 break
         if output.finish_reason and sequence.sample is None:
             raise RunError(f"vLLM gave up a completion ({output.finish_reason}). Use rollout.engine=offbeat.")
@@ -218,7 +227,7 @@ def _options(config: Config, tensor_parallel: int) -> dict[str, Any]:
         "use_tqdm_on_load": False,
         "language_model_only": True,  # a vision tower would only take memory
         "logprobs_mode": "processed_logprobs",  # its default leaves the temperature out
-        "max_logprobs": -1,  # for the candidates under top_k
+        "max_logprobs": -1,  # for the candidates under top_k, and for score centering
         "generation_config": "vllm",  # not the model's own top_k or repetition penalty
         "enable_prefix_caching": True,
         # As much as the cache can hold, but not so much that vLLM turns to longrope's other positions.

@@ -134,8 +134,10 @@ class Learner:
         for chunk in layout.chunks:
             states = hidden.states[chunk].detach().requires_grad_()
             logits = layout.logits(hidden, states, chunk)
+            logp, top = layout.pick_with_top(logits, chunk, self.method.algorithm.score_centering)
             tokens = Tokens(
-                logp=layout.pick(logits, chunk),
+                logp=logp,
+                top=top,
                 entropy=entropy(logits.float().log_softmax(-1))
                 if self.method.algorithm.entropy_coef
                 else None,

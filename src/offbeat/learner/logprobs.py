@@ -1,17 +1,20 @@
 """Computes log-probs from a model's states, a chunk at a time, so that tokens × vocabulary is never held."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offbeat import kernels
+from offbeat.algorithms import Top
 from offbeat.learner.packing import split
 from offbeat.learner.policy import HiddenStates, Policy, own_tokens
 from offbeat.models.memory import LOGITS_PER_CHUNK
 from offbeat.records import TrainSample, written
+
+T = TypeVar("T")
 
 
 def micro_batches(policy: Policy, samples: Sequence[TrainSample], max_tokens: int) -> list[list[int]]:
@@ -23,6 +26,14 @@ def micro_batches(policy: Policy, samples: Sequence[TrainSample], max_tokens: in
     return [list(range(len(samples)))[start : start + size] for start in range(0, len(samples), size)]
 
 
+def _end_to_end(samples: Sequence[TrainSample], records: Sequence[list[list[T]] | None]) -> list[list[T]]:
+    """Join what the sampler recorded at each of the model's own tokens, unless it recorded nothing at all."""
+    pairs = zip(samples, records, strict=True) if any(records) else ()
+    return [
+        own for one, record in pairs for own in written(record or [[]] * len(one.token_ids), one.loss_mask)
+    ]
+
+
 class Layout:
     """Lays the model's own tokens in a micro-batch end to end, and cuts them into chunks for the output layer."""
 
@@ -32,15 +43,8 @@ class Layout:
         self.lengths = [len(written(sample.token_ids, sample.loss_mask)) for sample in samples]
         ids = np.concatenate([sample.token_ids for sample in samples], dtype=np.int64)
         self.ids = torch.from_numpy(ids[self._own]).to(self.device)
-        self._candidates = (
-            [
-                own
-                for one in samples
-                for own in written(one.candidates or [[]] * len(one.token_ids), one.loss_mask)
-            ]
-            if any(one.candidates for one in samples)
-            else []
-        )
+        self._candidates = _end_to_end(samples, [one.candidates for one in samples])
+        self._likeliest = _end_to_end(samples, [one.likeliest for one in samples])
         self.temperatures = self.spread([sample.temperature for sample in samples])
         self._rescaled = any(sample.temperature != 1 for sample in samples)
         width = policy.model.architecture.vocab_size
@@ -77,6 +81,18 @@ class Layout:
         width = max(map(len, candidates))
         padded = torch.tensor([own + [-1] * (width - len(own)) for own in candidates], device=self.device)
         return truncated_logprobs(logits, self.ids[chunk], padded)
+
+    def pick_with_top(self, logits: Tensor, chunk: slice, count: int) -> tuple[Tensor, Top | None]:
+        """Give `pick`, and the log-probs of up to `count` of the sampler's likeliest tokens in each one's place."""
+        recorded = [own[:count] for own in self._likeliest[chunk]]
+        if not (width := max(map(len, recorded), default=0)):
+            return self.pick(logits, chunk), None
+        pairs = np.array([own + [(0, -np.inf)] * (width - len(own)) for own in recorded], np.float32)
+        ids, old = torch.from_numpy(pairs).to(self.device).unbind(-1)  # fp32 holds any id below 2²⁴
+        logits = logits.float()  # the two gradients below nearly cancel, which they would not in bf16
+        chosen = logits.gather(1, torch.cat([self.ids[chunk, None], ids.long()], 1))
+        logp = self.pick(logits, chunk)
+        return logp, Top(logp[:, None] + (chosen[:, 1:] - chosen[:, :1]), old)
 
     def distributions(self, hidden: HiddenStates) -> Iterator[Tensor]:
         for chunk in self.chunks:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from offbeat.config import Config
+from offbeat.config.schema import LONGEST_AUTO_INTERVAL
 from offbeat.models import quantisation
 from offbeat.models.adapters import count_adapter_weights
 from offbeat.models.architectures import DENSE_LLAMA_LIKE
@@ -160,7 +161,12 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     recomputed = max(budget, longest) * (
         per_token / _layers(architecture) + 4 * _layers(architecture) * architecture.hidden_size
     )
-    together = config.steps if schedule.offline else schedule.sync_interval + schedule.sync_offset
+    interval = (
+        min(LONGEST_AUTO_INTERVAL, config.steps)
+        if schedule.sync_interval == "auto"
+        else schedule.sync_interval
+    )
+    together = config.steps if schedule.offline else interval + schedule.sync_offset
     sequences = together * rollout.prompts * rollout.group_size
     parts = {
         "libraries": 0.7 * GIB,

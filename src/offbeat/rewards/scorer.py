@@ -62,8 +62,13 @@ class Scorer:
         by_source: Mapping[str, Sequence[Reward]] | None = None,
         max_tokens: int | None = None,
         device: str = "auto",
+        reserved: Sequence[str] = (),
     ) -> None:
-        """`by_source` has the rewards that take the place of `rewards` on problems from those sources."""
+        """`by_source` has the rewards that take the place of `rewards` on problems from those sources.
+
+        `reserved` names the metrics that are ours only under this run's settings.
+        """
+        self._ours = (*_OUR_METRICS, *reserved)
         lists: dict[str | None, Sequence[Reward]] = {None: rewards, **(by_source or {})}  # type: ignore[dict-item]
         rewards, places = _pooled(lists)
         self._reward_fns = [_load(reward, device) for reward in rewards]
@@ -217,7 +222,7 @@ class Scorer:
     def _metric_key(self, name: str, has_turns: bool) -> str:
         """Returns the key for a metric that a user's function logged, under `user/` if its name is one of ours."""
         parts = [f"reward/{part}" for part in self.names]
-        if name not in (*_OUR_METRICS, *parts, *_EPISODE_METRICS * has_turns) and not name.startswith(
+        if name not in (*self._ours, *parts, *_EPISODE_METRICS * has_turns) and not name.startswith(
             _OUR_SECTIONS
         ):
             return name

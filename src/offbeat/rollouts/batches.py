@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from offbeat.config import Config
-from offbeat.records import Batch, Group, Prompt, Request
+from offbeat.records import Batch, Group, Prompt, Request, Skipping
 from offbeat.rollouts.mel import LessonGenerator
 from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.rollouts.order import Order
+from offbeat.rollouts.order import Order, count_signal
 from offbeat.rollouts.runner import Episode
 from offbeat.rollouts.single_turn import Player
 from offbeat.seeds import derive_seed
@@ -24,6 +24,7 @@ class SampledBatches:
     prompts: Sequence[Prompt]
     player: Player
     mel: LessonGenerator | None = None
+    skipping: Skipping | None = None  # for `data.order: signal`
 
     @functools.cached_property
     def order(self) -> Order:
@@ -34,19 +35,37 @@ class SampledBatches:
         size = max(_WAVE // (self.config.rollout.prompts * self.config.rollout.group_size), 1)
         for start in range(0, len(steps), size):
             wave, started = steps[start : start + size], time.perf_counter()
-            batches = yield [self._batch(step, version) for step in wave]
+            # A checkpoint may come at any moment, so `skipping` changes only as the wave's batches are put.
+            draft = self.skipping and Skipping(self.skipping.streaks, dict(self.skipping.skipped))
+            chosen = [self._choose(step, draft) for step in wave]
+            results = yield [self._batch(step, version, *own) for step, own in zip(wave, chosen, strict=True)]
+            batches = [batch for batch, _ in results]
             sampled = time.perf_counter()
             lessons = (yield from self.mel.lessons(batches)) if self.mel else {}
             times = {"seconds": sampled - started, "mel_seconds": time.perf_counter() - sampled}
             shares = {name: seconds / len(wave) for name, seconds in times.items()}
             for batch in batches:
                 put(dataclasses.replace(batch, lessons=lessons.get(batch.step, []), **shares))
+            if self.skipping and draft:
+                self.skipping.skipped = draft.skipped
+                for problem, group in (pair for _, pairs in results for pair in pairs):
+                    count_signal(self.skipping.streaks, problem, group)
 
-    def _batch(self, step: int, version: int) -> Episode[Batch]:
+    def _choose(self, step: int, skipping: Skipping | None) -> tuple[list[int], dict[str, int]]:
+        if skipping is None:
+            return self.order.of_step(step), {}
+        before = sum(skipping.skipped.values())
+        return self.order.of_step(step, skipping), {
+            "prompts_skipped": sum(skipping.skipped.values()) - before
+        }
+
+    def _batch(
+        self, step: int, version: int, problems: list[int], metrics: dict[str, int]
+    ) -> Episode[tuple[Batch, list[tuple[int, Group]]]]:
+        """Give the batch, and each problem's group from before any refill."""
         config = self.config
-        problems = self.order.of_step(step)
         groups, logged = yield from self._groups(problems, step, attempt=0)
-        seen = list(groups)
+        seen, first = list(groups), list(zip(problems, groups, strict=True))
         # In DAPO, a group with equal rewards gives its place to a fresh prompt. Metrics still cover both.
         for attempt in range(1, config.algorithm.refill_tries + 1):
             if flat := [place for place, group in enumerate(groups) if not group.has_signal]:
@@ -59,7 +78,7 @@ class SampledBatches:
                 seen += fresh
                 for place, group in zip(flat, fresh, strict=True):
                     groups[place] = group
-        return Batch(step, version, groups, metrics=logged | rollout_metrics(seen))
+        return Batch(step, version, groups, metrics=logged | rollout_metrics(seen) | metrics), first
 
     def _groups(
         self, problems: list[int], step: int, attempt: int
@@ -76,9 +95,10 @@ class SampledBatches:
                 rollout.max_tokens,
                 rollout.temperature,
                 rollout.stop,
+                images=prompt.problem.images,
                 truncation=rollout.truncation,
+                likeliest=self.config.algorithm.score_centering,
             )
-            request = dataclasses.replace(request, images=prompt.problem.images)
             episodes.append(self.player.play(prompt, request, step))
         results = yield episodes
         return [group for group, _ in results], results[0][1]

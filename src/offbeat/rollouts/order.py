@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from offbeat.config import Config
 from offbeat.config.sources import is_generator
 from offbeat.data.prompts import Prompts
-from offbeat.records import Prompt
+from offbeat.records import Group, Prompt, Skipping
 from offbeat.seeds import derive_seed
+
+_LEAST_KEPT = 0.05  # so that a prompt which has come within the model's reach is found again
 
 
 def problems_for(step: int, per_step: int, problems: int, seed: int) -> list[int]:
@@ -35,6 +37,18 @@ def turns(weights: Sequence[float]) -> Iterator[tuple[int, int]]:
     return ((index, count) for _, index, count in heapq.merge(*map(own, range(len(weights)))))
 
 
+def skip_probability(streak: int) -> float:
+    """After 0, 1, 2 and 3 groups in a row with equal rewards, a prompt is skipped 0, 1/2, 3/4 and 7/8 of the time."""
+    return 1 - max(0.5**streak, _LEAST_KEPT)
+
+
+def count_signal(streaks: dict[int, int], problem: int, group: Group) -> None:
+    if group.has_signal:
+        streaks.pop(problem, None)
+    elif sum(reward is not None for reward in group.rewards) > 1:  # a reward that failed says nothing
+        streaks[problem] = streaks.get(problem, 0) + 1
+
+
 class Order:
     """Each source has epochs of its own, and a generator's problems keep their order."""
 
@@ -49,16 +63,25 @@ class Order:
         self._turns = turns([config.data.mix[name].weight if name else 1 for name in self._names])
         self._taken: list[tuple[int, int]] = []
 
-    def of_step(self, step: int) -> list[int]:
+    def of_step(self, step: int, skipping: Skipping | None = None) -> list[int]:
+        """List a step's problems. Those that `skipping` passes over are added to its count."""
         size = self.config.rollout.prompts
         positions = range(step * size, (step + 1) * size)
         if len(self._names) == 1:
-            return [self._problem(self._names[0], position) for position in positions]
-        self._taken += itertools.islice(self._turns, max(positions.stop - len(self._taken), 0))
-        return [
-            self._problem(self._names[index], count)
-            for index, count in self._taken[positions.start : positions.stop]
-        ]
+            places = [(self._names[0], position) for position in positions]
+        else:
+            self._taken += itertools.islice(self._turns, max(positions.stop - len(self._taken), 0))
+            places = [(self._names[i], count) for i, count in self._taken[positions.start : positions.stop]]
+        return [self._next_kept(*place, skipping) if skipping else self._problem(*place) for place in places]
+
+    def _next_kept(self, name: str | None, count: int, skipping: Skipping) -> int:
+        while True:
+            skipped = skipping.skipped.get(name or "", 0)
+            problem = self._problem(name, count + skipped)
+            draw = random.Random(derive_seed(self.config.seed, "skip", name or "", count + skipped)).random()
+            if draw >= skip_probability(skipping.streaks.get(problem, 0)):
+                return problem
+            skipping.skipped[name or ""] = skipped + 1
 
     def _problem(self, name: str | None, position: int) -> int:
         own, seed = self.sources[name], derive_seed(self.config.seed, name) if name else self.config.seed

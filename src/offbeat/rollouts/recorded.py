@@ -59,10 +59,16 @@ class RecordedBatches:
                 self._check_ids(
                     row.prompt_ids
                     + row.sample.token_ids
-                    + [max(own, default=0) for own in row.sample.candidates or ()],
+                    + [max(own, default=0) for own in row.sample.candidates or ()]
+                    + [max(own)[0] for own in row.sample.likeliest or () if own],
                     one.origin,
                 )
                 self._check_pictures(row.prompt_ids, recorded.problem, one.origin)
+                if self.config.algorithm.score_centering and not row.sample.likeliest:
+                    raise InputError(
+                        f"{one.origin} does not record the sampler's likeliest tokens, which score centering needs. "
+                        "Set algorithm.score_centering=0, or sample again with it on."
+                    )
             if all(0 < len(row.sample.token_ids) <= context - len(row.prompt_ids) for row in rows):
                 kept.append(completion)
         return Group(prompt, kept)
@@ -78,7 +84,14 @@ class RecordedBatches:
         elif spans := recorded.transcript.spans:
             self._check_ids(ids, recorded.origin, "".join(text for text, _ in spans))
         correct = recorded.reward is not None and recorded.reward >= self.config.correct_at
-        sample = Sample(ids, logprobs, bool(recorded.truncated), recorded.loss_mask, recorded.candidates)
+        sample = Sample(
+            ids,
+            logprobs,
+            bool(recorded.truncated),
+            recorded.loss_mask,
+            recorded.candidates,
+            recorded.likeliest,
+        )
         return Completion(sample, recorded.text, Score(recorded.reward, correct), recorded.transcript)
 
     def _check_pictures(self, ids: list[int], problem: Problem, origin: str) -> None:

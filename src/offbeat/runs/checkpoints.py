@@ -9,18 +9,22 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file  # the torch writer refuses tensors that share memory
 
 from offbeat.errors import InputError
+from offbeat.records import Skipping
 from offbeat.runs.files import link_or_copy, remove, replacing, sha256
 
 log = logging.getLogger("offbeat")
 
 SHARD_BYTES = 2 * 2**30  # the library holds all of a file's tensors in main memory while it writes them
-# Version 1 has whole files, 2 has shards of whole tensors, 3 has each learner's rows, and 4 has tensors of bytes.
-NEWEST_VERSION = 4
+# Version 1 has whole files, 2 has shards of whole tensors, 3 has each learner's rows, 4 has tensors of bytes,
+# and 5 has the counts of `data.order: signal`.
+NEWEST_VERSION = 5
+_ORDER_FILE = "order.json"
 
 
 class Target(Protocol):
@@ -201,12 +205,16 @@ class Checkpoints:
         queue: Sequence[Path],
         keep: int,
         write: Callable[[Path, Tensors], dict[str, str]] = write_whole,
+        skipping: Skipping | None = None,
     ) -> None:
         """Saves the tensors, through `write`, and the queue. An OSError leaves older checkpoints as they were."""
         with replacing(self.path(step)) as partial:
             partial.mkdir()
             digests = write(partial, tensors)
             version = _version_of(partial, list(digests), len(tensors))
+            if skipping:
+                (partial / _ORDER_FILE).write_bytes(msgspec.json.encode(skipping))
+                version, digests[_ORDER_FILE] = 5, sha256(partial / _ORDER_FILE)
             for file in queue:
                 link_or_copy(file, partial / "queue" / file.name)
                 name = f"queue/{file.name}"
@@ -250,3 +258,6 @@ class Checkpoints:
 
     def load(self, step: int, tensors: Tensors) -> None:
         read_into(self.path(step), tensors)
+
+    def skipping(self, step: int) -> Skipping:
+        return msgspec.json.decode((self.path(step) / _ORDER_FILE).read_bytes(), type=Skipping)

@@ -9,7 +9,7 @@ import msgspec
 from offbeat.records import Batch, Group, Problem, Prompt
 from offbeat.runs import picture_files
 from offbeat.runs.files import link_or_copy, read_lines, remove, write_lines
-from offbeat.runs.rows import CANDIDATES_VERSION, EPISODE_VERSION, PICTURE_VERSION
+from offbeat.runs.rows import SINGLE_TURN_VERSION, version_of
 from offbeat.runs.run import step_file
 
 
@@ -63,15 +63,11 @@ def _to_plain(batch: Batch) -> dict[str, Any]:
             del problem["source"]
         if not problem["images"]:
             del problem["images"]
-    completions = [completion for group in plain["groups"] for completion in group["completions"]]
-    if any(completion["sample"]["candidates"] for completion in completions):
-        return {"format_version": CANDIDATES_VERSION} | plain
-    if any(group.prompt.problem.images for group in groups):
-        return {"format_version": PICTURE_VERSION} | plain
-    if any(completion["transcript"] for completion in completions):
-        return {"format_version": EPISODE_VERSION} | plain
-    for completion in completions:  # single turns are stored as version 1 has them
-        del completion["transcript"], completion["sample"]["candidates"]
+    version = max(version_of(group, completion) for group in groups for completion in group.completions)
+    if version > SINGLE_TURN_VERSION:
+        return {"format_version": version} | plain
+    for completion in (one for group in plain["groups"] for one in group["completions"]):
+        del completion["transcript"], completion["sample"]["candidates"], completion["sample"]["likeliest"]
         if completion["sample"]["loss_mask"] is None:
             del completion["sample"]["loss_mask"]
     return plain

@@ -5,8 +5,19 @@ from typing import Any
 
 from offbeat.records import Batch, Completion, Group, Picture, Row, Transcript, as_text
 
-# The version of a line. An older reader would ignore an episode's loss mask, pictures or candidates.
-SINGLE_TURN_VERSION, EPISODE_VERSION, PICTURE_VERSION, CANDIDATES_VERSION = 1, 2, 3, 4
+# The version of a line. An older reader would ignore an episode's loss mask, and each later addition.
+SINGLE_TURN_VERSION, EPISODE_VERSION, PICTURE_VERSION, CANDIDATES_VERSION, LIKELIEST_VERSION = 1, 2, 3, 4, 5
+
+
+def version_of(group: Group, completion: Completion) -> int:
+    """Gives the lowest version that can hold a completion."""
+    needs = {
+        EPISODE_VERSION: completion.transcript,
+        PICTURE_VERSION: group.prompt.problem.images,
+        CANDIDATES_VERSION: completion.sample.candidates,
+        LIKELIEST_VERSION: completion.sample.likeliest,
+    }
+    return max((version for version, needed in needs.items() if needed), default=SINGLE_TURN_VERSION)
 
 
 def _images(group: Group) -> dict[str, tuple[Picture, ...]]:
@@ -40,10 +51,8 @@ def rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(batch.groups):
         for completion in group.completions:
             episode = completion.transcript
-            version = EPISODE_VERSION if episode else SINGLE_TURN_VERSION
-            version = PICTURE_VERSION if group.prompt.problem.images else version
             yield {
-                "format_version": CANDIDATES_VERSION if completion.sample.candidates else version,
+                "format_version": version_of(group, completion),
                 "step": batch.step,
                 "version": batch.version,
                 "group": index,
@@ -61,6 +70,7 @@ def _tokens(row: Row) -> dict[str, Any]:
         "logprobs": sample.logprobs,
     }
     tokens |= {"candidates": sample.candidates} if sample.candidates else {}
+    tokens |= {"likeliest": sample.likeliest} if sample.likeliest else {}
     return tokens if sample.loss_mask is None else tokens | {"loss_mask": list(map(int, sample.loss_mask))}
 
 

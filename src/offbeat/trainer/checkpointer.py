@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from offbeat.config import Config
 from offbeat.errors import RunError
 from offbeat.learner import Learner
+from offbeat.records import Skipping
 from offbeat.runs import Run
 from offbeat.runs.best import Best, score_in
 from offbeat.runs.checkpoints import Checkpoints, write_whole
@@ -37,8 +38,8 @@ class Checkpointer:
         }
         self.model_bytes, self.checkpoint_bytes = sizes["weights"], sum(sizes.values())
 
-    def restore(self) -> TrainState:
-        """Put the learner and the folder back to the checkpoint, or to the start."""
+    def restore(self, skipping: Skipping | None) -> TrainState:
+        """Put the learner, `skipping` and the folder back to the checkpoint, or to the start."""
         step, writer, waiting = self.saved or 0, RunWriter(self.run.path), None
         if self.saved is not None:
             if isinstance(self.learner, Learner):
@@ -46,13 +47,15 @@ class Checkpointer:
             else:
                 self.learner.read_checkpoint(self.checkpoints.path(step))
             waiting = self.checkpoints.path(step) / "queue"
+        if skipping:
+            stored = Skipping() if self.saved is None else self.checkpoints.skipping(step)
+            skipping.streaks, skipping.skipped = stored.streaks, stored.skipped
         writer.update(status="running")
         self.checkpoints.set_aside_after(self.saved)
         writer.rewind(step)
         self._warn_of_small_disk(step)
-        return TrainState(
-            step, BatchQueue(self.run.path / "queue", step, waiting), self.run.metrics, self.run.evals
-        )
+        queue = BatchQueue(self.run.path / "queue", step, waiting)
+        return TrainState(step, queue, self.run.metrics, self.run.evals, skipping)
 
     def _warn_of_small_disk(self, step: int) -> None:
         every, keep = self.config.checkpoint.every, self.config.checkpoint.keep
@@ -76,7 +79,12 @@ class Checkpointer:
         if self.saved != state.step:
             write = write_whole if isinstance(self.learner, Learner) else self.learner.write_checkpoint
             self.checkpoints.save(
-                state.step, self.tensors, state.queue.files(), self.config.checkpoint.keep, write
+                state.step,
+                self.tensors,
+                state.queue.files(),
+                self.config.checkpoint.keep,
+                write,
+                state.skipping,
             )
             self.saved = state.step
 

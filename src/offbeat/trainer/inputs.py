@@ -119,6 +119,8 @@ def open_scorer(config: Config, task: Task) -> Scorer:
         by_source=own,
         max_tokens=config.rollout.max_tokens,
         device=config.device,
+        reserved=["sync_interval", "sampler_drift"] * config.schedule.is_auto
+        + ["prompts_skipped"] * (config.data.order == "signal"),
     )
 
 

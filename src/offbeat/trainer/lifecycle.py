@@ -77,7 +77,7 @@ def build_trainer(
     if not isinstance(backend.learner, Learner):  # a remote one leaves the driver free to run episodes
         backend.learner.on_wait = runner.poll
     checkpointer = Checkpointer(run, setup.config, backend.learner, checkpoint)
-    state = checkpointer.restore()
+    state = checkpointer.restore(setup.skipping)
     count = sum(weight.shape.numel() for weight in checkpointer.tensors["weights"].values())
     progress.say(f"Training {count:,} weights{' in LoRA adapters' if setup.config.lora else ''}.")
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]

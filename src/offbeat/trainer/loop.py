@@ -14,7 +14,7 @@ from offbeat.runs.best import evaluations_without_gain
 from offbeat.trainer.backend import Backend
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.listeners import Listener
-from offbeat.trainer.schedule import steps_to_sample
+from offbeat.trainer.schedule import AutoSchedule, steps_to_sample
 from offbeat.trainer.setup import Setup
 from offbeat.trainer.state import TrainState
 from offbeat.trainer.update import learn
@@ -38,6 +38,7 @@ class Trainer:
     def train(self) -> None:
         config, state, runner = self.setup.config, self.state, self.runner
         assigned = state.queue.first_unsampled  # every step before this one is sampled, or on its way
+        auto = AutoSchedule(config.schedule.sync_offset) if config.schedule.is_auto else None
         while state.step < config.steps:
             self.evaluate_if_due()
             if reason := self.reason_to_finish():
@@ -46,7 +47,12 @@ class Trainer:
             started = time.perf_counter()
 
             # No old weights are kept: each version is given all of its batches before the learner moves on.
-            if steps := steps_to_sample(state.step, assigned, config.steps, config.schedule):
+            where = state.step, assigned, config.steps
+            if (
+                steps := auto.steps_to_sample(*where, state.history)
+                if auto
+                else steps_to_sample(*where, config.schedule)
+            ):
                 version, assigned = 0 if config.schedule.offline else state.step, steps.stop
                 self.sync(version, f"sampling {len(steps)} batches" if len(steps) > 1 else "sampling")
                 runner.start(self.setup.source.batches(steps, version, self.enqueue))
@@ -57,6 +63,7 @@ class Trainer:
             self.tell("on_activity", "learning")
             batch = state.queue.get(state.step)
             metrics = learn(batch, self.backend.learner, self.setup.method, config)
+            metrics |= {"sync_interval": auto.interval} if auto else {}
             metrics["seconds"] = time.perf_counter() - started
             parts = ("sampling", "reward", "tools") if config.has_turns else ("sampling", "reward")
             metrics |= {f"seconds/{part}": runner.seconds.pop(part, 0.0) for part in parts}

@@ -12,6 +12,7 @@ from offbeat.config.fields import suggest
 from offbeat.config.loading import dump_config
 from offbeat.errors import InputError
 from offbeat.evals.statistics import pass_sizes
+from offbeat.records import Skipping
 from offbeat.runs.stored_config import stored_form
 from offbeat.trainer.inputs import Inputs, open_inputs, require
 
@@ -30,6 +31,7 @@ class Setup:
     inputs: Inputs
     method: "Method"
     source: "SampledBatches | RecordedBatches | SupervisedBatches"
+    skipping: Skipping | None = None  # the source's, which checkpoints hold
 
 
 @contextlib.contextmanager
@@ -147,4 +149,6 @@ def _build(config: Config, inputs: Inputs) -> Setup:
         lessons = mel.LessonGenerator(
             config, config.mel, mel.load_prompts(config.mel.prompts), inputs.codec, inputs.player, analyst
         )
-    return Setup(config, inputs, method, batches.SampledBatches(config, inputs.train, inputs.player, lessons))
+    skipping = Skipping() if config.data.order == "signal" else None
+    sampled = batches.SampledBatches(config, inputs.train, inputs.player, lessons, skipping)
+    return Setup(config, inputs, method, sampled, skipping)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from offbeat.config import Config, load_config, to_plain
 from offbeat.data import load_data
 from offbeat.errors import InputError
-from offbeat.records import Batch
+from offbeat.records import Batch, Skipping
 from offbeat.rewards import Scorer
 from offbeat.runs import Run, picture_files
 from offbeat.runs.files import replacing, to_json, write_file, write_lines
@@ -114,7 +114,8 @@ def sample(config: Config, file: Path) -> None:
         from offbeat.rollouts.batches import SampledBatches
 
         config = inputs.config
-        source = SampledBatches(config, inputs.train, inputs.player)
+        skipping = Skipping() if config.data.order == "signal" else None
+        source = SampledBatches(config, inputs.train, inputs.player, skipping=skipping)
         with (
             runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,
             replacing(file) as partial,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from offbeat.records import Skipping
 from offbeat.runs.queue import BatchQueue
 
 
@@ -12,6 +13,7 @@ class TrainState:
     queue: BatchQueue  # batches that are sampled and wait for their step
     history: list[dict[str, Any]]  # each step's metrics
     evals: list[dict[str, Any]]
+    skipping: Skipping | None = None  # for `data.order: signal`
 
     @property
     def evaluated(self) -> bool:

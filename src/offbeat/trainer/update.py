@@ -40,6 +40,10 @@ def learn(batch: Batch, learner: AnyLearner, method: Method, config: Config) -> 
     if batch.step == batch.version:
         scored = update.logprobs[: len(samples)] + [one.logprobs for one in stats]
         metrics["sampler_gap"] = sampler_gap(samples + subset, scored)
+    if config.schedule.is_auto:
+        metrics["sampler_drift"] = (
+            sampler_gap(samples, update.logprobs[: len(samples)]) if update.finite else None
+        )
     seconds = time.perf_counter() - started
     if config.mel:
         metrics |= mel.lesson_metrics(batch, update.logprobs[len(samples) :] + measured)

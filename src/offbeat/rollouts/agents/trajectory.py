@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from offbeat.config.schema import Rollout
-from offbeat.records import Message, Problem, Request, Row, Sample, Transcript
+from offbeat.records import Likeliest, Message, Problem, Request, Row, Sample, Transcript
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.runner import Episode, Generate
 from offbeat.seeds import derive_seed
@@ -41,23 +41,34 @@ class OpenRow:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     loss_mask: list[bool] = dataclasses.field(default_factory=list)
     candidates: list[list[int]] = dataclasses.field(default_factory=list)
+    likeliest: list[Likeliest] = dataclasses.field(default_factory=list)
 
     @property
     def ids(self) -> list[int]:
         return self.prompt_ids + self.token_ids
 
     def extend(
-        self, ids: list[int], logprobs: list[float] | None = None, candidates: list[list[int]] | None = None
+        self,
+        ids: list[int],
+        logprobs: list[float] | None = None,
+        candidates: list[list[int]] | None = None,
+        likeliest: list[Likeliest] | None = None,
     ) -> None:
         """Add tokens. Only those that the model drew come with log-probs."""
         self.token_ids += ids
         self.logprobs += logprobs or [0.0] * len(ids)
         self.loss_mask += [logprobs is not None] * len(ids)
         self.candidates += candidates or [[]] * len(ids)
+        self.likeliest += likeliest or [[]] * len(ids)
+
+    def cut(self, length: int) -> None:
+        for per_token in (self.token_ids, self.logprobs, self.loss_mask, self.candidates, self.likeliest):
+            del per_token[length:]
 
     def as_sample(self, truncated: bool = False) -> Sample:
         candidates = self.candidates if any(self.candidates) else None
-        return Sample(self.token_ids, self.logprobs, truncated, self.loss_mask, candidates)
+        likeliest = self.likeliest if any(self.likeliest) else None
+        return Sample(self.token_ids, self.logprobs, truncated, self.loss_mask, candidates, likeliest)
 
 
 class Trajectory:
@@ -89,12 +100,7 @@ class Trajectory:
         def undo() -> None:
             del self.rows[len(lengths) :], self.messages[messages:]
             for one, length in zip(self.rows, lengths, strict=True):
-                del (
-                    one.token_ids[length:],
-                    one.logprobs[length:],
-                    one.loss_mask[length:],
-                    one.candidates[length:],
-                )
+                one.cut(length)
             self.row = row
 
         return undo
@@ -113,7 +119,7 @@ class Trajectory:
             stop=self.request.stop + stop,
         )
         for sample in (yield Generate(request, **watch)):
-            self.row.extend(sample.token_ids, sample.logprobs, sample.candidates)
+            self.row.extend(sample.token_ids, sample.logprobs, sample.candidates, sample.likeliest)
             self.turns, self.last_turn, self.last_prompt_ids = self.turns + 1, sample, request.prompt_ids
             return sample
         return None
