@@ -1,26 +1,34 @@
-"""Our gradient beside that of TRL's GRPOTrainer, on one fixed batch: python benchmarks/trl_gradients.py
+"""Our gradient beside those of TRL's two GRPO trainers, on one batch: python benchmarks/trl_gradients.py
 
 TRL samples and scores the batch, and both sides then differentiate at weights moved away from the sampler's,
 so that ratios differ from 1 and clipping matters. docs/methods.md explains each convention set below.
 """
 
+import collections
 import sys
 import tempfile
 import zlib
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
+import accelerate
 import datasets
+import numpy as np
 import torch
 import transformers
 import trl
+from trl.trainer import async_grpo_trainer
 
 from offbeat.algorithms import Method
 from offbeat.config import load_config
+from offbeat.inference import generate, load_engine
 from offbeat.learner import Learner
 from offbeat.models import LanguageModel
-from offbeat.records import Completion, Group, Problem, Prompt, Sample, Score
+from offbeat.records import Completion, Group, Problem, Prompt, Request, Sample, Score
 
 GROUP, PROMPTS, MAX_TOKENS, TEMPERATURE, TOLERANCE = 4, 3, 12, 0.8, 1e-5
+ON_A_CPU = {"device": "cpu", "dtype": "float32"}
 TRL_STD = {"std": "sample", "std_eps": 1e-4}
 CASES: dict[str, tuple[dict[str, Any], dict[str, Any], float]] = {  # our fields, TRL's arguments, the move
     "grpo": (TRL_STD, {"loss_type": "dapo"}, 0.02),
@@ -100,24 +108,96 @@ def compare(name: str, folder: str) -> tuple[float, int]:
     for parameter in model.parameters():
         parameter.data += move * torch.randn_like(parameter)
 
-    config = load_config(
-        {"algorithm": {"name": name.partition(",")[0], **fields}, "device": "cpu", "dtype": "float32"}
+    trainer.compute_loss(model, batch).backward()
+    return beside_ours(model, {"name": name.partition(",")[0], **fields}, groups_of(batch))
+
+
+def compare_async(folder: str) -> tuple[float, int]:
+    """AsyncGRPOTrainer needs a vLLM server and a GPU. So our engine samples, and only its advantages and loss run."""
+    arguments = trl.AsyncGRPOConfig(folder, bf16=False, use_cpu=True, report_to=[])
+    model, tokenizer = tiny_model_and_tokenizer()
+    config = load_config(ON_A_CPU)
+    engine = load_engine(
+        LanguageModel(tiny_model_and_tokenizer()[0].eval(), tokenizer, config, False), config
     )
-    own_model, _ = tiny_model_and_tokenizer()
+    requests = [
+        Request(
+            ids,
+            list(range(GROUP * at, GROUP * (at + 1))),
+            MAX_TOKENS,
+            TEMPERATURE,
+            likeliest=arguments.num_sampler_logprobs,
+        )
+        for at, ids in enumerate([[1, 2, 3], [4, 5, 6, 7, 8], [1]])
+    ]
+    groups = [
+        Group(
+            Prompt(Problem(""), request.prompt_ids),
+            [Completion(s, "", Score(reward_of(s.token_ids))) for s in samples],
+        )
+        for request, samples in zip(requests, generate(engine, requests), strict=True)
+    ]
+    groups = [group for group in groups if group.has_signal]  # TRL drops the others
+    for parameter in model.parameters():
+        parameter.data += 0.04 * torch.randn_like(parameter)
+    for group in groups:
+        rewards = SimpleNamespace(rewards=np.array(group.rewards))
+        advantages = async_grpo_trainer.AsyncRolloutLoop.compute_advantages(None, rewards)
+        for completion, advantage in zip(group.completions, advantages, strict=True):
+            loss = async_loss(model, arguments, group.prompt.ids, completion.sample, advantage)
+            (loss / sum(one.length for group in groups for one in group.completions)).backward()
+    return beside_ours(model, {"name": "trl-async"}, groups)
+
+
+def async_loss(
+    model: Any, arguments: Any, prompt: list[int], sample: Sample, advantage: float
+) -> torch.Tensor:
+    """Give TRL's summed loss for one completion, with a plain log-softmax in place of its fused output layer."""
+
+    def forward(shift_labels: torch.Tensor, score_ids: torch.Tensor, **_: Any) -> Any:
+        logits = model(torch.tensor([prompt + sample.token_ids])).logits[:, len(prompt) - 1 : -1]
+        every = (logits / TEMPERATURE).log_softmax(-1)
+        chosen = every.gather(2, shift_labels[..., None])
+        return SimpleNamespace(log_probs=chosen, score_log_probs=every.gather(2, score_ids), entropy=chosen)
+
+    ids, top = torch.tensor([sample.token_ids]), torch.tensor([sample.likeliest])
+    inputs = collections.defaultdict(
+        lambda: torch.zeros_like(ids),
+        {
+            "attention_mask": torch.ones_like(ids),
+            **dict.fromkeys(("global_n_tokens", "global_n_forward_tokens", "mean_seq_len"), torch.ones(1)),
+            "shift_labels": ids,
+            "token_index": torch.arange(ids.shape[1])[None],
+            "old_log_probs": torch.tensor([sample.logprobs]),
+            "advantages": torch.full(ids.shape, advantage),
+            "sampler_ids": top[..., 0].long(),
+            "sampler_log_probs": top[..., 1],
+        },
+    )
+    trainer = mock.MagicMock(
+        args=arguments, accelerator=accelerate.Accelerator(cpu=True), aux_loss_enabled=False
+    )
+    trainer.epsilon_low = trainer.epsilon_high = arguments.epsilon
+    with mock.patch.object(async_grpo_trainer, "unpad_tree", return_value={}):
+        return async_grpo_trainer.AsyncGRPOTrainer.compute_loss(trainer, forward, inputs)
+
+
+def beside_ours(model: Any, algorithm: dict[str, Any], groups: list[Group]) -> tuple[float, int]:
+    """Give how far our gradient is from the one on `model`, and the tokens that our mask removed."""
+    config = load_config(ON_A_CPU, {"algorithm": algorithm})
+    own_model, tokenizer = tiny_model_and_tokenizer()
     own_model.load_state_dict(model.state_dict())
     method = Method(config.algorithm)
     learner = Learner(LanguageModel(own_model.eval(), tokenizer, config), method, config)
     learner.tune()
-    update = learner.accumulate(method.train_samples(groups_of(batch), MAX_TOKENS, TEMPERATURE, 0))
-
-    trainer.compute_loss(model, batch).backward()
+    update = learner.accumulate(method.train_samples(groups, MAX_TOKENS, TEMPERATURE, 0))
     ours, theirs = (torch.cat([p.grad.flatten() for p in side.parameters()]) for side in (own_model, model))
     return float((ours - theirs).norm() / theirs.norm()), update.clipped_tokens
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        results = {name: compare(name, scratch) for name in CASES}
+        results = {name: compare(name, scratch) for name in CASES} | {"trl-async": compare_async(scratch)}
     print(f"TRL {trl.__version__}\n| Method | Relative difference | Tokens masked |\n|---|---|---|")
     for name, (difference, clipped) in results.items():
         print(f"| {name} | {difference:.1e} | {clipped} |")

@@ -23,14 +23,17 @@ from offbeat.rewards import Scorer, states_answer
 from offbeat.rollouts.mel import load_prompts
 from offbeat.seeds import derive_seed
 
-SETTINGS = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "rollout.cache_gib": 3}
-LESSONS, ROUND, GROUP, REPLAYS = 100, 32, 4, 2
-ANSWER_TOKENS, LESSON_TOKENS = 96, 200
+SETTINGS = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "rollout.cache_gib": 5}
+LESSONS, ROUND, GROUP, REPLAYS = 100, 52, 4, 2
+ANSWER_TOKENS, LESSON_TOKENS = 28, 100
 HINTS = ("own", "other", "none")
-# Without an example the answers are three times as long, which a CPU cannot afford.
-EXAMPLE = [
-    {"role": "user", "content": "Ann had 9 pens. She lost 2 and bought 5. How many pens does she have?"},
-    {"role": "assistant", "content": "She kept 9 - 2 = 7 pens, and then had 7 + 5 = 12. The answer is 12."},
+# Answers in sentences are four times as long, which a CPU cannot afford.
+ASK = " Reply with one equation."
+EXAMPLES = [
+    {"role": "user", "content": "Ann had 9 pens. She lost 2 and bought 5. How many pens does she have?" + ASK},
+    {"role": "assistant", "content": "9 - 2 + 5 = 12"},
+    {"role": "user", "content": "Each of 4 boxes holds 6 eggs. How many eggs are there?" + ASK},
+    {"role": "assistant", "content": "4 * 6 = 24"},
 ]
 
 Row = dict[str, Any]
@@ -61,7 +64,7 @@ class Student:
         ]
 
     def solve(self, stage: str, problems: list[Problem], count: int) -> list[list[Row]]:
-        asked = [Problem([*EXAMPLE, {"role": "user", "content": one.prompt}]) for one in problems]
+        asked = [Problem([*EXAMPLES, {"role": "user", "content": f"{one.prompt}{ASK}"}]) for one in problems]
         groups = self.write(stage, asked, count, ANSWER_TOKENS)
         for problem, group in zip(problems, groups, strict=True):
             scores, _ = self.scorer.score([Attempt(problem, row["text"]) for row in group], 0)
@@ -71,10 +74,12 @@ class Student:
 
 
 def one_round(student: Student, problems: list[Problem]) -> list[Row]:
-    prompts, mixed, analyses = load_prompts(None), [], []
+    prompts, mixed, analyses = load_prompts(str(Path(__file__).with_name("short_prompts.yaml"))), [], []
     for problem, group in zip(problems, student.solve("rollout", problems, GROUP), strict=True):
         # An answer that ran out of tokens has no mistake to learn from.
-        right, wrong = ([x["text"] for x in group if x["correct"] == ok and not x["cut"]] for ok in (True, False))
+        right, wrong = (
+            [x["text"] for x in group if x["correct"] == ok and not x["cut"]] for ok in (True, False)
+        )
         if right and wrong:
             mixed.append(problem)
             analyses.append(prompts.for_analysis(problem, wrong[0], right[0]))

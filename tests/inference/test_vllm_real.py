@@ -295,6 +295,23 @@ def test_truncated_sampling_records_the_candidates(settings):
     assert {len(kept) for row in run.rollouts() for kept in row["candidates"]} <= {1, 2, 3, 4}
 
 
+@pytest.mark.parametrize("rollout", [{"temperature": 0.7}, {"top_k": 5, "top_p": 0.7}])
+def test_the_likeliest_tokens_are_recorded_so_that_centering_changes_nothing_on_policy(
+    settings, tmp_path, rollout
+):
+    settings |= {"steps": 1, "rollout": settings["rollout"] | rollout | {"engine": "vllm"}}
+    centred = train(settings, algorithm={"name": "reinforce", "score_centering": 3})
+    assert max(len(top) for row in centred.rollouts() for top in row["likeliest"]) == 3
+    plain = train(
+        settings,
+        algorithm="reinforce",
+        output=str(tmp_path / "plain"),
+        **{"data.rollouts": str(centred.path)},
+    )
+    assert centred.metrics[0]["loss"] == pytest.approx(plain.metrics[0]["loss"], abs=1e-4)
+    assert centred.metrics[0]["grad_norm"] == pytest.approx(plain.metrics[0]["grad_norm"], rel=1e-4)
+
+
 def test_a_real_model_in_bfloat16(settings):
     settings |= {"model": tiny.SMOL, "dtype": "bfloat16", "steps": 2, "optim": {"lr": 1e-4}}
     run = train(settings, rollout={"cache_gib": 0.2, "temperature": 1.5}, checkpoint={"every": 0})

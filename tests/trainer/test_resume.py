@@ -27,6 +27,12 @@ from offbeat.trainer.progress import Progress
 
 KINDS = {
     "on-policy": {},
+    "auto, by signal and centred": {
+        "schedule": {"sync_interval": "auto"},
+        "data.order": "signal",
+        "rollout": {"prompts": 6, "group_size": 2, "max_tokens": 8},
+        "algorithm": "trl-async",
+    },
     "interval, with MEL": {"schedule": {"sync_interval": 4}, "mel": {"max_tokens": 5, "control": True}},
     "offset, with LoRA": {"schedule": {"sync_offset": 2}, "lora": {"rank": 2}},
     "offline, with KL": {"schedule": {"offline": True}, "algorithm": {"name": "red-drop", "kl_coef": 0.1}},

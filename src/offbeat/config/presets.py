@@ -23,6 +23,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dapo": _GRPO | {"eps_high": 0.28, "refill_tries": 4},
     "gspo": _GRPO | {"ratio": "sequence", "eps_low": 3e-4, "eps_high": 4e-4, "normaliser": "completions"},
     "cispo": {"advantage": "standardised", "weight": "capped-ratio", "eps_high": 4.0},
+    "trl-async": _GRPO
+    | {"mask": "two-side", "eps_low": 0.5, "eps_high": 4.0, "std_eps": 1e-8, "score_centering": 8},
     "sft": {},  # samples nothing: see rollouts/supervised.py
     "mel": _GRPO | {"normaliser": "completions"},  # and `Config` turns the `mel` section on
 }

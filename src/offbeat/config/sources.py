@@ -68,7 +68,8 @@ def undecoded(split: Any) -> Any:
 def is_built_in_task(name: str) -> bool:
     """Tells whether a source names a task of ours. Data of the user's that is called `lookup` comes first."""
     return name == "arithmetic" or (
-        name in ("lookup", "shapes") and (not Path(name).exists() or Path(name, "run.json").exists())
+        name in ("lookup", "reverse", "shapes")
+        and (not Path(name).exists() or Path(name, "run.json").exists())
     )
 
 

@@ -15,13 +15,19 @@ from offbeat.data.folders import FORMATS, GOLD_FOLDER, SPLIT_NAMES, file_format,
 from offbeat.data.json_rows import json_line, read_json
 from offbeat.data.lookup import lookup_rows
 from offbeat.data.picture_cells import with_pictures
+from offbeat.data.reverse import reverse_rows
 from offbeat.data.rows import Rows, check_limits
 from offbeat.data.shapes import shapes_rows
 from offbeat.data.tables import read_csv, read_parquet, read_xlsx
 from offbeat.errors import InputError
 from offbeat.records import Picture
 
-_TASKS = {"arithmetic": arithmetic_rows, "lookup": lookup_rows, "shapes": shapes_rows}
+_TASKS = {
+    "arithmetic": arithmetic_rows,
+    "lookup": lookup_rows,
+    "reverse": reverse_rows,
+    "shapes": shapes_rows,
+}
 
 
 def read_rows(source: Source, role: str = "train", find_pictures: bool = False) -> Rows:

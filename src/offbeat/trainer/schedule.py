@@ -57,13 +57,16 @@ class AutoSchedule:
         while (due := self.version + self.interval) <= version:
             self.version, self.interval = (
                 due,
-                next_interval(self.interval, _drift(history, self.version, due)),
+                next_interval(self.interval, _drift(history, due - (self.interval + 1) // 2, due)),
             )
         return range(first_unsampled, min(self.version + self.interval + self.offset, steps))
 
 
 def _drift(history: History, start: int, stop: int) -> float | None:
-    """Give the drift of the stalest batch in these steps on which any token was scored."""
+    """Give the drift of the stalest batch in these steps on which any token was scored.
+
+    The steps are an interval's later half, since its fresh batches say nothing of its length.
+    """
     first, end = (
         bisect.bisect_left(history, step, key=operator.itemgetter("step")) for step in (start, stop)
     )
