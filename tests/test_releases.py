@@ -23,8 +23,10 @@ from offbeat.trainer import launch, standalone
 from offbeat.trainer.weights import Weights
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
-    red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel"""
-RECIPES = "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup guess shapes"
+    red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel trl-async"""
+RECIPES = (
+    "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup lookup-bare guess shapes arithmetic"
+)
 FLAGS = {
     "doctor": "--json",
     **dict.fromkeys(["demo", "train", "resume", "sweep"], ""),

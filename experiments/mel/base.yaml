@@ -1,4 +1,4 @@
-# The quickstart's task, on which about half of the groups hold both right and wrong answers.
+# On this task about half of the groups hold both right and wrong answers.
 data: {train: arithmetic, eval: arithmetic}
 algorithm: {name: grpo, normaliser: completions}  # the `mel` preset without its lessons
 schedule: {sync_interval: 4}

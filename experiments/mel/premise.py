@@ -23,14 +23,17 @@ from offbeat.rewards import Scorer, states_answer
 from offbeat.rollouts.mel import load_prompts
 from offbeat.seeds import derive_seed
 
-SETTINGS = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "rollout.cache_gib": 5}
+SETTINGS = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "rollout.cache_gib": 3}
 LESSONS, ROUND, GROUP, REPLAYS = 100, 52, 4, 2
 ANSWER_TOKENS, LESSON_TOKENS = 28, 100
 HINTS = ("own", "other", "none")
 # Answers in sentences are four times as long, which a CPU cannot afford.
 ASK = " Reply with one equation."
 EXAMPLES = [
-    {"role": "user", "content": "Ann had 9 pens. She lost 2 and bought 5. How many pens does she have?" + ASK},
+    {
+        "role": "user",
+        "content": "Ann had 9 pens. She lost 2 and bought 5. How many pens does she have?" + ASK,
+    },
     {"role": "assistant", "content": "9 - 2 + 5 = 12"},
     {"role": "user", "content": "Each of 4 boxes holds 6 eggs. How many eggs are there?" + ASK},
     {"role": "assistant", "content": "4 * 6 = 24"},
@@ -43,7 +46,7 @@ class Student:
     def __init__(self) -> None:
         self.config = load_config(SETTINGS)
         self.tokenizer, self.scorer = load_tokenizer(self.config), Scorer(self.config.reward)
-        self.engine = load_engine(load_model(self.config, self.tokenizer), self.config)
+        self.engine = load_engine(load_model(self.config, self.tokenizer, trainable=False), self.config)
 
     def write(self, stage: str, problems: list[Problem], count: int, max_tokens: int) -> list[list[Row]]:
         requests = [

@@ -23,4 +23,6 @@ if __name__ == "__main__":
         runs = [run_with(bound, rate, seed) for seed in SEEDS]
         accuracy = statistics.fmean(run.evals[-1]["eval/sums/accuracy"] for run in runs)
         interval = statistics.fmean(row["sync_interval"] for run in runs for row in run.metrics)
-        print(f"lr {rate:g}, bound {bound:g}: accuracy {accuracy:.1%}, mean interval {interval:.1f}", flush=True)
+        print(
+            f"lr {rate:g}, bound {bound:g}: accuracy {accuracy:.1%}, mean interval {interval:.1f}", flush=True
+        )

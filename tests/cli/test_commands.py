@@ -85,7 +85,10 @@ def test_grade(command):
 
 def test_the_demo_shows_before_and_after(command, tiny_model):
     shown = command("demo", f"model={tiny_model}", "steps=2", "eval.limit=4").out
-    assert all(part in shown for part in ("accuracy on 4 problems", "before: ", "after:  ", "runs/demo-"))
+    assert all(
+        part in shown
+        for part in ("accuracy on 4 problems", "  Reverse: ", "before: ", "after:  ", "runs/demo-")
+    )
 
 
 def test_a_csv_of_texts_and_categories(command, tiny_model):

@@ -10,7 +10,7 @@ from offbeat.config.loading import RECIPES
 from offbeat.errors import InputError
 from offbeat.trainer import check as checking
 
-NAMES = sorted(file.stem for file in RECIPES.glob("*.yaml") if file.stem != "quickstart")
+NAMES = sorted(file.stem for file in RECIPES.glob("*.yaml"))
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 
 

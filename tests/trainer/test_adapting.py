@@ -15,7 +15,17 @@ from offbeat.trainer.schedule import DRIFT_BOUND, AutoSchedule, next_interval
 
 @pytest.mark.parametrize(
     ("interval", "share", "expected"),
-    [(8, 0.4, 16), (8, 0.8, 8), (8, 2, 4), (8, 1.01, 7), (8, 99, 1), (1, 2, 1), (1, 0, 2), (20, 0, 32), (8, None, 8)],
+    [
+        (8, 0.4, 16),
+        (8, 0.8, 8),
+        (8, 2, 4),
+        (8, 1.01, 7),
+        (8, 99, 1),
+        (1, 2, 1),
+        (1, 0, 2),
+        (20, 0, 32),
+        (8, None, 8),
+    ],
 )
 def test_the_rule(interval, share, expected):
     assert next_interval(interval, share and share * DRIFT_BOUND) == expected
@@ -27,7 +37,9 @@ def versions_under(drift_per_step, steps, offset=0, resume_at=None):
         auto = AutoSchedule(offset) if step == resume_at else auto
         versions += [step for _ in auto.steps_to_sample(step, len(versions), steps, history)]
         stale = step - versions[step]
-        history.append({"step": step, "staleness": stale, "sampler_drift": stale * drift_per_step(step) * DRIFT_BOUND})
+        history.append(
+            {"step": step, "staleness": stale, "sampler_drift": stale * drift_per_step(step) * DRIFT_BOUND}
+        )
     return versions
 
 
@@ -45,7 +57,12 @@ def test_a_higher_rate_gets_shorter_intervals_and_each_is_logged(settings, tmp_p
     assert [row["sync_interval"] for row in slow.metrics] == [1, 2, 2, *[4] * 4, *[8] * 8]
     assert [row["staleness"] for row in slow.metrics] == [0, *range(2), *range(4), *range(8)]
     assert max(row["sync_interval"] for row in fast.metrics) == 2
-    assert slow.metrics[-1]["sampler_drift"] < 0.01 < DRIFT_BOUND < max(row["sampler_drift"] or 0 for row in fast.metrics)
+    assert (
+        slow.metrics[-1]["sampler_drift"]
+        < 0.01
+        < DRIFT_BOUND
+        < max(row["sampler_drift"] or 0 for row in fast.metrics)
+    )
 
 
 @pytest.mark.parametrize(("typed", "expected"), [("auto", "auto"), ("4", 4), (4.0, 4)])
@@ -87,7 +104,8 @@ def test_after_the_first_epoch_the_prompts_with_a_signal_come_more_often(setting
     settings |= {"reward": mixed_only_on_some, "steps": 20, "log": {"kl_share": 0}}
     settings["rollout"] = {"prompts": 5, "group_size": 2, "max_tokens": 2}
     plain, signal = (
-        train(settings, **{"data.order": order}, output=str(tmp_path / order)) for order in ("shuffled", "signal")
+        train(settings, **{"data.order": order}, output=str(tmp_path / order))
+        for order in ("shuffled", "signal")
     )
     assert all(list(plain.rollouts(step)) == list(signal.rollouts(step)) for step in (0, 1))
     skipped = [row["prompts_skipped"] for row in signal.metrics]

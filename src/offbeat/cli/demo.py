@@ -1,4 +1,4 @@
-"""The demo trains the quickstart recipe on arithmetic, and shows what changed."""
+"""The demo trains the quickstart recipe, and shows what changed."""
 
 import dataclasses
 from pathlib import Path
@@ -12,7 +12,7 @@ QUICKSTART = RECIPES / "quickstart.yaml"
 
 
 def demo(words: list[str]) -> None:
-    """Teach SmolLM2-135M arithmetic on stale rollouts, in a few minutes on a laptop."""
+    """Teach SmolLM2-135M to reverse lists of words on stale rollouts, in a few minutes on a laptop."""
     config = load_config(QUICKSTART, *parse_overrides(words))
     from offbeat.cli.progress import Display
     from offbeat.report.report import write_run_report
@@ -28,20 +28,20 @@ def demo(words: list[str]) -> None:
             [row for row in read_lines(step_file(folder, version)) if row["greedy"]]
             for version in (0, config.steps)
         )
-        print(printable(_comparison(before, after, config.eval.max_tokens or config.rollout.max_tokens)))
+        print(printable(_comparison(before, after)))
     print(printable(f"Report: {write_run_report(run)}"))
 
 
-def _comparison(before: list[dict[str, Any]], after: list[dict[str, Any]], max_tokens: int) -> str:
-    def share(rows: list[dict[str, Any]], key: str) -> str:
-        return f"{sum(bool(row[key]) for row in rows) / len(rows):.0%}"
+def _comparison(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> str:
+    def accuracy(rows: list[dict[str, Any]]) -> str:
+        return f"{sum(bool(row['correct']) for row in rows) / len(rows):.0%}"
 
     pairs = list(zip(before, after, strict=True))
-    old, new = next(((old, new) for old, new in pairs if new["correct"] and not old["correct"]), pairs[0])
-    return (
-        f"Held-out accuracy on {len(pairs)} problems: {share(before, 'correct')} before, "
-        f"{share(after, 'correct')} after.\n"
-        f"Answers cut off at {max_tokens} tokens: {share(before, 'truncated')} before, "
-        f"{share(after, 'truncated')} after. Part of the gain is learning to answer within that limit.\n\n"
-        f"  {new['prompt']}\n  before: {old['completion']!r}\n  after:  {new['completion']!r}\n"
-    )
+    learned = [(old, new) for old, new in pairs if new["correct"] and not old["correct"]]
+    lines = [
+        f"Held-out accuracy on {len(pairs)} problems: {accuracy(before)} before, {accuracy(after)} after.\n"
+    ]
+    for old, new in (learned or pairs)[:3]:
+        question = new["prompt"] if isinstance(new["prompt"], str) else new["prompt"][-1]["content"]
+        lines.append(f"  {question}\n  before: {old['completion']!r}\n  after:  {new['completion']!r}\n")
+    return "\n".join(lines)

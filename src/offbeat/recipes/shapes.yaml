@@ -9,6 +9,7 @@ data:
     max_image_size: {longest_edge: 256}
     image_seq_len: 16
 reward: exact
+schedule: {sync_interval: auto}
 rollout: {prompts: 8, group_size: 8, max_tokens: 4}
 optim: {lr: 2.0e-5}
 eval: {every: 10}

@@ -55,10 +55,8 @@ class AutoSchedule:
 
     def steps_to_sample(self, version: int, first_unsampled: int, steps: int, history: History) -> range:
         while (due := self.version + self.interval) <= version:
-            self.version, self.interval = (
-                due,
-                next_interval(self.interval, _drift(history, due - (self.interval + 1) // 2, due)),
-            )
+            drift = _drift(history, due - (self.interval + 1) // 2, due)
+            self.version, self.interval = due, next_interval(self.interval, drift)
         return range(first_unsampled, min(self.version + self.interval + self.offset, steps))
 
 
