@@ -175,6 +175,29 @@ def test_episodes_of_format_version_2_resume_and_are_trained_on(v1):
     assert list(again.rollouts(0)) == list(run.rollouts(0)) and again.metrics[0]["turns"] == 2
 
 
+def test_an_order_and_likeliest_tokens_of_format_version_5_resume_and_are_trained_on(v1):
+    shutil.copytree(Path(__file__).parent / "stored/v5", ".", dirs_exist_ok=True)
+    queued = json.loads(Path("adapting/checkpoints/step-000004/queue/000004.jsonl").read_text())
+    run = offbeat.resume("adapting")
+    assert next(run.rollouts(4))["token_ids"] == queued["groups"][0]["completions"][0]["sample"]["token_ids"]
+    unbroken = train(run.config, output="unbroken")  # its last step is sampled in the order that was stored
+    for key in ("sync_interval", "prompts_skipped"):
+        assert [row[key] for row in run.metrics] == [row[key] for row in unbroken.metrics]
+    assert [row["prompt"] for row in run.rollouts(7)] == [row["prompt"] for row in unbroken.rollouts(7)]
+    data = {"rollouts": "adapting/rollouts/000000.jsonl"}
+    settings = {
+        "model": "model",
+        "data": data,
+        "algorithm": "trl-async",
+        "rollout": {"prompts": 3},
+        "steps": 1,
+    }
+    again = train(settings, **{"algorithm.score_centering": 2}, output="again")
+    assert sorted(row["likeliest"] for row in again.rollouts(0)) == sorted(
+        row["likeliest"] for row in run.rollouts(0)
+    )
+
+
 def test_every_key_of_format_version_1_keeps_its_default(v1):
     """But for two, which change only a GPU's speed: they are now on wherever they pass the start-up check."""
     now = load_config({"lora": {}, "mel": {}, "cluster": {}, "optim.lr": 1e-6})

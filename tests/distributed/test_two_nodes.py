@@ -88,6 +88,21 @@ def test_a_stale_run_with_mel_finishes_and_equals_one_process(address, settings,
     watch.assert_nothing_left()
 
 
+def test_a_run_that_adapts_overlaps_and_equals_one_process(address, settings, tmp_path):
+    settings |= {
+        "algorithm": "trl-async",
+        "schedule": {"sync_interval": "auto", "sync_offset": 1},
+        "data.order": "signal",
+        "rollout": {"prompts": 5, "group_size": 2, "max_tokens": 4},
+        "optim": {"lr": 1e-5},
+        "steps": 8,
+    }
+    run = train(settings, cluster={"address": address, "samplers": 1, "learners": 1})
+    assert [row["staleness"] for row in run.metrics] == [0, 1, 1, 2, 1, 2, 3, 4]
+    assert sum(row["prompts_skipped"] for row in run.metrics) > 0
+    assert_close_runs(run, train(settings, output=tmp_path / "alone"))
+
+
 def cached_blocks(actor):
     return actor.engines["policy"].scheduler.blocks.size
 

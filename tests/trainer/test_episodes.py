@@ -109,6 +109,25 @@ def test_a_resume_is_exact_however_long_the_tools_take(sums, tmp_path, dtype):
     assert_same_run(launch.resume(broken.path), whole)
 
 
+def test_episodes_take_an_automatic_interval_and_centering_and_resume_exactly(sums, tmp_path):
+    sums |= {
+        "schedule": {"sync_interval": "auto"},
+        "algorithm": "trl-async",
+        "optim": {"lr": 1e-5},
+        "steps": 5,
+    }
+    sums["checkpoint"] = {"every": 2, "keep": 3}
+    whole, broken = train(sums), train(sums, output=str(tmp_path / "broken"))
+    assert [row["sync_interval"] for row in whole.metrics] == [1, 2, 2, 4, 4]
+    # Counting a tool's tokens, which have no old log-probs, would make the drift large.
+    assert 0 < max(row["sampler_drift"] or 0 for row in whole.metrics) < 0.01
+    for folder in sorted(broken.path.glob("checkpoints/step-*"))[1:]:
+        (folder / "checkpoint.json").unlink()
+    record = broken.path / "run.json"
+    record.write_text(record.read_text().replace("finished", "failed"))
+    assert_same_run(launch.resume(broken.path), whole)
+
+
 def test_a_sampled_file_trains_as_the_offline_run_does(sums, tmp_path):
     standalone.sample(load_config(sums), file := tmp_path / "episodes.jsonl")
     rows = [json.loads(line) for line in file.read_text().splitlines()]

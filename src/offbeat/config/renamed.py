@@ -35,6 +35,7 @@ OUR_NAME = {
     "max_tool_calling_iterations": "rollout.max_turns",
     "importance_sampling_level": "algorithm.ratio",
     "mask_truncated_completions": "algorithm.skip_truncated",
+    "num_sampler_logprobs": "algorithm.score_centering",
     "lora_alpha": "lora.alpha",
     "learning_rate": "optim.lr",
     "lr_scheduler_type": "optim.decay",
