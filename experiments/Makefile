@@ -5,15 +5,17 @@ OFFBEAT := .venv/bin/offbeat
 # Two sweeps on a thread each finish sooner than one after the other on two.
 SWEEP := OMP_NUM_THREADS=1 $(OFFBEAT) sweep
 REPORT := $(OFFBEAT) report
+TABLE := .venv/bin/python experiments/table.py
 DATA ?= data
 SUMS := experiments/sums
 WORDS := runs/word-problems
 FIGURES := runs/figures
 FIGURE_A := --rows accuracy,reward,kl,clip_fraction --log kl --target accuracy=0.8
 
-.PHONY: study study-quick a low-rate b c-and-d intervals mel lessons entropy word-problems
+.PHONY: study study-quick a low-rate b c-and-d intervals auto red-weight signal
+.PHONY: mel lessons entropy premise word-problems reverse
 
-study: intervals a low-rate b c-and-d
+study: intervals a low-rate b c-and-d auto red-weight signal
 
 runs/sums/model:
 	.venv/bin/python $(SUMS)/prepare.py runs/sums
@@ -48,6 +50,31 @@ c-and-d: | runs/sums/model
 intervals: | runs/sums/model
 	$(SWEEP) $(SUMS)/intervals.yaml log.kl_share=0
 	$(REPORT) runs/sums/intervals -o $(FIGURES)/intervals.html --rows accuracy --target accuracy=0.8
+
+auto: | runs/sums/model
+	$(SWEEP) $(SUMS)/auto.yaml
+	$(TABLE) runs/sums/auto 0.8
+
+RED := $(SWEEP) $(SUMS)/red_weight.yaml steps=400 eval.every=40 log.kl_share=0
+red-weight: | runs/sums/model
+	$(RED)
+	$(RED) 'grid.algorithm=[red-weight,rec-oneside-nois]' 'grid.optim.lr=[1e-5,3.3e-5]' output=runs/sums/red-weight/rates
+	$(RED) 'grid.algorithm=[red-weight]' schedule.sync_interval=1 output=runs/sums/red-weight/on-policy
+	for part in changes rates on-policy; do $(TABLE) runs/sums/red-weight/$$part 0.8; done
+
+signal: | runs/sums/model
+	.venv/bin/python $(SUMS)/small_sets.py runs/sums
+	$(SWEEP) $(SUMS)/signal.yaml optim.lr=1e-5 schedule.sync_interval=4 eval.every=5 log.kl_share=0
+	$(TABLE) runs/sums/signal 0.7
+
+reverse:
+	$(SWEEP) experiments/reverse/methods.yaml
+	$(SWEEP) experiments/reverse/auto.yaml
+	$(REPORT) runs/reverse/methods -o $(FIGURES)/reverse.html --rows accuracy,reward,clip_fraction
+	for part in methods auto; do $(TABLE) runs/reverse/$$part 0.8; done
+
+premise:
+	.venv/bin/python experiments/mel/premise.py $(DATA) runs/mel/premise.jsonl
 
 mel: lessons entropy runs/mel/kept/model
 	$(REPORT) runs/mel/lessons runs/mel/entropy -o $(FIGURES)/e.html --rows reward --columns model --smooth 3

@@ -43,7 +43,8 @@ class Case:
     def config(self) -> Config:
         """Build our config. TRL's side takes its prompts, their order and its sizes from here too."""
         if self.recipe:
-            return load_config(self.recipe, {"dtype": self.dtype, "steps": self.steps, "data.eval": {}})
+            fixed = {"dtype": self.dtype, "steps": self.steps, "schedule.sync_interval": self.sync_interval}
+            return load_config(self.recipe, fixed, {"data.eval": {}})
         rewards = {"hash": text_hash, "constant": constant, "waiting": waiting}
         settings = {
             "model": self.model,

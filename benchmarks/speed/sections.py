@@ -249,7 +249,7 @@ def episodes(bench: Bench, base: Case) -> Rows:
 
 
 def lookup(bench: Bench, base: Case) -> Rows:
-    case = base.but(recipe="lookup", data="", steps=2)
+    case = base.but(recipe="lookup", data="", steps=2, sync_interval=2)  # TRL has no `auto`
     options = {PASS: 2} | (PURE_BF16 if base.dtype == "bfloat16" else {})  # what `tuning` finds on a CPU
     results = {"offbeat": bench.run(case), f"TRL ({describe(options)})": bench.run(on_trl(case, options))}
     parts = ("seconds", "sampling", "learning", "tokens")

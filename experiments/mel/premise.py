@@ -26,6 +26,7 @@ from offbeat.seeds import derive_seed
 SETTINGS = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "rollout.cache_gib": 3}
 LESSONS, ROUND, GROUP, REPLAYS = 100, 52, 4, 2
 ANSWER_TOKENS, LESSON_TOKENS = 28, 100
+REPLAY_TOKENS = 96  # After a lesson the model often answers in sentences, which must not count against it.
 HINTS = ("own", "other", "none")
 # Answers in sentences are four times as long, which a CPU cannot afford.
 ASK = " Reply with one equation."
@@ -66,9 +67,9 @@ class Student:
             for samples in generate(self.engine, requests)
         ]
 
-    def solve(self, stage: str, problems: list[Problem], count: int) -> list[list[Row]]:
+    def solve(self, stage: str, problems: list[Problem], count: int, max_tokens: int) -> list[list[Row]]:
         asked = [Problem([*EXAMPLES, {"role": "user", "content": f"{one.prompt}{ASK}"}]) for one in problems]
-        groups = self.write(stage, asked, count, ANSWER_TOKENS)
+        groups = self.write(stage, asked, count, max_tokens)
         for problem, group in zip(problems, groups, strict=True):
             scores, _ = self.scorer.score([Attempt(problem, row["text"]) for row in group], 0)
             for row, score in zip(group, scores, strict=True):
@@ -78,7 +79,9 @@ class Student:
 
 def one_round(student: Student, problems: list[Problem]) -> list[Row]:
     prompts, mixed, analyses = load_prompts(str(Path(__file__).with_name("short_prompts.yaml"))), [], []
-    for problem, group in zip(problems, student.solve("rollout", problems, GROUP), strict=True):
+    for problem, group in zip(
+        problems, student.solve("rollout", problems, GROUP, ANSWER_TOKENS), strict=True
+    ):
         # An answer that ran out of tokens has no mistake to learn from.
         right, wrong = (
             [x["text"] for x in group if x["correct"] == ok and not x["cut"]] for ok in (True, False)
@@ -93,7 +96,7 @@ def one_round(student: Student, problems: list[Problem]) -> list[Row]:
         for problem, own, other in zip(mixed, texts, texts[1:] + texts[:1], strict=True)
         for variant in (prompts.for_replay(problem, own), prompts.for_replay(problem, other), problem)
     ]
-    replays = iter(student.solve("replay", asked, REPLAYS))
+    replays = iter(student.solve("replay", asked, REPLAYS, REPLAY_TOKENS))
     return [
         {"analysis": analysis.prompt, "gold": problem.answer, "lesson": lesson}
         | {"leaks": states_answer(lesson["text"], problem.answer or "")}
