@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test quick test-cluster test-vllm bench bench-quick study study-quick mel word-problems
+.PHONY: demo test quick test-cluster test-vllm bench bench-quick study study-quick mel word-problems reverse premise
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -63,7 +63,7 @@ bench-quick: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.speed $(GSM8K) quick --dtypes $(DTYPES)
 
 # The experiments in docs/results.md and docs/mel.md. Each can be stopped and started again.
-study mel: .venv/.installed
+study mel reverse premise: .venv/.installed
 	$(MAKE) -j2 -f experiments/Makefile $@
 
 # These have three equal parts, and two at a time would leave a core idle for the last.

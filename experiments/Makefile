@@ -64,8 +64,8 @@ red-weight: | runs/sums/model
 
 signal: | runs/sums/model
 	.venv/bin/python $(SUMS)/small_sets.py runs/sums
-	$(SWEEP) $(SUMS)/signal.yaml optim.lr=1e-5 schedule.sync_interval=4 eval.every=5 log.kl_share=0
-	$(TABLE) runs/sums/signal 0.7
+	$(SWEEP) $(SUMS)/signal.yaml optim.lr=3e-5 schedule.sync_interval=4 eval.every=5 log.kl_share=0
+	$(TABLE) runs/sums/signal 0.75
 
 reverse:
 	$(SWEEP) experiments/reverse/methods.yaml

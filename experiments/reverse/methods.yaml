@@ -7,7 +7,6 @@ grid:
     - rec-oneside-nois
     - red-weight
     - {label: reinforce centred, name: reinforce, score_centering: 8}
-    - trl-async
   eval.every: [8]
 seeds: [0, 1, 2]
 output: runs/reverse/methods
