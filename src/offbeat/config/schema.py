@@ -139,7 +139,8 @@ class Data(Section):
     KEY = "data."
     train: Source | None = setting(
         None,
-        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, `reverse`, `shapes`, rows, or a generator.",
+        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, `reverse`, `shapes`, "
+        "rows, or a generator.",
         parse=parse_source,
     )
     eval: dict[str, Source] = setting(
