@@ -70,20 +70,27 @@ study mel reverse premise: .venv/.installed
 study-quick word-problems: .venv/.installed
 	$(MAKE) -j3 -f experiments/Makefile $@
 
+# Most of pip's time goes on compiling bytecode with one core, so we do that with all of them.
+# Some packages hold files for other versions of Python, which do not compile and are never imported.
+INSTALL := $(BIN)/pip install -q --no-compile
+COMPILE := $(BIN)/python -m compileall -qq -j0 .venv/lib src >/dev/null 2>&1 || true
+
 # On Linux the default torch is a CUDA build of several GB, so without a GPU the CPU build goes in first:
 # from wherever pip already looks, or else from PyTorch's own index.
 .venv/.torch:
 	$(PYTHON) -m venv .venv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
-		$(BIN)/pip install -q "torch==$(TORCH)+cpu" 2>/dev/null || \
-		$(BIN)/pip install -q "torch==$(TORCH)" --index-url https://download.pytorch.org/whl/cpu; \
+		$(INSTALL) "torch==$(TORCH)+cpu" 2>/dev/null || \
+		$(INSTALL) "torch==$(TORCH)" --index-url https://download.pytorch.org/whl/cpu; \
 	fi
 	touch $@
 
 .venv/.installed: pyproject.toml .venv/.torch
-	$(BIN)/pip install -q -e .
+	$(INSTALL) -e .
+	$(COMPILE)
 	touch $@
 
 .venv/.installed-%: pyproject.toml .venv/.torch
-	$(BIN)/pip install -q -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
+	$(COMPILE)
 	touch $@

@@ -56,7 +56,9 @@ def processes():
     heavy = [
         "offbeat.trainer.lifecycle",
         "offbeat.trainer.launch",
+        "offbeat.kernels.ops",
         "peft",
+        "pytest",
         "transformers.models.llama.modeling_llama",
     ]
     context.set_forkserver_preload(heavy)
