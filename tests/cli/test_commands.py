@@ -152,15 +152,19 @@ def test_escape_codes_are_shown_not_obeyed():
     assert printable("a\x1b]0;x\x07\x9b\r\u202e\n\té") == "a\\x1b]0;x\\x07\\x9b\\r\\u202e\n\té"
 
 
-def test_the_live_display(monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("reward", "loss", "expected"),
+    [(0.5, 1.25, "reward 0.500"), (None, 1.25, "loss 1.250"), (None, 0.0, "reward none")],
+)
+def test_the_live_display(monkeypatch, capsys, reward, loss, expected):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "120")
     display = Display()
     display.on_start(0, 4)
-    display.on_step({"step": 0, "reward": 0.5, "tokens": 300, "seconds": 2.0})
+    display.on_step({"step": 0, "reward": reward, "loss": loss, "tokens": 300, "seconds": 2.0})
     display.close()
     shown = capsys.readouterr().err
-    assert all(part in shown for part in ("1/4", "reward 0.500", "150 tokens/s", "left"))
+    assert all(part in shown for part in ("1/4", expected, "150 tokens/s", "left"))
 
 
 def offbeat_process(*words, **environment):

@@ -30,8 +30,12 @@ class Progress(Listener):
         self.total_tokens += metrics["tokens"]
         self.total_seconds += metrics["seconds"]
         left = elapsed / (done - self.first_step) * (self.steps - done)
-        reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
-        return f"reward {reward}  {self.total_tokens / self.total_seconds:,.0f} tokens/s  {clock(left)} left"
+        # Supervised steps have no reward, and their loss is what there is to watch.
+        watched = "loss" if metrics["reward"] is None and metrics.get("loss") else "reward"
+        value = "none" if metrics[watched] is None else f"{metrics[watched]:.3f}"
+        return (
+            f"{watched} {value}  {self.total_tokens / self.total_seconds:,.0f} tokens/s  {clock(left)} left"
+        )
 
     def on_eval(self, metrics: dict[str, Any]) -> None:
         for line in describe_eval(metrics):
