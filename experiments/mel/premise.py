@@ -137,6 +137,8 @@ def main(data: Path, output: Path) -> None:
     summarise("All", rows)
     summarise("The lesson states the answer", [row for row in rows if row["leaks"]])
     summarise("It does not", [row for row in rows if not row["leaks"]])
+    summarise("The lesson is whole", [row for row in rows if not row["lesson"]["cut"]])
+    summarise("All replays are", [row for row in rows if not any(x["cut"] for h in HINTS for x in row[h])])
 
 
 if __name__ == "__main__":
