@@ -70,7 +70,7 @@ study mel reverse premise: .venv/.installed
 study-quick word-problems: .venv/.installed
 	$(MAKE) -j3 -f experiments/Makefile $@
 
-# Most of pip's time goes on compiling bytecode with one core, so we do that with all of them.
+# pip compiles bytecode on one core, so we do that afterwards with all of them.
 # Some packages hold files for other versions of Python, which do not compile and are never imported.
 INSTALL := $(BIN)/pip install -q --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j0 .venv/lib src >/dev/null 2>&1 || true
