@@ -18,7 +18,7 @@ from typing import Any
 
 from math_verify import parse, verify
 
-from offbeat.config.schema import Reward
+from offbeat.config.rewards import Reward
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
 

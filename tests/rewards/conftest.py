@@ -1,6 +1,6 @@
 import pytest
 
-from offbeat.config.schema import Reward
+from offbeat.config.rewards import Reward
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
 

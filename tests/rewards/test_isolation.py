@@ -15,7 +15,7 @@ import pytest
 
 from offbeat.config import load_config
 from offbeat.config.plugins import fresh_plugins
-from offbeat.config.schema import Reward
+from offbeat.config.rewards import Reward
 from offbeat.errors import InputError, RunError
 from offbeat.records import Attempt, Outcome, Problem
 from offbeat.rewards import Scorer

@@ -2,7 +2,8 @@
 
 import pytest
 
-from offbeat.config.schema import Data, Reward
+from offbeat.config.data import Data
+from offbeat.config.rewards import Reward
 from offbeat.data import load_problems
 from offbeat.records import Attempt, Outcome, Problem
 from offbeat.rewards import Scorer

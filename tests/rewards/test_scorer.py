@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from offbeat.config.schema import Data, Reward
+from offbeat.config.data import Data
+from offbeat.config.rewards import Reward
 from offbeat.data import load_problems
 from offbeat.errors import InputError, RunError
 from offbeat.records import Attempt, Problem

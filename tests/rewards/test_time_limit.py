@@ -14,7 +14,7 @@ ENDLESS = r"\boxed{\frac{999999^{999999} + 1}{999997^{999999} + 1}}"  # millions
 # No `__main__` guard. It prints the worker's process group, then keeps it busy.
 SCRIPT = f"""
 import sys
-from offbeat.config.schema import Reward
+from offbeat.config.rewards import Reward
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
 

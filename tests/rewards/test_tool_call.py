@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from offbeat.config.schema import Reward
+from offbeat.config.rewards import Reward
 from offbeat.errors import RunError
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer

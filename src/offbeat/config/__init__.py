@@ -1,5 +1,7 @@
 """This package defines, loads and validates a run's config. It imports no heavy library."""
 
+from offbeat.config.algorithm import Algorithm
+from offbeat.config.data import Data
 from offbeat.config.loading import (
     flatten,
     load_config,
@@ -9,4 +11,6 @@ from offbeat.config.loading import (
     read_yaml,
     to_plain,
 )
-from offbeat.config.schema import Algorithm, Config, Data, Lora, Mel, Optim, Reward, Schedule, Source
+from offbeat.config.rewards import Reward
+from offbeat.config.schema import Config, Lora, Mel, Optim, Schedule
+from offbeat.config.sources import Source

@@ -13,10 +13,11 @@ from typing import Any
 
 import yaml
 
+from offbeat.config.data import Data
 from offbeat.config.fields import Section, shown, suggest, walk
 from offbeat.config.limits import MAX_ALIASED, MAX_YAML_BYTES
-from offbeat.config.plugins import map_code
-from offbeat.config.schema import EPISODE_KEYS, FROM_PYTHON, Config, Data, Schedule
+from offbeat.config.plugins import FROM_PYTHON, map_code
+from offbeat.config.schema import EPISODE_KEYS, Config, Schedule
 from offbeat.config.sources import is_split
 from offbeat.errors import InputError
 

@@ -6,7 +6,7 @@ import json
 from offbeat.config import Config, to_plain
 from offbeat.config.fields import walk
 from offbeat.config.limits import LIMITS
-from offbeat.config.schema import Judge
+from offbeat.config.rewards import Judge
 
 _OPTIONAL = ("lora", "mel", "cluster")
 

@@ -1,202 +1,34 @@
-"""This module declares every key of the config. The table in docs/config.md is generated from it."""
+"""This module declares the config and its smaller sections. The table in docs/config.md is generated from it."""
 
 import dataclasses
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from offbeat.config.fields import Section, convert, finite_number, setting, shown, suggest
+from offbeat.config.algorithm import Algorithm
+from offbeat.config.data import Data
+from offbeat.config.fields import Section, convert, finite_number, setting, shown
+from offbeat.config.kinds import (
+    NameOrFunction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Share,
+)
 from offbeat.config.limits import MAX_COMPLETIONS, MAX_MADE_PROBLEMS, refuse_over
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
-from offbeat.config.presets import PRESETS
-from offbeat.config.sources import Source, is_split, parse_eval_sets, parse_source
+from offbeat.config.rewards import Reward, parse_rewards
 from offbeat.errors import InputError
 from offbeat.records import Truncation
 
 EPISODE_KEYS = ("tools", "environment", "gym", "agent")  # each names the user's code
-BUILT_IN_REWARDS = ("math", "exact", "tool_call")
-_ADVANTAGES = ("mean", "standardised", "leave-one-out", "batch-standardised", "red-weight", "red-drop")
-
-NameOrFunction = str | Callable[..., Any]
-PositiveInt = Annotated[int, Meta(ge=1)]
-NonNegativeInt = Annotated[int, Meta(ge=0)]
-PositiveFloat = Annotated[float, Meta(gt=0)]
-NonNegativeFloat = Annotated[float, Meta(ge=0)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-
 TRAINING_TOP_K = 512
 LONGEST_AUTO_INTERVAL = 32
-
-
-def _name_or_function(doc: str, *names: str) -> Any:
-    """Declares a key that takes one of `names`, the first by default, or a user's function."""
-
-    def parse(value: Any, key: str) -> Any:
-        if callable(value) or value in names or split_plugin(value) or str(value).startswith(FROM_PYTHON):
-            return value
-        raise InputError(
-            f"{key} cannot be {shown(value)}. {suggest(value, names)} Your own goes as my_file.py:function."
-        )
-
-    return setting(names[0], doc.format(", ".join(f"`{name}`" for name in names)), parse)
-
-
-@dataclass(frozen=True)
-class Judge(Section):
-    KEY = "reward.judge."
-    base_url: str = setting(
-        "", "It is the address of an OpenAI-style API, such as `http://127.0.0.1:8000/v1`."
-    )
-    model: str = setting("", "The endpoint knows the judge by this name.")
-    prompt: str = setting(
-        "", "It says what to judge, and may use `{prompt}`, `{completion}`, `{answer}` and columns."
-    )
-    key_env: str = setting("OPENAI_API_KEY", "This environment variable holds the key, if one is needed.")
-    max_tokens: PositiveInt = setting(1024, "This caps the judge's reply.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if missing := [key for key in ("base_url", "model", "prompt") if not getattr(self, key)]:
-            raise InputError(f"reward.judge needs base_url, model and prompt. Add {missing[0]}.")
-        if not re.fullmatch(r"https?://[^@/?#\s]+(/[^?#\s]*)?", self.base_url):
-            raise InputError(
-                "reward.judge.base_url must look like http://host:port/v1. A key goes in the environment "
-                f"variable {self.key_env}, since the config is stored with the run."
-            )
-
-
-@dataclass(frozen=True)
-class Reward(Section):
-    KEY = "reward."
-    fn: NameOrFunction = _name_or_function(
-        "It is {}, `my_file.py:function`, or a function.", *BUILT_IN_REWARDS, "overlong", "model", "judge"
-    )
-    weight: float = setting(1.0, "The reward is multiplied by this in the sum.")
-    timeout: PositiveFloat = setting(
-        300.0, "One call of your own function, or a verdict, may take this many seconds."
-    )
-    concurrency: PositiveInt | None = setting(
-        None,
-        "This many calls for single completions run at a time. Null means 16 if async or a judge, and else 1.",
-    )
-    model: str | None = setting(None, "This reward model, which has one label, takes the place of `fn`.")
-    judge: Judge | None = setting(None, "This judge takes the place of `fn`.")
-    buffer: PositiveInt | None = setting(
-        None,
-        "`overlong` falls from 0 to −1 over this many last tokens. Null means a fifth of `rollout.max_tokens`.",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        given = {key for key in ("model", "judge") if getattr(self, key)}
-        if len(given | {self.fn if isinstance(self.fn, str) else ""} - {"math"}) > 1:
-            raise InputError("A reward has one of fn, model and judge. To add several, write a list.")
-        if self.fn in ("model", "judge") and not given:
-            raise InputError(f"reward: {self.fn} needs its settings. Write {{{self.fn}: ...}}.")
-        if given:
-            object.__setattr__(self, "fn", given.pop())
-
-
-def _parse_rewards(value: Any, key: str) -> tuple[Reward, ...] | None:
-    if value is None or (isinstance(value, tuple) and all(isinstance(item, Reward) for item in value)):
-        return value
-    items = value if isinstance(value, list | tuple) else [value]
-    return tuple(Reward.parse(item if isinstance(item, Mapping | Reward) else {"fn": item}) for item in items)
-
-
-@dataclass(frozen=True)
-class MixedSource(Section):
-    KEY = "data.mix.NAME."
-    source: Source | None = setting(None, "The rows come from here.", parse=parse_source)
-    weight: PositiveFloat = setting(1.0, "Its share of the prompts is in proportion to this.")
-    reward: tuple[Reward, ...] | None = setting(None, "Null means the run's.", parse=_parse_rewards)
-    template: str | None = setting(None, "Null means that of `data`.")
-    prompt_key: str | None = setting(None, "Null means that of `data`.")
-    answer_key: str | None = setting(None, "Null means that of `data`.")
-
-
-def _parse_mix(value: Any, key: str) -> dict[str, MixedSource]:
-    mix = {}
-    for name, given in convert(value or {}, dict, key).items():
-        if "/" in name or "\\" in name:
-            raise InputError(f"{key}: the name of a source cannot hold a slash.")
-        whole = isinstance(given, MixedSource) or (isinstance(given, Mapping) and "path" not in given)
-        try:
-            if given is not None:
-                mix[name] = MixedSource.parse(given if whole else {"source": given})
-        except InputError as error:
-            raise InputError(str(error).replace(MixedSource.KEY, f"{key}.{name}.")) from None
-    return mix
-
-
-@dataclass(frozen=True)
-class Data(Section):
-    KEY = "data."
-    train: Source | None = setting(
-        None,
-        "It is a file, folder, hub set `{path, name, split}`, `arithmetic`, `lookup`, `reverse`, `shapes`, "
-        "rows, or a generator.",
-        parse=parse_source,
-    )
-    eval: dict[str, Source] = setting(
-        dict, "It is a source, a list, or `{name: source}`.", parse=parse_eval_sets
-    )
-    mix: Mapping[str, "MixedSource"] = setting(
-        dict,
-        "Instead of `train`, it is `{name: {source, weight, reward, template, prompt_key, answer_key}}`.",
-        parse=_parse_mix,
-    )
-    rollouts: str | None = setting(None, "The run trains offline on this rollout file, not on `train`.")
-    holdout: Annotated[float, Meta(ge=0, lt=1)] = setting(
-        0.0, "This share of `train` is set aside as the eval set `holdout`."
-    )
-    template: str | None = setting(None, "It builds the prompt from columns: `Pick one. {subject} {body}`.")
-    prompt_key: str | None = setting(None, "This column holds the prompt. It is detected when null.")
-    answer_key: str | None = setting(None, "This column (`a.b` if nested) holds the gold. Null detects it.")
-    system_prompt: str | None = setting(None, "Rows that have no system message get this one.")
-    chat_template_kwargs: dict[str, Any] = setting(
-        dict, "The chat template gets these, such as `enable_thinking`."
-    )
-    processor_kwargs: dict[str, Any] | None = setting(
-        None, "A vision model's processor gets these, such as `do_image_splitting`."
-    )
-    rendered: bool = setting(False, "Text prompts get no chat template, and rows keep their control tokens.")
-    order: Literal["shuffled", "signal"] = setting(
-        "shuffled", "`signal` skips, more and more often, a prompt whose groups keep having equal rewards."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.mix and self.train is not None:
-            raise InputError("data.mix takes the place of data.train. Remove one, as with data.train=null.")
-
-    @classmethod
-    def parse(cls, value: Any) -> Self:
-        if isinstance(value, Mapping):  # in a DatasetDict, every split but `train` is an eval set
-            sets = {
-                name: rows for name, rows in value.items() if is_split(rows) and name not in ("train", "eval")
-            }
-            value = {key: item for key, item in value.items() if key not in sets} | (
-                {"eval": sets} if sets else {}
-            )
-        return super().parse(value)
-
-    @property
-    def sources(self) -> dict[str | None, Source]:
-        """These are the sources to train on, by their name in `mix`, or under None."""
-        named = {None: self.train} | {name: one.source for name, one in self.mix.items()}
-        return {name: source for name, source in named.items() if source is not None}
-
-    def for_source(self, name: str | None) -> "Data":
-        """Returns these settings with those of a source in `mix` on top."""
-        own = vars(self.mix[name]) if name and name in self.mix else {}
-        keys = {key: own[key] for key in ("template", "prompt_key", "answer_key") if own.get(key) is not None}
-        return dataclasses.replace(self, **keys) if keys else self
 
 
 def _parse_code(value: Any, key: str) -> Any:
@@ -217,73 +49,6 @@ def _parse_environment(value: Any, key: str) -> Any:
         named = {str(name): _parse_code(item, f"{key}.{name}") for name, item in value.items()}
         return {name: item for name, item in named.items() if item is not None} or None
     return _parse_code(value, key)
-
-
-@dataclass(frozen=True)
-class Algorithm(Section):
-    KEY = "algorithm."
-    name: str = setting("rec-oneside-nois", "This preset fills in the fields below.")
-    advantage: NameOrFunction = _name_or_function("The advantage is {} or your own.", *_ADVANTAGES)
-    weight: NameOrFunction = _name_or_function(
-        "The weight is {} or your own.", "one", "ratio", "capped-ratio"
-    )
-    mask: NameOrFunction = _name_or_function(
-        "The mask is {} or your own.", "none", "one-side", "two-side", "ring"
-    )
-    ratio: Literal["token", "sequence"] = setting(
-        "token", "`sequence` uses a completion's geometric mean ratio."
-    )
-    normaliser: Literal["tokens", "completions", "max-tokens"] = setting(
-        "tokens", "The loss is divided by this count."
-    )
-    eps_low: NonNegativeFloat = setting(0.2, "The mask's lower bound is 1 − `eps_low`.")
-    eps_high: NonNegativeFloat = setting(
-        0.2, "The mask's upper bound, and the weight's cap, is 1 + `eps_high`."
-    )
-    outer_low: NonNegativeFloat = setting(0.6, "The ring lets A > 0 back in below 1 − `outer_low`.")
-    outer_high: NonNegativeFloat = setting(2.0, "The ring lets A < 0 back in above 1 + `outer_high`.")
-    tau: PositiveFloat = setting(1.0, "This is RED-Weight's temperature.")
-    std: Literal["population", "sample"] = setting("population", "Advantages use this standard deviation.")
-    std_eps: NonNegativeFloat = setting(1e-6, "This is added to the standard deviation.")
-    drift_coef: NonNegativeFloat = setting(0.0, "This weights (logp − old)², OPMD's regulariser.")
-    likelihood_coef: float = setting(0.0, "This weights −logp, AsymRE's regulariser.")
-    kl_coef: NonNegativeFloat = setting(0.0, "This weights the k3 estimate of KL from the reference model.")
-    entropy_coef: float = setting(0.0, "This weights the entropy bonus (maximum-entropy RL).")
-    score_centering: Annotated[int, Meta(ge=0, le=4096)] = setting(
-        0, "The sampler's expected score, over this many likeliest tokens, is taken out. 0 turns it off."
-    )
-    refill_tries: NonNegativeInt = setting(0, "Equal-reward groups get fresh prompts up to this often.")
-    skip_truncated: bool = setting(False, "The loss and N leave out completions that hit `max_tokens`.")
-    options: dict[str, Any] = setting(dict, "Your own advantage, mask or weight gets these keywords.")
-    _preset: InitVar[str | None] = None  # tells a copy by `dataclasses.replace` which preset the original had
-
-    def __post_init__(self, _preset: str | None) -> None:
-        super().__post_init__()
-        if _preset not in (None, self.name):
-            old, new = self.parse(_preset), self.parse(self.name)
-            for field in dataclasses.fields(self):
-                if getattr(self, field.name) == getattr(old, field.name):
-                    object.__setattr__(self, field.name, getattr(new, field.name))
-        object.__setattr__(self, "_preset", self.name)
-
-    @classmethod
-    def parse(cls, value: Any) -> Self:
-        given = {"name": value} if isinstance(value, str) else value
-        if isinstance(given, Mapping):
-            name = given.get("name", cls.name)
-            if not isinstance(name, str) or name not in PRESETS:
-                raise InputError(f"algorithm.name cannot be {shown(name)}. {suggest(name, PRESETS)}")
-            given = PRESETS[name] | dict(given)
-        return super().parse(given)
-
-    @property
-    def is_supervised(self) -> bool:
-        return self.name == "sft"
-
-    @property
-    def regularised(self) -> bool:
-        """This is true when a completion with zero advantage still has a gradient."""
-        return any((self.drift_coef, self.likelihood_coef, self.kl_coef, self.entropy_coef))
 
 
 def _parse_interval(value: Any, key: str) -> Any:
@@ -513,7 +278,7 @@ class Config(Section):
     reward: tuple[Reward, ...] = setting(
         None,
         "It is one reward, or a list to sum. Null means `math`, unless a `gym` or `environment` gives its own.",
-        parse=_parse_rewards,
+        parse=parse_rewards,
     )
     tools: tuple[NameOrFunction, ...] = setting((), "The model may call these functions.", parse=_parse_tools)
     environment: NameOrFunction | dict[str, NameOrFunction] | None = setting(

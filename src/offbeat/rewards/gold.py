@@ -2,7 +2,7 @@
 
 import re
 
-from offbeat.config.schema import BUILT_IN_REWARDS, Reward
+from offbeat.config.rewards import BUILT_IN_REWARDS, Reward
 from offbeat.records import Problem
 from offbeat.rewards.maths.lists import split_items
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise

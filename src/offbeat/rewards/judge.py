@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from offbeat.config.fields import finite_number, shown
-from offbeat.config.schema import Judge
+from offbeat.config.rewards import Judge
 from offbeat.records import Attempt, messages_as_text
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.parallel import DEFAULT_CONCURRENCY, on_threads

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
-from offbeat.config.plugins import load_plugin
+from offbeat.config.plugins import FROM_PYTHON, load_plugin
 from offbeat.config.process import users_code
-from offbeat.config.schema import BUILT_IN_REWARDS, FROM_PYTHON, Reward
+from offbeat.config.rewards import BUILT_IN_REWARDS, Reward
 from offbeat.errors import InputError, RunError
 from offbeat.records import STOP_REASONS, Attempt, Problem, Score
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult

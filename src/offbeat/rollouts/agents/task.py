@@ -8,8 +8,7 @@ from typing import Any
 
 from offbeat.config import Config, Reward
 from offbeat.config.fields import shown, suggest
-from offbeat.config.plugins import load_plugin
-from offbeat.config.schema import FROM_PYTHON
+from offbeat.config.plugins import FROM_PYTHON, load_plugin
 from offbeat.errors import InputError, describe_error
 from offbeat.records import Problem
 

@@ -1,0 +1,75 @@
+"""This module declares the keys under `reward`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from offbeat.config.fields import Section, setting
+from offbeat.config.kinds import NameOrFunction, PositiveFloat, PositiveInt, name_or_function
+from offbeat.errors import InputError
+
+BUILT_IN_REWARDS = ("math", "exact", "tool_call")
+
+
+@dataclass(frozen=True)
+class Judge(Section):
+    KEY = "reward.judge."
+    base_url: str = setting(
+        "", "It is the address of an OpenAI-style API, such as `http://127.0.0.1:8000/v1`."
+    )
+    model: str = setting("", "The endpoint knows the judge by this name.")
+    prompt: str = setting(
+        "", "It says what to judge, and may use `{prompt}`, `{completion}`, `{answer}` and columns."
+    )
+    key_env: str = setting("OPENAI_API_KEY", "This environment variable holds the key, if one is needed.")
+    max_tokens: PositiveInt = setting(1024, "This caps the judge's reply.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if missing := [key for key in ("base_url", "model", "prompt") if not getattr(self, key)]:
+            raise InputError(f"reward.judge needs base_url, model and prompt. Add {missing[0]}.")
+        if not re.fullmatch(r"https?://[^@/?#\s]+(/[^?#\s]*)?", self.base_url):
+            raise InputError(
+                "reward.judge.base_url must look like http://host:port/v1. A key goes in the environment "
+                f"variable {self.key_env}, since the config is stored with the run."
+            )
+
+
+@dataclass(frozen=True)
+class Reward(Section):
+    KEY = "reward."
+    fn: NameOrFunction = name_or_function(
+        "It is {}, `my_file.py:function`, or a function.", *BUILT_IN_REWARDS, "overlong", "model", "judge"
+    )
+    weight: float = setting(1.0, "The reward is multiplied by this in the sum.")
+    timeout: PositiveFloat = setting(
+        300.0, "One call of your own function, or a verdict, may take this many seconds."
+    )
+    concurrency: PositiveInt | None = setting(
+        None,
+        "This many calls for single completions run at a time. Null means 16 if async or a judge, and else 1.",
+    )
+    model: str | None = setting(None, "This reward model, which has one label, takes the place of `fn`.")
+    judge: Judge | None = setting(None, "This judge takes the place of `fn`.")
+    buffer: PositiveInt | None = setting(
+        None,
+        "`overlong` falls from 0 to −1 over this many last tokens. Null means a fifth of `rollout.max_tokens`.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = {key for key in ("model", "judge") if getattr(self, key)}
+        if len(given | {self.fn if isinstance(self.fn, str) else ""} - {"math"}) > 1:
+            raise InputError("A reward has one of fn, model and judge. To add several, write a list.")
+        if self.fn in ("model", "judge") and not given:
+            raise InputError(f"reward: {self.fn} needs its settings. Write {{{self.fn}: ...}}.")
+        if given:
+            object.__setattr__(self, "fn", given.pop())
+
+
+def parse_rewards(value: Any, key: str) -> tuple[Reward, ...] | None:
+    if value is None or (isinstance(value, tuple) and all(isinstance(item, Reward) for item in value)):
+        return value
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(Reward.parse(item if isinstance(item, Mapping | Reward) else {"fn": item}) for item in items)
