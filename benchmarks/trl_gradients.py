@@ -25,7 +25,8 @@ from offbeat.config import load_config
 from offbeat.inference import generate, load_engine
 from offbeat.learner import Learner
 from offbeat.models import LanguageModel
-from offbeat.records import Completion, Group, Problem, Prompt, Request, Sample, Score
+from offbeat.records import Completion, Group, Problem, Prompt, Score
+from offbeat.samples import Request, Sample
 
 GROUP, PROMPTS, MAX_TOKENS, TEMPERATURE, TOLERANCE = 4, 3, 12, 0.8, 1e-5
 ON_A_CPU = {"device": "cpu", "dtype": "float32"}
@@ -126,7 +127,7 @@ def compare_async(folder: str) -> tuple[float, int]:
             list(range(GROUP * at, GROUP * (at + 1))),
             MAX_TOKENS,
             TEMPERATURE,
-            likeliest=arguments.num_sampler_logprobs,
+            top_logprobs=arguments.num_sampler_logprobs,
         )
         for at, ids in enumerate([[1, 2, 3], [4, 5, 6, 7, 8], [1]])
     ]
@@ -160,7 +161,7 @@ def async_loss(
         chosen = every.gather(2, shift_labels[..., None])
         return SimpleNamespace(log_probs=chosen, score_log_probs=every.gather(2, score_ids), entropy=chosen)
 
-    ids, top = torch.tensor([sample.token_ids]), torch.tensor([sample.likeliest])
+    ids, top = torch.tensor([sample.token_ids]), torch.tensor([sample.top_logprobs])
     inputs = collections.defaultdict(
         lambda: torch.zeros_like(ids),
         {

@@ -8,9 +8,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from offbeat.config import load_config
-from offbeat.records import Sample
 from offbeat.rollouts.batches import SampledBatches
 from offbeat.rollouts.runner import RolloutRunner
+from offbeat.samples import Sample
 from offbeat.trainer.inputs import open_inputs
 
 CHATML = (

@@ -13,8 +13,8 @@ from offbeat.distributed.fsdp import ShardedLearner
 from offbeat.distributed.rendezvous import join_learners, join_store
 from offbeat.learner import Learner
 from offbeat.models import gathered, load_model, memory
-from offbeat.records import TrainSample
 from offbeat.runs import checkpoints
+from offbeat.samples import TrainSample
 
 
 def targets_of(groups):

@@ -11,7 +11,7 @@ from pretend_gpu import pretend_gpu
 from runs_support import assert_same_run, relative_error, train
 
 from offbeat.inference import generate
-from offbeat.records import Request, TrainSample
+from offbeat.samples import Request, TrainSample
 from offbeat.trainer import launch
 
 PRETEND = bool(os.environ.get("PRETEND_GPU"))

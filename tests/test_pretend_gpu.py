@@ -15,7 +15,7 @@ from offbeat.inference import generate, graphs
 from offbeat.inference.kv_cache import PagedPlan
 from offbeat.models import memory
 from offbeat.models.hardware import upload
-from offbeat.records import Request, TrainSample
+from offbeat.samples import Request, TrainSample
 from offbeat.trainer.doctor import checks
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_cuda.py runs on the real one")

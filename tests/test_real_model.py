@@ -13,7 +13,8 @@ from offbeat.data import encode_prompt
 from offbeat.inference import generate, load_engine
 from offbeat.learner import Learner
 from offbeat.models import load_model, load_tokenizer
-from offbeat.records import Problem, Request, TrainSample
+from offbeat.records import Problem
+from offbeat.samples import Request, TrainSample
 
 CONFIG = tiny.config(model=tiny.SMOL, algorithm="reinforce")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, load_config
-from offbeat.records import Request
+from offbeat.samples import Request
 
 GROUP = 8  # completions for each prompt
 WAIT = 0.5  # seconds that the slow reward takes for each group

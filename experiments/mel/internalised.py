@@ -13,8 +13,9 @@ from offbeat.algorithms import Method
 from offbeat.data import encode_prompt
 from offbeat.learner import Learner
 from offbeat.models import load_model, load_tokenizer
-from offbeat.records import Problem, TrainSample
+from offbeat.records import Problem
 from offbeat.rollouts.mel import load_prompts
+from offbeat.samples import TrainSample
 
 
 def as_target(lesson: dict[str, Any], tokenizer: Any, config: offbeat.Config) -> TrainSample:

@@ -18,9 +18,10 @@ from offbeat.config import Data, load_config
 from offbeat.data import encode_prompt, load_problems
 from offbeat.inference import generate, load_engine
 from offbeat.models import load_model, load_tokenizer
-from offbeat.records import Attempt, Problem, Request
+from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer, states_answer
 from offbeat.rollouts.mel import load_prompts
+from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
 SETTINGS = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "rollout.cache_gib": 3}

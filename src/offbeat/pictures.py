@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from offbeat.errors import RunError
-from offbeat.records import Picture, Problem, Request, TrainSample
+from offbeat.records import Problem
+from offbeat.samples import Picture, Request, TrainSample
 
 if TYPE_CHECKING:  # a run on text never loads Pillow
     from PIL import Image

@@ -3,39 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from offbeat.samples import Picture, Request, Sample  # noqa: F401
+
 Message = dict[str, Any]  # {"role": ..., "content": ...}
-Likeliest = list[
-    tuple[int, float]
-]  # the ids and log-probs of the likeliest tokens at a position, in falling order
 IMAGE_MARK = "<image>"  # in the text of a problem that has pictures, this stands where the next one goes
 STOP_REASONS = ("answered", "done", "max_turns", "max_tokens", "turn_tokens", "error")
 LARGEST_REWARD = 1e12  # in size; the square of a much larger gradient overflows float32
-
-
-def written(per_token: Sequence[T], loss_mask: Sequence[bool] | None) -> Sequence[T]:
-    """Keep the values of the tokens that the model wrote, which alone count in any loss or metric."""
-    if loss_mask is None:
-        return per_token
-    return [value for value, own in zip(per_token, loss_mask, strict=True) if own]
-
-
-@dataclass(frozen=True, slots=True)
-class Picture:
-    """A picture is an image file that has been checked. Its bytes are in `data`, or else at `path`."""
-
-    digest: str  # the SHA-256 of its bytes
-    size: tuple[int, int]  # width and height, once it is upright
-    format: str
-    path: str = field(default="", compare=False)
-    data: bytes = field(default=b"", compare=False, repr=False)
-    name: str = field(default="", compare=False)  # the path as its row gives it
-
-    @property
-    def file_name(self) -> str:
-        return f"{self.digest[:32]}.{self.format}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,47 +34,6 @@ class Prompt:
 
     problem: Problem
     ids: list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class Truncation:
-    """A truncation keeps only the likeliest tokens as candidates. Under a `top_k`, samples record them."""
-
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """A request asks an engine for one completion of the prompt per seed. Temperature 0 is greedy."""
-
-    prompt_ids: list[int]
-    seeds: list[int]
-    max_tokens: int
-    temperature: float
-    stop: tuple[str, ...] = ()
-    # Requests with one key share a prompt or extend each other, so their cache is kept, and on one worker.
-    cache_key: int | None = None
-    images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
-    truncation: Truncation | None = None
-    likeliest: int = 0  # samples record this many of the likeliest tokens at each position
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """A sample is what follows a prompt, end token included."""
-
-    token_ids: list[int]
-    logprobs: list[float] | None  # at the sampling temperature; a rollout file may lack them
-    truncated: bool
-    loss_mask: list[bool] | None = None  # False on tokens that the model did not write
-    candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
-    likeliest: list[Likeliest] | None = None  # for each token, as the sampler saw them, for score centering
-
-    @property
-    def length(self) -> int:
-        return len(written(self.token_ids, self.loss_mask))
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,27 +188,3 @@ class Skipping:
 
     streaks: dict[int, int] = field(default_factory=dict)  # by prompt, its latest groups with equal rewards
     skipped: dict[str, int] = field(default_factory=dict)  # by source, the prompts that were passed over
-
-
-@dataclass(frozen=True, slots=True)
-class TrainSample:
-    """A train sample is a sequence to learn from. Methods, normalisers and MEL are only numbers in it.
-
-    Token t adds `scale · (−advantage · weight · mask · logp + regulariser) − likelihood · logp` to the loss.
-    """
-
-    prompt_ids: list[int]
-    token_ids: list[int]
-    old_logprobs: list[float] | None = None
-    advantage: float = 0.0
-    scale: float = 0.0  # 1 / N
-    likelihood: float = 0.0
-    temperature: float = 1.0
-    loss_mask: list[bool] | None = None  # False on tokens that the model did not write
-    images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
-    candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
-    likeliest: list[Likeliest] | None = None  # for each token, as the sampler saw them, for score centering
-
-    @property
-    def input_ids(self) -> list[int]:
-        return self.prompt_ids + self.token_ids[:-1]  # the last token predicts nothing

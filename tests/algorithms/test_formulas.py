@@ -9,7 +9,8 @@ from offbeat.algorithms.objective import k3, ratio_of
 from offbeat.config import Algorithm
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError
-from offbeat.records import Completion, Group, Problem, Prompt, Sample, Score
+from offbeat.records import Completion, Group, Problem, Prompt, Score
+from offbeat.samples import Sample
 
 RATIOS = torch.tensor([0.3, 0.5, 0.9, 1.5, 3.5])
 

@@ -17,8 +17,8 @@ from offbeat.distributed.balancing import balance, balance_samples, in_order
 from offbeat.distributed.broadcast import BroadcastError
 from offbeat.learner import Learner
 from offbeat.models import load_model
-from offbeat.records import TrainSample
 from offbeat.runs.checkpoints import Checkpoints
+from offbeat.samples import TrainSample
 
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": 301}  # tuned kernels, and uneven shards
 CASES = {

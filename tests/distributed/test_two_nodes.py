@@ -19,7 +19,7 @@ from offbeat.distributed.session import loopback_only
 from offbeat.distributed.workers import WorkerGroup
 from offbeat.errors import InputError, RunError
 from offbeat.inference import generate
-from offbeat.records import Request
+from offbeat.samples import Request
 
 HEAD = """
 import sys

@@ -13,7 +13,7 @@ from offbeat.inference import generate
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import draw
-from offbeat.records import Request
+from offbeat.samples import Request
 
 PROMPTS = [[4, 5, 6], list(range(3, 43)), [4, 5, 9, 9], [7], [4, 5, 6]]
 REQUESTS = [

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from offbeat.inference import generate
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.scheduler import Scheduler
-from offbeat.records import Request
+from offbeat.samples import Request
 
 SYSTEM = [3 + i % 31 for i in range(3 * BLOCK + 5)]
 

@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from offbeat.inference import generate
-from offbeat.records import Request
+from offbeat.samples import Request
 
 
 def engine_that_counts(**settings):

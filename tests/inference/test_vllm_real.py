@@ -18,7 +18,7 @@ import offbeat
 from offbeat.errors import InputError, RunError
 from offbeat.inference import generate
 from offbeat.inference.vllm import VllmEngine
-from offbeat.records import Request
+from offbeat.samples import Request
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs make test-vllm")
 

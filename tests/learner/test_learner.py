@@ -9,8 +9,9 @@ from offbeat.config import Optim
 from offbeat.learner.logprobs import _TokenLogprobs
 from offbeat.learner.optimiser import learning_rate
 from offbeat.models import memory
-from offbeat.records import Batch, Completion, Group, Problem, Prompt, Sample, Score, TrainSample
+from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
 from offbeat.rollouts.metrics import rollout_metrics
+from offbeat.samples import Sample, TrainSample
 from offbeat.trainer.update import learn, reference_metrics
 
 TEMPERATURE = 0.7

@@ -5,7 +5,7 @@ import torch
 from offbeat.errors import InputError
 from offbeat.models import load_architecture, load_model, prompt_limit
 from offbeat.models.architectures import after_head
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 EXPERTS = {
     "num_experts": 2,

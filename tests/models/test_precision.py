@@ -13,7 +13,7 @@ import offbeat
 from offbeat.errors import InputError
 from offbeat.models import load_model
 from offbeat.models.precision import dither
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 
 def test_the_worked_value():

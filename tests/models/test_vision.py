@@ -16,7 +16,7 @@ from offbeat.inference.interface import generate
 from offbeat.learner import Learner
 from offbeat.models import load_model, load_tokenizer
 from offbeat.models.processor import add_processor
-from offbeat.records import Request, TrainSample
+from offbeat.samples import Request, TrainSample
 
 # The first two have the same ids, and are long enough to fill blocks of the cache.
 ASKED = "what is in this picture? answer in one word."

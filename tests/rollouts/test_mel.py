@@ -6,12 +6,13 @@ import torch
 from runs_support import train, weights
 
 from offbeat.errors import InputError
-from offbeat.records import Batch, Completion, Group, Lesson, Problem, Prompt, Sample, Score
+from offbeat.records import Batch, Completion, Group, Lesson, Problem, Prompt, Score
 from offbeat.rewards import Scorer
 from offbeat.rollouts.mel import LessonGenerator, lesson_metrics, lesson_samples, load_prompts
 from offbeat.rollouts.mel.lessons import draw_pairs
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.rollouts.single_turn import Codec, SingleTurn
+from offbeat.samples import Sample
 
 MEL = {"max_tokens": 6}
 

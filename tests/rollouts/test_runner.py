@@ -8,10 +8,11 @@ import tiny
 from offbeat.config import Reward
 from offbeat.errors import RunError
 from offbeat.inference import generate
-from offbeat.records import Problem, Prompt, Request
+from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer
 from offbeat.rollouts.runner import Generate, RolloutRunner
 from offbeat.rollouts.single_turn import Codec, SingleTurn
+from offbeat.samples import Request
 
 
 def turns(prompt, count):

@@ -12,7 +12,7 @@ from offbeat.algorithms import Method, Tokens, Top
 from offbeat.config import Algorithm
 from offbeat.errors import InputError
 from offbeat.inference import generate
-from offbeat.records import Request, TrainSample, Truncation
+from offbeat.samples import Request, TrainSample, Truncation
 
 
 def expected_update(p, q, advantages, k, **fields):
@@ -50,13 +50,13 @@ def test_a_constant_advantage_moves_nothing_when_the_rest_of_q_is_p_rescaled(wei
 @pytest.mark.parametrize("path", ["auto", "plain"])
 def test_engines_record_the_likeliest_tokens_of_what_they_draw_from(path):
     model, kinds = tiny.model(), [(3, None), (0, None), (4, Truncation(2)), (999, None)]
-    requests = [Request([4, 5, 6], [0, 1], 6, 0.7, truncation=rule, likeliest=k) for k, rule in kinds]
+    requests = [Request([4, 5, 6], [0, 1], 6, 0.7, truncation=rule, top_logprobs=k) for k, rule in kinds]
     three, none, two, every = generate(tiny.engine(model, speed={"path": path}), requests)
-    assert [dataclasses.replace(sample, likeliest=None) for sample in three] == none
+    assert [dataclasses.replace(sample, top_logprobs=None) for sample in three] == none
     for samples, kept, count in [(three, None, 3), (two, 2, 2), (every, None, len(tiny.VOCABULARY))]:
         for sample in samples:
             logits = model(torch.tensor([[4, 5, 6, *sample.token_ids]])).logits[0, 2:-1] / 0.7
-            for row, top in zip(logits, sample.likeliest, strict=True):
+            for row, top in zip(logits, sample.top_logprobs, strict=True):
                 values, ids = row.topk(count)
                 expected = dict(
                     zip(ids.tolist(), (values - (values if kept else row).logsumexp(0)).tolist(), strict=True)
@@ -71,7 +71,7 @@ def plain_loss(model, sample, c, per_completion):
     rows = logits.log_softmax(-1)
     ratios = (rows[range(len(rows)), sample.token_ids].detach() - torch.tensor(sample.old_logprobs)).exp()
     loss, mean_ratio = 0, ratios.log().mean().exp()
-    for logp, token, ratio, top in zip(rows, sample.token_ids, ratios, sample.likeliest, strict=True):
+    for logp, token, ratio, top in zip(rows, sample.token_ids, ratios, sample.top_logprobs, strict=True):
         p, places, recorded = (
             logp.detach().exp(),
             list(dict(top)),
@@ -96,10 +96,10 @@ def plain_loss(model, sample, c, per_completion):
 @pytest.mark.parametrize("path", ["auto", "plain"])
 def test_the_learners_gradient_is_that_of_the_plain_sum(algorithm, c, dtype, path):
     sampler = tiny.engine(tiny.model(initializer_range=0.25))
-    (drawn,) = generate(sampler, [Request([4, 5, 6], [0, 1, 2], 7, 0.9, likeliest=8)])
+    (drawn,) = generate(sampler, [Request([4, 5, 6], [0, 1, 2], 7, 0.9, top_logprobs=8)])
     samples = [
         TrainSample(
-            [4, 5, 6], s.token_ids, s.logprobs, advantage, 1.0, temperature=0.9, likeliest=s.likeliest
+            [4, 5, 6], s.token_ids, s.logprobs, advantage, 1.0, temperature=0.9, top_logprobs=s.top_logprobs
         )
         for s, advantage in zip(drawn, [1.0, -0.5, 2.0], strict=True)
     ]

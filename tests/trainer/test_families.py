@@ -13,7 +13,7 @@ from offbeat.inference.blocks import BLOCK
 from offbeat.models.memory import kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
 from offbeat.models.self_check import fixed_experts
-from offbeat.records import Request, TrainSample
+from offbeat.samples import Request, TrainSample
 from offbeat.trainer import launch, standalone
 
 PROMPT = [3 + 7 * i % 40 for i in range(70)]

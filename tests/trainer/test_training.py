@@ -21,8 +21,9 @@ from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError, RunError
 from offbeat.models import load_model
 from offbeat.models.precision import dither
-from offbeat.records import Batch, Sample, TrainSample
+from offbeat.records import Batch
 from offbeat.rollouts.order import problems_for
+from offbeat.samples import Sample, TrainSample
 from offbeat.trainer import backend, standalone
 from offbeat.trainer.progress import Progress
 

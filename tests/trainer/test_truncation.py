@@ -13,7 +13,7 @@ from runs_support import train
 
 from offbeat.inference import generate
 from offbeat.inference.sampling import sample_truncated
-from offbeat.records import Request, TrainSample, Truncation
+from offbeat.samples import Request, TrainSample, Truncation
 
 
 @pytest.mark.parametrize("rule", [Truncation(2), Truncation(9, top_p=0.7), Truncation(9, min_p=0.5)])

@@ -13,7 +13,8 @@ from offbeat.algorithms.objective import TokenFunction, Tokens, token_loss
 from offbeat.config import Algorithm
 from offbeat.config.plugins import load_plugin, split_plugin
 from offbeat.errors import InputError
-from offbeat.records import Completion, Group, TrainSample
+from offbeat.records import Completion, Group
+from offbeat.samples import TrainSample
 from offbeat.seeds import derive_seed
 
 _MASKS: dict[str, Callable[..., Tensor]] = {
@@ -112,7 +113,7 @@ class Method:
                 loss_mask=row.sample.loss_mask,
                 images=group.prompt.problem.images,
                 candidates=row.sample.candidates,
-                likeliest=row.sample.likeliest,
+                top_logprobs=row.sample.top_logprobs,
             )
             for (group, completion, advantage), divisor in zip(
                 counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True

@@ -24,7 +24,7 @@ from offbeat.config.limits import MAX_COMPLETIONS, MAX_MADE_PROBLEMS, refuse_ove
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.rewards import Reward, parse_rewards
 from offbeat.errors import InputError
-from offbeat.records import Truncation
+from offbeat.samples import Truncation
 
 EPISODE_KEYS = ("tools", "environment", "gym", "agent")  # each names the user's code
 TRAINING_TOP_K = 512

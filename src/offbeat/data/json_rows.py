@@ -21,7 +21,7 @@ from offbeat.data.rows import (
     too_deep,
 )
 from offbeat.errors import InputError
-from offbeat.records import Picture
+from offbeat.samples import Picture
 
 MAX_DOCUMENT_CHARS = 1_000_000_000  # unlike JSON Lines, a document is parsed whole
 _GAP = re.compile(r"(?:\s|`{3,}\w*)*+")  # Markdown's fences too

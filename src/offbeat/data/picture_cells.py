@@ -18,7 +18,8 @@ from offbeat import pictures
 from offbeat.config.fields import shown
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.errors import InputError
-from offbeat.records import IMAGE_MARK, Message, Picture
+from offbeat.records import IMAGE_MARK, Message
+from offbeat.samples import Picture
 
 _PART_TYPES = ("image", "image_url", "input_image")
 _SOURCES = ("bytes", "path", "url", "image", "image_url")  # the keys under which a dict may hold a picture

@@ -15,8 +15,9 @@ from offbeat.data.problems import tool_schemas
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
-from offbeat.records import LARGEST_REWARD, Likeliest, Message, Problem, Sample, Transcript
+from offbeat.records import LARGEST_REWARD, Message, Problem, Transcript
 from offbeat.records import Row as TokenRow
+from offbeat.samples import Sample, TopLogprobs
 
 # 2 brought episodes of several turns, 3 pictures, 4 candidates and 5 the likeliest tokens.
 FORMAT_VERSIONS = ("1", "2", "3", "4", "5")
@@ -41,7 +42,7 @@ class RecordedCompletion:
     loss_mask: list[bool] | None = None
     transcript: Transcript | None = None
     candidates: list[list[int]] | None = None
-    likeliest: list[Likeliest] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +130,7 @@ def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
     text = reply if isinstance(reply, str) else reply[0]["content"]
     reward, truncated = _reward(row, origin), _truncated(row, origin)
     if not _is_episode(row):
-        recorded = _candidates(row, origin), _likeliest(row, origin)
+        recorded = _candidates(row, origin), _top_logprobs(row, origin)
         return RecordedCompletion(
             text, reward, *_tokens(row, origin), truncated, origin, None, None, *recorded
         )
@@ -144,7 +145,7 @@ def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
         first.loss_mask,
         transcript,
         first.candidates,
-        first.likeliest,
+        first.top_logprobs,
     )
 
 
@@ -170,7 +171,7 @@ def _candidates(row: Row, origin: str) -> list[list[int]] | None:
     )
 
 
-def _likeliest(row: Row, origin: str) -> list[Likeliest] | None:
+def _top_logprobs(row: Row, origin: str) -> list[TopLogprobs] | None:
     if is_blank(row.get("format_version")) or is_blank(row.get("likeliest")):
         return None
     with contextlib.suppress(ValueError):
@@ -224,7 +225,7 @@ def _masked_row(row: Row, origin: str) -> TokenRow:
         raise _cell_error(
             {"loss_mask": mask}, "loss_mask", origin, f"a 0 or 1 for each of {len(token_ids)} token_ids"
         )
-    recorded = _candidates(row, origin), _likeliest(row, origin)
+    recorded = _candidates(row, origin), _top_logprobs(row, origin)
     return TokenRow(prompt_ids, Sample(token_ids, logprobs, False, list(map(bool, mask)), *recorded))
 
 

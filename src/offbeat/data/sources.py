@@ -20,7 +20,7 @@ from offbeat.data.rows import Rows, check_limits
 from offbeat.data.shapes import shapes_rows
 from offbeat.data.tables import read_csv, read_parquet, read_xlsx
 from offbeat.errors import InputError
-from offbeat.records import Picture
+from offbeat.samples import Picture
 
 _TASKS = {
     "arithmetic": arithmetic_rows,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from offbeat.distributed.workers import Route, Worker, load_on_worker
 from offbeat.inference import Engine, analyst_config, generate, load_engine
 from offbeat.inference.engine import PagedEngine
 from offbeat.inference.vllm import VllmEngine
-from offbeat.records import Request, Sample
+from offbeat.samples import Request, Sample
 
 _SLICE_SECONDS = 0.025  # of sampling, between two looks at what the driver has sent
 

@@ -18,7 +18,7 @@ from offbeat.distributed.pool import REPLACEMENTS, EnginePool
 from offbeat.distributed.workers import last_line
 from offbeat.errors import RunError
 from offbeat.pictures import portable
-from offbeat.records import Request, Sample
+from offbeat.samples import Request, Sample
 
 _WAIT_SECONDS = 0.004  # in a step with nothing ready, since the driver has tools to look after too
 _SLICES_AHEAD = 2  # so that a worker has its next call while the answer to the last one travels

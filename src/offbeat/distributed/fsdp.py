@@ -20,7 +20,7 @@ from offbeat.learner import Learner, Update
 from offbeat.learner.linear import tune_linears
 from offbeat.learner.logprobs import micro_batches
 from offbeat.learner.policy import HiddenStates, Policy
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ from offbeat.errors import InputError, LearnerLost, RunError
 from offbeat.learner import ReferenceStats, Update
 from offbeat.models import is_out_of_memory
 from offbeat.pictures import portable
-from offbeat.records import TrainSample
 from offbeat.runs import checkpoints
+from offbeat.samples import TrainSample
 
 T = TypeVar("T")
 

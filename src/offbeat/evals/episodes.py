@@ -6,11 +6,12 @@ from typing import Any
 
 from offbeat.config import Config
 from offbeat.evals.statistics import greedy_metrics, sampled_metrics
-from offbeat.records import Group, Prompt, Request
+from offbeat.records import Group, Prompt
 from offbeat.rollouts.metrics import by_source
 from offbeat.rollouts.runner import Episode
 from offbeat.rollouts.single_turn import Player
 from offbeat.runs.rows import answer_rows
+from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
 

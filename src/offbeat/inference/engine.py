@@ -10,14 +10,14 @@ from torch import Tensor
 from offbeat.config import Config
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
-from offbeat.inference.sampling import halved, likeliest, reached_stop, sample_tokens, sample_truncated
+from offbeat.inference.sampling import halved, reached_stop, sample_tokens, sample_truncated, top_logprobs
 from offbeat.inference.scheduler import MAX_ROWS, Scheduler, Step
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import upload
 from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, count_weights, kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
 from offbeat.models.vision import Layout, Vision
-from offbeat.records import Likeliest, Request, Sample
+from offbeat.samples import Request, Sample, TopLogprobs
 
 
 @dataclasses.dataclass
@@ -27,7 +27,7 @@ class _Drawn:
     tokens: np.ndarray
     logprobs: np.ndarray
     candidates: dict[int, list[int]] = dataclasses.field(default_factory=dict)
-    likeliest: dict[int, Likeliest] = dataclasses.field(default_factory=dict)
+    top_logprobs: dict[int, TopLogprobs] = dataclasses.field(default_factory=dict)
 
 
 class PagedEngine:
@@ -60,7 +60,7 @@ class PagedEngine:
         if self.model.vision:  # the cache must tell pictures apart, though their placeholders are the same
             self._layouts[key] = self.model.vision.layout(request)
             request = dataclasses.replace(request, prompt_ids=self._layouts[key].keys)
-        self._by_rule = bool(request.truncation or request.likeliest or (self._by_rule and self._samples))
+        self._by_rule = bool(request.truncation or request.top_logprobs or (self._by_rule and self._samples))
         self.scheduler.add(key, request)
         self._samples[key] = {}
 
@@ -83,8 +83,8 @@ class PagedEngine:
         table = self.scheduler.table
         for row, own in drawn.candidates.items():
             table.sequences[row].candidates.append(own)
-        for row, top in drawn.likeliest.items():
-            table.sequences[row].likeliest.append(top)
+        for row, top in drawn.top_logprobs.items():
+            table.sequences[row].top_logprobs.append(top)
         at = rows, table.length[rows]
         table.ids[at], table.logprobs[at] = drawn.tokens, drawn.logprobs
         table.length[rows] += 1
@@ -118,7 +118,7 @@ class PagedEngine:
     ) -> _Drawn:
         """Draw for each rule's rows apart, since requests with different ones can share a step."""
         requests = (self.scheduler.table.sequences[row].request for row in rows.tolist())
-        rules = [(request.truncation, request.likeliest) for request in requests]
+        rules = [(request.truncation, request.top_logprobs) for request in requests]
         drawn, end = _Drawn(np.zeros_like(rows), np.zeros_like(uniforms)), 0
         for logits in chunks:
             start, end = end, end + len(logits)
@@ -126,8 +126,8 @@ class PagedEngine:
                 at = np.array([index for index in range(start, end) if rules[index] == (rule, count)])
                 own, settings = logits[(at - start).tolist()], (temperatures[at], uniforms[at])
                 if count:
-                    tops = likeliest(own, temperatures[at], count, rule)
-                    drawn.likeliest.update(zip(rows[at].tolist(), tops, strict=True))
+                    tops = top_logprobs(own, temperatures[at], count, rule)
+                    drawn.top_logprobs.update(zip(rows[at].tolist(), tops, strict=True))
                 if rule is None:
                     drawn.tokens[at], drawn.logprobs[at] = sample_tokens([own], *settings, self.runner.fused)
                 else:
@@ -157,7 +157,7 @@ class PagedEngine:
                 sequence.logprobs,
                 not ended[index],
                 candidates=sequence.candidates or None,
-                likeliest=sequence.likeliest or None,
+                top_logprobs=sequence.top_logprobs or None,
             )
             if len(samples) == len(sequence.request.seeds):
                 self._layouts.pop(sequence.key, None)

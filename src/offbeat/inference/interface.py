@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from offbeat.records import Request, Sample
+from offbeat.samples import Request, Sample
 
 
 class Engine(Protocol):

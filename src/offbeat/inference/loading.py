@@ -25,7 +25,7 @@ from offbeat.models.self_check import (
     warn_without,
     why_not_tuned,
 )
-from offbeat.records import Request, TrainSample
+from offbeat.samples import Request, TrainSample
 
 _GPU_PATHS = {"cuda_graphs": "CUDA graphs", "varlen_attention": "the GPU kernels"}
 

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from offbeat.inference.sampling import (
     halved,
-    likeliest,
     reached_stop,
     sample_tokens,
     sample_truncated,
+    top_logprobs,
     uniforms_of,
 )
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.architectures import has_stray_window
 from offbeat.models.vision import plain_inputs
-from offbeat.records import Likeliest, Request, Sample
+from offbeat.samples import Request, Sample, TopLogprobs
 
 
 def _settings(request: Request) -> Request:
@@ -86,15 +86,15 @@ class PlainEngine:
         tokens, logprobs = np.zeros_like(uniforms, np.int64), np.zeros_like(uniforms)
         lengths, ended = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
         candidates: list[list[list[int]]] = [[] for _ in seeds]
-        tops: list[list[Likeliest]] = [[] for _ in seeds]
+        tops: list[list[TopLogprobs]] = [[] for _ in seeds]
 
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
             live, at = np.flatnonzero(~ended), ids.shape[1] - prompt_length
             temperatures = np.full(len(live), request.temperature, np.float32)
             own, settings = logits[live].float(), (temperatures, uniforms[live, at])
-            if count := request.likeliest:
+            if count := request.top_logprobs:
                 for row, top in zip(
-                    live, likeliest(own, temperatures, count, request.truncation), strict=True
+                    live, top_logprobs(own, temperatures, count, request.truncation), strict=True
                 ):
                     tops[row].append(top)
             if request.truncation:
@@ -135,7 +135,7 @@ class PlainEngine:
                 logprobs[row, :length].tolist(),
                 not ended[row],
                 candidates=candidates[row] or None,
-                likeliest=tops[row] or None,
+                top_logprobs=tops[row] or None,
             )
             for row, length in enumerate(lengths)
         ]

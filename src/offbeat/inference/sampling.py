@@ -11,7 +11,7 @@ from torch import Tensor
 from offbeat import kernels
 from offbeat.errors import RunError
 from offbeat.models.hardware import upload
-from offbeat.records import Likeliest, Truncation
+from offbeat.samples import TopLogprobs, Truncation
 
 log = logging.getLogger("offbeat")
 
@@ -88,9 +88,9 @@ def sample_truncated(
     return kept[range(len(kept)), places], logprobs, [row[row >= 0].tolist() for row in kept]
 
 
-def likeliest(
+def top_logprobs(
     logits: Tensor, temperatures: np.ndarray, count: int, rule: Truncation | None
-) -> list[Likeliest]:
+) -> list[TopLogprobs]:
     """List each row's likeliest tokens in the distribution that is drawn from, with none of probability 0."""
     (scale,) = upload(logits.device, np.where(temperatures == 0, np.float32(1), temperatures))
     values, ids = truncate(logits, scale, rule) if rule else (logits.float(), None)

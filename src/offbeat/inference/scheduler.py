@@ -12,7 +12,7 @@ from offbeat.inference.blocks import BLOCK, BlockManager
 from offbeat.inference.sequences import Sequence, SequenceTable
 from offbeat.inference.states import SlotManager
 from offbeat.models.vision import PictureInputs
-from offbeat.records import Request
+from offbeat.samples import Request
 
 MAX_ROWS = 2048
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.sampling import uniforms_of
-from offbeat.records import Likeliest, Request
+from offbeat.samples import Request, TopLogprobs
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Sequence:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     candidates: list[list[int]] = field(default_factory=list)  # under a `top_k`; these are always up to date
-    likeliest: list[Likeliest] = field(default_factory=list)  # and so are these
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)  # and so are these
     forks: list["Sequence"] = field(default_factory=list)  # the other seeds, until the prompt is computed
 
 

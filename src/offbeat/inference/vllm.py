@@ -21,7 +21,7 @@ from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.loading import load_end_tokens, load_published_config, skeleton
 from offbeat.models.memory import cache_bytes
 from offbeat.models.sources import opening
-from offbeat.records import Likeliest, Request, Sample, Truncation
+from offbeat.samples import Request, Sample, TopLogprobs, Truncation
 
 # On a CPU, vLLM would need a compiler, and it crashes if a seeded prompt is split across steps.
 _ON_A_CPU: dict[str, Any] = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
@@ -37,7 +37,7 @@ class _Sequence:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     candidates: list[list[int]] = field(default_factory=list)
-    likeliest: list[Likeliest] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
     sample: Sample | None = None  # once it has finished
 
     def add(self, token: int, found: dict[int, Any]) -> None:
@@ -50,8 +50,8 @@ class _Sequence:
             # It keeps tokens that tie with the last of the top k, so its sum may cover more than these.
             total = math.log(math.fsum(map(math.exp, kept.values())))
             self.candidates.append(list(kept))
-        if count := self.request.likeliest:
-            self.likeliest.append(
+        if count := self.request.top_logprobs:
+            self.top_logprobs.append(
                 [(one, kept[one] - total) for one in heapq.nlargest(count, kept, kept.__getitem__)]
             )
         self.token_ids.append(token)
@@ -119,7 +119,7 @@ class VllmEngine:
             max_tokens=request.max_tokens,
             seed=seed,
             # These come besides the drawn token's.
-            logprobs=min(rule.top_k or request.likeliest, self.core.model_config.get_vocab_size()),
+            logprobs=min(rule.top_k or request.top_logprobs, self.core.model_config.get_vocab_size()),
             ignore_eos=True,  # our end tokens take the place of its own
             stop_token_ids=[end for end in self._ends if end < self.core.model_config.get_vocab_size()],
             detokenize=False,  # we look for stop texts ourselves, since it takes only four
@@ -142,7 +142,7 @@ class VllmEngine:
             sequence.add(token, found)
             ended = token in self._ends or reached_stop(self._tokenizer, ids, request.stop)
             if ended or len(ids) == request.max_tokens:
-                recorded = sequence.candidates or None, sequence.likeliest or None
+                recorded = sequence.candidates or None, sequence.top_logprobs or None
                 self._retire(name, Sample(ids, sequence.logprobs, not ended, None, *recorded))
                 break
         if output.finish_reason and sequence.sample is None:

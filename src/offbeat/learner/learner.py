@@ -23,7 +23,7 @@ from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import repeatable
 from offbeat.models.memory import RECOMPUTE_ABOVE, count_weights, micro_batch_tokens
 from offbeat.models.self_check import warn_of_plain_path, warn_without
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 log = logging.getLogger("offbeat")
 T = TypeVar("T")

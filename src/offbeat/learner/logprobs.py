@@ -12,7 +12,7 @@ from offbeat.algorithms import Top
 from offbeat.learner.packing import split
 from offbeat.learner.policy import HiddenStates, Policy, own_tokens
 from offbeat.models.memory import LOGITS_PER_CHUNK
-from offbeat.records import TrainSample, written
+from offbeat.samples import TrainSample, written
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Layout:
         ids = np.concatenate([sample.token_ids for sample in samples], dtype=np.int64)
         self.ids = torch.from_numpy(ids[self._own]).to(self.device)
         self._candidates = _end_to_end(samples, [one.candidates for one in samples])
-        self._likeliest = _end_to_end(samples, [one.likeliest for one in samples])
+        self._top_logprobs = _end_to_end(samples, [one.top_logprobs for one in samples])
         self.temperatures = self.spread([sample.temperature for sample in samples])
         self._rescaled = any(sample.temperature != 1 for sample in samples)
         width = policy.model.architecture.vocab_size
@@ -84,7 +84,7 @@ class Layout:
 
     def pick_with_top(self, logits: Tensor, chunk: slice, count: int) -> tuple[Tensor, Top | None]:
         """Give `pick`, and the log-probs of up to `count` of the sampler's likeliest tokens in each one's place."""
-        recorded = [own[:count] for own in self._likeliest[chunk]]
+        recorded = [own[:count] for own in self._top_logprobs[chunk]]
         if not (width := max(map(len, recorded), default=0)):
             return self.pick(logits, chunk), None
         pairs = np.array([own + [(0, -np.inf)] * (width - len(own)) for own in recorded], np.float32)

@@ -21,7 +21,7 @@ from offbeat.models import LanguageModel, attention, precision
 from offbeat.models.hardware import upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
 from offbeat.models.vision import PictureInputs, Vision
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from offbeat.models import (
 from offbeat.models.hardware import choose_device, choose_dtype, gathered, keep_freed_memory
 from offbeat.models.sources import adapter_of
 from offbeat.models.vision import PictureInputs, Vision, plain_inputs, tuned_inputs
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 
 class LanguageModel:

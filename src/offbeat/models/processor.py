@@ -16,7 +16,7 @@ from offbeat.models import templates
 from offbeat.models.loading import load_published_config
 from offbeat.models.pixtral import PixtralProcessor
 from offbeat.models.sources import base_of, find_file, opening
-from offbeat.records import Picture
+from offbeat.samples import Picture
 
 
 class Processor:

@@ -14,7 +14,7 @@ from offbeat.models.attention import UnsupportedError
 from offbeat.models.hardware import is_out_of_memory
 from offbeat.models.model import LanguageModel
 from offbeat.models.vision import TUNED_TYPES, with_trial_picture
-from offbeat.records import TrainSample
+from offbeat.samples import TrainSample
 
 # These are relative errors. Rounding stays well below them, and a wrong mask or position goes well above.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}

@@ -18,7 +18,7 @@ from offbeat import pictures
 from offbeat.errors import InputError
 from offbeat.models.processor import Processor
 from offbeat.models.wrappers import decoder_name
-from offbeat.records import Picture, Request, TrainSample
+from offbeat.samples import Picture, Request, TrainSample
 
 # In these, a picture only replaces embeddings, and in Qwen's it moves rotary positions. A picture's tokens attend
 # both ways in Gemma, and reach deeper layers too in Qwen3-VL.

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 
 from offbeat.config import Config
-from offbeat.records import Batch, Group, Prompt, Request, Skipping
+from offbeat.records import Batch, Group, Prompt, Skipping
 from offbeat.rollouts.mel import LessonGenerator
 from offbeat.rollouts.metrics import rollout_metrics
 from offbeat.rollouts.order import Order, count_signal
 from offbeat.rollouts.runner import Episode
 from offbeat.rollouts.single_turn import Player
+from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
 _WAVE = 8192  # completions held in memory at once
@@ -97,7 +98,7 @@ class SampledBatches:
                 rollout.stop,
                 images=prompt.problem.images,
                 truncation=rollout.truncation,
-                likeliest=self.config.algorithm.score_centering,
+                top_logprobs=self.config.algorithm.score_centering,
             )
             episodes.append(self.player.play(prompt, request, step))
         results = yield episodes

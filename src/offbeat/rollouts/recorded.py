@@ -8,10 +8,11 @@ from offbeat.config import Config
 from offbeat.data import RecordedCompletion, RecordedGroup, encode_prompt
 from offbeat.errors import InputError
 from offbeat.models import context_length
-from offbeat.records import Batch, Completion, Group, Problem, Prompt, Sample, Score
+from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
 from offbeat.rollouts.metrics import rollout_metrics
 from offbeat.rollouts.order import problems_for
 from offbeat.rollouts.runner import Episode
+from offbeat.samples import Sample
 
 log = logging.getLogger("offbeat")
 
@@ -60,11 +61,11 @@ class RecordedBatches:
                     row.prompt_ids
                     + row.sample.token_ids
                     + [max(own, default=0) for own in row.sample.candidates or ()]
-                    + [max(own)[0] for own in row.sample.likeliest or () if own],
+                    + [max(own)[0] for own in row.sample.top_logprobs or () if own],
                     one.origin,
                 )
                 self._check_pictures(row.prompt_ids, recorded.problem, one.origin)
-                if self.config.algorithm.score_centering and not row.sample.likeliest:
+                if self.config.algorithm.score_centering and not row.sample.top_logprobs:
                     raise InputError(
                         f"{one.origin} does not record the sampler's likeliest tokens, which score centering needs. "
                         "Set algorithm.score_centering=0, or sample again with it on."
@@ -90,7 +91,7 @@ class RecordedBatches:
             bool(recorded.truncated),
             recorded.loss_mask,
             recorded.candidates,
-            recorded.likeliest,
+            recorded.top_logprobs,
         )
         return Completion(sample, recorded.text, Score(recorded.reward, correct), recorded.transcript)
 

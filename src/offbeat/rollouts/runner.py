@@ -22,9 +22,10 @@ from typing import Any, TypeVar
 from offbeat.config.process import users_folder
 from offbeat.inference import Engine
 from offbeat.models.hardware import release_idle_threads
-from offbeat.records import Attempt, Request, Sample
+from offbeat.records import Attempt
 from offbeat.rewards import Scorer
 from offbeat.rollouts.waiting import Waiting
+from offbeat.samples import Request, Sample
 
 T = TypeVar("T")
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from offbeat.records import Attempt, Completion, Group, Problem, Prompt, Request, Sample
+from offbeat.records import Attempt, Completion, Group, Problem, Prompt
 from offbeat.rollouts.runner import Episode, Generate, Grade
+from offbeat.samples import Request, Sample
 
 Scored = tuple[Group, dict[str, float]]  # with the metrics that the rewards logged for its step
 

@@ -10,12 +10,13 @@ from offbeat.data.messages import as_messages, as_prompt
 from offbeat.data.picture_cells import count_marks
 from offbeat.data.rows import column_name, is_blank
 from offbeat.errors import InputError
-from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Sample, Score, Transcript
+from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Score, Transcript
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.agents.trajectory import OpenRow
 from offbeat.rollouts.metrics import rollout_metrics
 from offbeat.rollouts.order import Order
 from offbeat.rollouts.runner import Episode
+from offbeat.samples import Sample
 
 log = logging.getLogger("offbeat")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from offbeat import pictures
-from offbeat.records import Picture
 from offbeat.runs.files import write_file
+from offbeat.samples import Picture
 
 FOLDER = "pictures"
 

@@ -35,6 +35,7 @@ class BatchQueue:
         for group in plain["groups"]:
             for picture in group["prompt"]["problem"].get("images", ()):
                 picture["path"] = str(self.pictures / picture["path"])
+        _rename_in_samples(plain, "likeliest", "top_logprobs")
         return msgspec.convert(plain, Batch)
 
     def done(self, step: int) -> None:
@@ -42,6 +43,12 @@ class BatchQueue:
 
     def files(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]*.jsonl"))
+
+
+def _rename_in_samples(plain: dict[str, Any], old: str, new: str) -> None:
+    for completion in (one for group in plain["groups"] for one in group["completions"]):
+        for row in (completion, *(completion.get("transcript") or {}).get("other_rows", ())):
+            row["sample"][new] = row["sample"].pop(old, None)
 
 
 def _to_plain(batch: Batch) -> dict[str, Any]:
@@ -58,6 +65,7 @@ def _to_plain(batch: Batch) -> dict[str, Any]:
         for images in [tuple(dataclasses.replace(one, path=one.file_name, data=b"") for one in p.images)]
     ]
     plain = msgspec.to_builtins(dataclasses.replace(batch, groups=groups), enc_hook=str)
+    _rename_in_samples(plain, "top_logprobs", "likeliest")
     for problem in (group["prompt"]["problem"] for group in plain["groups"]):
         if problem["source"] is None:
             del problem["source"]

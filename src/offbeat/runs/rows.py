@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from offbeat.records import Batch, Completion, Group, Picture, Row, Transcript, as_text
+from offbeat.records import Batch, Completion, Group, Row, Transcript, as_text
+from offbeat.samples import Picture
 
 # The version of a line. An older reader would ignore an episode's loss mask, and each later addition.
 SINGLE_TURN_VERSION, EPISODE_VERSION, PICTURE_VERSION, CANDIDATES_VERSION, LIKELIEST_VERSION = 1, 2, 3, 4, 5
@@ -15,7 +16,7 @@ def version_of(group: Group, completion: Completion) -> int:
         EPISODE_VERSION: completion.transcript,
         PICTURE_VERSION: group.prompt.problem.images,
         CANDIDATES_VERSION: completion.sample.candidates,
-        LIKELIEST_VERSION: completion.sample.likeliest,
+        LIKELIEST_VERSION: completion.sample.top_logprobs,
     }
     return max((version for version, needed in needs.items() if needed), default=SINGLE_TURN_VERSION)
 
@@ -70,7 +71,7 @@ def _tokens(row: Row) -> dict[str, Any]:
         "logprobs": sample.logprobs,
     }
     tokens |= {"candidates": sample.candidates} if sample.candidates else {}
-    tokens |= {"likeliest": sample.likeliest} if sample.likeliest else {}
+    tokens |= {"likeliest": sample.top_logprobs} if sample.top_logprobs else {}
     return tokens if sample.loss_mask is None else tokens | {"loss_mask": list(map(int, sample.loss_mask))}
 
 

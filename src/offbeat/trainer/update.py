@@ -11,8 +11,9 @@ from typing import Any
 from offbeat.algorithms import Method
 from offbeat.config import Config
 from offbeat.learner import ReferenceStats, Update
-from offbeat.records import Batch, TrainSample, written
+from offbeat.records import Batch
 from offbeat.rollouts import mel
+from offbeat.samples import TrainSample, written
 from offbeat.seeds import derive_seed
 from offbeat.trainer.backend import AnyLearner
 

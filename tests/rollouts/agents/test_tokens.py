@@ -7,10 +7,11 @@ from agents_support import CHATML, END, add, call, chat_tokenizer, play, play_on
 
 from offbeat.algorithms import Method
 from offbeat.config import Data
-from offbeat.records import Completion, Group, Problem, Prompt, Row, Sample, Score, Transcript
+from offbeat.records import Completion, Group, Problem, Prompt, Row, Score, Transcript
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.metrics import rollout_metrics
 from offbeat.rollouts.single_turn import Codec
+from offbeat.samples import Sample
 
 CALL = call(a=1, b=2)
 

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 from offbeat.config import Config
 from offbeat.errors import InputError
-from offbeat.records import Attempt, Completion, Group, Outcome, Problem, Prompt, Request
+from offbeat.records import Attempt, Completion, Group, Outcome, Problem, Prompt
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.agents.draws import separate_draws
 from offbeat.rollouts.agents.task import Task
@@ -21,6 +21,7 @@ from offbeat.rollouts.agents.trajectory import Trajectory
 from offbeat.rollouts.agents.worlds import Change, Game, Tools, TurnTaking, World
 from offbeat.rollouts.runner import Episode, Grade, Wait
 from offbeat.rollouts.single_turn import Replay, Scored
+from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
 log = logging.getLogger("offbeat")

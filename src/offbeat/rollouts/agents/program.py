@@ -7,7 +7,7 @@ from typing import Any
 
 from offbeat.config.schema import Rollout
 from offbeat.errors import InputError
-from offbeat.records import Message, Problem, Request, Sample
+from offbeat.records import Message, Problem
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.agents.endpoint import Endpoint, Exchange, Inbox, Refusal
 from offbeat.rollouts.agents.task import Task
@@ -16,6 +16,7 @@ from offbeat.rollouts.agents.trajectory import NoRoom, OpenRow, Trajectory
 from offbeat.rollouts.agents.wire import ChatAnswer, ChatRequest
 from offbeat.rollouts.agents.worlds import Change, World, as_reward, row_of
 from offbeat.rollouts.runner import Episode, Wait
+from offbeat.samples import Request, Sample
 from offbeat.seeds import derive_seed
 
 _SERVED_TOKENS = 4096  # for a request to `offbeat serve` that sets no limit

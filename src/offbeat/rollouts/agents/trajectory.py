@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from offbeat.config.schema import Rollout
-from offbeat.records import Likeliest, Message, Problem, Request, Row, Sample, Transcript
+from offbeat.records import Message, Problem, Row, Transcript
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.runner import Episode, Generate
+from offbeat.samples import Request, Sample, TopLogprobs
 from offbeat.seeds import derive_seed
 
 _ROOM_TO_ANSWER = (
@@ -41,7 +42,7 @@ class OpenRow:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     loss_mask: list[bool] = dataclasses.field(default_factory=list)
     candidates: list[list[int]] = dataclasses.field(default_factory=list)
-    likeliest: list[Likeliest] = dataclasses.field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = dataclasses.field(default_factory=list)
 
     @property
     def ids(self) -> list[int]:
@@ -52,23 +53,23 @@ class OpenRow:
         ids: list[int],
         logprobs: list[float] | None = None,
         candidates: list[list[int]] | None = None,
-        likeliest: list[Likeliest] | None = None,
+        top_logprobs: list[TopLogprobs] | None = None,
     ) -> None:
         """Add tokens. Only those that the model drew come with log-probs."""
         self.token_ids += ids
         self.logprobs += logprobs or [0.0] * len(ids)
         self.loss_mask += [logprobs is not None] * len(ids)
         self.candidates += candidates or [[]] * len(ids)
-        self.likeliest += likeliest or [[]] * len(ids)
+        self.top_logprobs += top_logprobs or [[]] * len(ids)
 
     def cut(self, length: int) -> None:
-        for per_token in (self.token_ids, self.logprobs, self.loss_mask, self.candidates, self.likeliest):
+        for per_token in (self.token_ids, self.logprobs, self.loss_mask, self.candidates, self.top_logprobs):
             del per_token[length:]
 
     def as_sample(self, truncated: bool = False) -> Sample:
         candidates = self.candidates if any(self.candidates) else None
-        likeliest = self.likeliest if any(self.likeliest) else None
-        return Sample(self.token_ids, self.logprobs, truncated, self.loss_mask, candidates, likeliest)
+        top_logprobs = self.top_logprobs if any(self.top_logprobs) else None
+        return Sample(self.token_ids, self.logprobs, truncated, self.loss_mask, candidates, top_logprobs)
 
 
 class Trajectory:
@@ -119,7 +120,7 @@ class Trajectory:
             stop=self.request.stop + stop,
         )
         for sample in (yield Generate(request, **watch)):
-            self.row.extend(sample.token_ids, sample.logprobs, sample.candidates, sample.likeliest)
+            self.row.extend(sample.token_ids, sample.logprobs, sample.candidates, sample.top_logprobs)
             self.turns, self.last_turn, self.last_prompt_ids = self.turns + 1, sample, request.prompt_ids
             return sample
         return None

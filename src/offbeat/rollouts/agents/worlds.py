@@ -9,11 +9,12 @@ from typing import Any
 
 from offbeat.config.fields import finite_number, shown
 from offbeat.pictures import row_for_users
-from offbeat.records import Message, Problem, Sample
+from offbeat.records import Message, Problem
 from offbeat.rollouts.agents.task import Task
 from offbeat.rollouts.agents.threads import CallFailed, EpisodeThread
 from offbeat.rollouts.agents.trajectory import NoRoom, Trajectory
 from offbeat.rollouts.runner import Episode
+from offbeat.samples import Sample
 from offbeat.text.calls import Call
 
 Change = Callable[[Problem], Problem]  # of the prompt that the model is shown

@@ -7,12 +7,13 @@ from typing import Any
 
 from offbeat.config import Config, Mel
 from offbeat.data import encode_prompt
-from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Request, Transcript, as_text
+from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Transcript, as_text
 from offbeat.rewards import states_answer
 from offbeat.rollouts.mel.lessons import draw_pairs
 from offbeat.rollouts.mel.prompts import Prompts
 from offbeat.rollouts.runner import Episode, Generate
 from offbeat.rollouts.single_turn import Codec, Player, Replay
+from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
 

@@ -5,7 +5,8 @@ import random
 import statistics
 from collections import Counter
 
-from offbeat.records import Batch, Group, TrainSample
+from offbeat.records import Batch, Group
+from offbeat.samples import TrainSample
 
 
 def draw_pairs(group: Group, count: int, seed: int) -> list[tuple[int, int]]:

@@ -25,7 +25,7 @@ from offbeat.models.hardware import choose_device, has_bfloat16, host_syncs
 from offbeat.models.memory import GIB
 from offbeat.models.precision import dither
 from offbeat.models.self_check import SLOWER_BECAUSE, TOLERANCE
-from offbeat.records import Request, Sample, TrainSample
+from offbeat.samples import Request, Sample, TrainSample
 from offbeat.trainer.doctor import resume, timing
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from offbeat.learner import Learner
 from offbeat.models import LanguageModel
 from offbeat.models.memory import kv_bytes_per_token
 from offbeat.models.self_check import TOLERANCE
-from offbeat.records import Request, Sample, TrainSample
+from offbeat.samples import Request, Sample, TrainSample
 from offbeat.trainer.update import sampler_gap
 
 LEAST_GIB = 38  # of a GPU, to hold Qwen2.5-1.5B with its gradients and AdamW
