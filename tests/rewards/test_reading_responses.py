@@ -5,6 +5,7 @@ import pytest
 from offbeat.config.data import Data
 from offbeat.config.rewards import Reward
 from offbeat.data import load_problems
+from offbeat.errors import InputError
 from offbeat.records import Attempt, Outcome, Problem
 from offbeat.rewards import Scorer
 
@@ -186,8 +187,8 @@ def test_a_question_in_millions_takes_the_word_as_its_unit(math_scorer):
     ("cell", "right", "wrong"),
     [
         (["USA", "United States"], ["united states", "So <answer> USA </answer>"], ["united", "<answer>USA"]),
-        (["USA", "US"], ["USA, US"], ["<answer>US</answer><answer>UK</answer>"]),
-        ('["USA", "United States"]', ["usa"], ["UK"]),
+        (["USA", "US"], ["US"], ["USA, US", "<answer>US</answer><answer>UK</answer>"]),
+        ('["USA", "United States"]', ["usa"], ["UK", '["USA", "United States"]']),
         ({"text": ["USA", "US"], "answer_start": [0, 9]}, ["us"], ["9"]),
         ({"value": "USA", "aliases": ["US"]}, ["usa", "us"], ["value"]),
         ("B", ["B) Paris", "(b)"], ["B or C", "Because"]),
@@ -197,3 +198,37 @@ def test_exact(cell, right, wrong):
     [problem] = load_problems([{"prompt": "?", "answer": cell}], Data(), "train")
     scores, _ = Scorer([Reward(fn="exact")]).score([Attempt(problem, text) for text in right + wrong])
     assert [score.reward for score in scores] == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        (
+            "5 cm",
+            ["5", "5 centimetres", r"5\,\mathrm{cm}"],
+            ["5 m", r"5 \text{ m}", "5 km", "5 cm^2", "5 inches"],
+        ),
+        (r"5 \text{ cm}", ["5 cm", "5cm"], [r"5 \text{ m}", "5 kg", "5mm"]),
+        (r"2\sqrt{3} \text{ m}^2", [r"\sqrt{12} \text{ square meters}"], [r"2\sqrt{3} \text{ cm}^{2}"]),
+        (r"\frac{1}{2} \text{ hour}", [r"0.5 \text{ h}"], [r"\frac12 \text{ minutes}"]),
+        (r"60 \text{ km/h}", ["60 kilometers per hour"], ["60 mph", r"60 \text{ km/s}"]),
+        (r"20^\circ \text{C}", [r"20^\circ"], [r"20^\circ \text{F}"]),
+        ("5 dollars", [r"\$5", "5 dollars per hour"], ["5 cents"]),
+        ("3s + 2m", ["2m + 3s"], []),
+        ("5", [r"5 \text{ m}"], []),
+    ],
+)
+def test_an_answer_in_another_unit_is_wrong(grade, gold, right, wrong):
+    assert [grade(rf"\boxed{{{one}}}", gold) for one in right + wrong] == [1] * len(right) + [0] * len(wrong)
+
+
+def test_a_unit_counts_in_prose_and_after_a_box(grade):
+    wrong = ["The answer is 5 meters.", r"So $\boxed{5}$ m.", "It is **5** feet long.", "#### 5 km"]
+    right = ["The answer is 5 in total.", r"Of 5 m, we keep \boxed{5}.", r"\boxed{5} cm, which is 0.05 m"]
+    assert [grade(one, "5 cm") for one in wrong + right] == [0] * 4 + [1] * 3
+
+
+def test_math_is_refused_at_the_start_where_there_is_no_fork(monkeypatch):
+    monkeypatch.delattr("os.fork")
+    with pytest.raises(InputError, match="WSL"):
+        Scorer([Reward(fn="math")])

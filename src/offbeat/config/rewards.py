@@ -10,6 +10,7 @@ from offbeat.config.kinds import NameOrFunction, PositiveFloat, PositiveInt, nam
 from offbeat.errors import InputError
 
 BUILT_IN_REWARDS = ("math", "exact", "tool_call")
+DEFAULT_CONCURRENCY = 16  # calls at a time, of a judge or an async function
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,24 @@ class Judge(Section):
         "", "It says what to judge, and may use `{prompt}`, `{completion}`, `{answer}` and columns."
     )
     key_env: str = setting("OPENAI_API_KEY", "This environment variable holds the key, if one is needed.")
-    max_tokens: PositiveInt = setting(1024, "This caps the judge's reply.")
+    max_tokens: PositiveInt | None = setting(
+        None, "This caps the judge's reply, with its thinking. Null leaves that to the server."
+    )
+    extra_body: dict[str, Any] | None = setting(
+        None,
+        "These fields are added to each request, such as `{temperature: 0}` or `{reasoning_effort: low}`.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if missing := [key for key in ("base_url", "model", "prompt") if not getattr(self, key)]:
             raise InputError(f"reward.judge needs base_url, model and prompt. Add {missing[0]}.")
+        if not self.key_env.isidentifier():  # it may be the key itself, so it is not shown
+            raise InputError("reward.judge.key_env must be the name of an environment variable, not a key.")
+        if taken := {"model", "messages", "stream"}.intersection(self.extra_body or ()):
+            raise InputError(
+                f"reward.judge.extra_body cannot set {min(taken)}, which offbeat sets. Remove it."
+            )
         if not re.fullmatch(r"https?://[^@/?#\s]+(/[^?#\s]*)?", self.base_url):
             raise InputError(
                 "reward.judge.base_url must look like http://host:port/v1. A key goes in the environment "

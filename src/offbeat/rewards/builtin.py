@@ -35,9 +35,9 @@ def _exact(response: str, problem: Problem) -> float | None:
     if problem.answer is None:
         return None
     # The label "1 (low)" is read as the gold "1", and a response that copies the label is still right.
-    golds = {
-        canonical(gold) for gold in (problem.answer, problem.answer_as_written, *problem.accepted) if gold
-    }
+    forms = (problem.answer, problem.answer_as_written, *problem.accepted)
+    # Of several accepted answers, each is right alone, and the list of them is no answer.
+    golds = {canonical(gold) for gold in (problem.accepted if problem.accepted[1:] else forms) if gold}
     reply = after_thinking(response)
     if golds & {canonical(response), canonical(reply)}:
         return 1.0

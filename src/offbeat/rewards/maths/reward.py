@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from offbeat.errors import InputError
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.letters import gold_letters
@@ -15,6 +16,7 @@ from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, MAX_NESTING, stand
 from offbeat.rewards.maths.number_words import SCALE
 from offbeat.rewards.maths.numbers import read_number
 from offbeat.rewards.maths.pool import Verdict, WorkerPool
+from offbeat.rewards.maths.units import has_other_unit
 from offbeat.rewards.text import tagged_texts
 
 MAX_ANSWERS = 64  # that one response offers
@@ -30,6 +32,11 @@ class MathReward(RewardFn):
     name = "math"
 
     def __init__(self) -> None:
+        if not hasattr(os, "fork"):
+            raise InputError(
+                "reward: math needs `fork` to limit the time that algebra takes, and Windows has none. "
+                "Run offbeat under WSL, or set reward to exact or to a function of your own."
+            )
         self._pool = WorkerPool()
 
     def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
@@ -65,7 +72,10 @@ def _comparison(response: str, problem: Problem) -> Comparison | None:
         return (gold,) * is_right, gold
     if _ASKS_IN_UNITS.search(_question(problem)) and not re.search(SCALE, gold):
         response = re.sub(SCALE, " ", response)  # "How many million?" has the gold 5, for "5 million"
-    return tuple(offered_answers(response)), gold
+    answers = tuple(offered_answers(response))
+    if any(has_other_unit(answer[:MAX_ANSWER_LENGTH], gold, response) for answer in answers[:MAX_ANSWERS]):
+        return (), gold
+    return answers, gold
 
 
 def quick_verdict(answers: Sequence[str], gold: str) -> Verdict | None:
