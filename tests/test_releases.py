@@ -200,7 +200,7 @@ def test_an_order_and_likeliest_tokens_of_format_version_5_resume_and_are_traine
 
 def test_every_key_of_format_version_1_keeps_its_default(v1):
     """But for two, which change only a GPU's speed: they are now on wherever they pass the start-up check."""
-    now = load_config({"lora": {}, "mel": {}, "cluster": {}, "optim.lr": 1e-6})
+    now = load_config({"lora": {}, "mel": {}, "cluster": {}, "optim.lr": 1e-6, "rollout.max_tokens": 512})
     assert load_config("defaults.yaml", {"speed.cuda_graphs": True, "speed.varlen_attention": True}) == now
     stored = load_config("defaults.yaml").speed
     assert not stored.cuda_graphs and not stored.varlen_attention

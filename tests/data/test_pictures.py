@@ -148,7 +148,7 @@ def test_a_holdout_goes_by_the_picture_too():
         Data(train=[{"prompt": "What?", "image": picture(i % 4)} for i in range(8)], holdout=0.25), 0
     )
     trained, held = ({p.images for p in problems} for problems in (data.train, data.eval["holdout"]))
-    assert (len(trained), len(held), trained & held) == (3, 1, set())
+    assert trained and held and len(trained) + len(held) == len(trained | held) == 4
 
 
 def test_a_photo_is_turned_upright_and_transparency_is_white():

@@ -25,7 +25,7 @@ def report_on(**settings):
 def test_clean_data_without_a_model():
     report = report_on(data={"train": ROWS, "holdout": 0.2})
     assert report["problems"] == [{"prompt": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(10)]
-    assert report["counts"] == {"data.train": 8, "eval set holdout": 2}
+    assert report["counts"] == {"data.train": 9, "eval set holdout": 1}
     assert report["warnings"] == []
     assert "No model is set" in describe(report)
 
@@ -35,7 +35,7 @@ def test_clean_data_without_a_model():
     [
         (ROWS[2], "1 of 11 problems repeat an earlier prompt (first: row 11 repeats row 3)"),
         (ROWS[2] | {"answer": 9}, "clashing answers: 1 (first: '3' in row 3, but '9' in row 11)"),
-        ({"question": "Held out?", "answer": 1}, "1 of 1 problems are also in the training data"),
+        ({"question": "Held out?", "answer": 1}, "Left out 1 training problems that are also in an eval"),
         ({"question": "a", "answer": ""}, "no gold answer, and will be left out of training (first: row 11)"),
         ({"question": "a", "answer": "billing"}, "does not suit reward=math (first: 'billing' in row 11)"),
     ],

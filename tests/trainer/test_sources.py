@@ -50,7 +50,7 @@ def test_a_mix_gives_each_source_its_share_template_reward_and_metrics(settings,
             row["source/notes/reward"] == row["reward/length"] and "source/notes/reward/starts_low" not in row
         )
     notes = {row["prompt"] for row in run.rollouts() if row["source"] == "notes"}
-    assert len(notes) == 4 and all(text.startswith("label note") for text in notes)
+    assert notes == {"label note 2", "label note 3", "label note 4"}  # the first two are scored
     assert run.evals[0].keys() >= {"eval/notes/reward/length", "eval/holdout/source/sums/accuracy"}
     assert offbeat.evaluate(run) == {key: value for key, value in run.evals[-1].items() if key != "version"}
     assert_same_run(run, train(settings, steps=4, output=str(tmp_path / "whole")), evals=False)

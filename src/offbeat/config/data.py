@@ -60,7 +60,7 @@ class Data(Section):
     )
     rollouts: str | None = setting(None, "The run trains offline on this rollout file, not on `train`.")
     holdout: Annotated[float, Meta(ge=0, lt=1)] = setting(
-        0.0, "This share of `train` is set aside as the eval set `holdout`."
+        0.0, "About this share of `train` is set aside as the eval set `holdout`, by each row's content."
     )
     template: str | None = setting(None, "It builds the prompt from columns: `Pick one. {subject} {body}`.")
     prompt_key: str | None = setting(None, "This column holds the prompt. It is detected when null.")
@@ -75,6 +75,9 @@ class Data(Section):
     rendered: bool = setting(False, "Text prompts get no chat template, and rows keep their control tokens.")
     order: Literal["shuffled", "signal"] = setting(
         "shuffled", "`signal` skips, more and more often, a prompt whose groups keep having equal rewards."
+    )
+    version: Literal[1, 2] = setting(
+        2, "A run that was stored without this key has 1, and [keeps the split that it had](data.md#holdout)."
     )
 
     def __post_init__(self) -> None:

@@ -33,6 +33,17 @@ class _Endless:
             yield row
 
 
+def snapshot(value: Any, depth: int = 64) -> Any:
+    """Copies a row and all that it holds, since a generator may change the same objects for its next row."""
+    if isinstance(value, Mapping) and depth:
+        return {key: snapshot(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth:
+        return [snapshot(item, depth - 1) for item in value]
+    # An array or a canvas is copied. A picture with a `format` came from a file, which a copy would forget.
+    is_array = hasattr(value, "__array__") or hasattr(type(value), "__array_interface__")
+    return copy.deepcopy(value) if is_array and not getattr(value, "format", None) else value
+
+
 def is_generator(source: Any) -> bool:
     return callable(source) or (
         isinstance(source, str) and (bool(split_plugin(source)) or source.startswith(FROM_PYTHON))
@@ -43,8 +54,11 @@ def _rows_of(value: Iterable[Any]) -> list[Any] | _Endless:
     if hasattr(value, "columns") and hasattr(value, "notna"):  # a pandas DataFrame, whose empty cells are NaN
         return value.astype(object).where(value.notna(), None).to_dict("records")  # type: ignore[attr-defined]
     if isinstance(value, Sized) and len(value) <= _LONGEST_LIST:
-        return list(undecoded(value) if is_split(value) else value)
-    rows = list(itertools.islice(rest := iter(value), 1 if isinstance(value, Sized) else ENDLESS_AFTER))
+        if is_split(value):
+            return list(undecoded(value))
+        return list(value if isinstance(value, list | tuple) else map(snapshot, value))
+    rest = map(snapshot, value)
+    rows = list(itertools.islice(rest, 1 if isinstance(value, Sized) else ENDLESS_AFTER))
     return _Endless(rows, rest) if isinstance(value, Sized) or len(rows) == ENDLESS_AFTER else rows
 
 

@@ -12,6 +12,7 @@ from offbeat.config.fields import shown
 from offbeat.config.limits import MAX_MADE_PROBLEMS, refuse_over
 from offbeat.config.plugins import FROM_PYTHON, load_plugin
 from offbeat.config.process import users_code
+from offbeat.config.sources import snapshot
 from offbeat.errors import InputError, describe_error
 
 
@@ -29,7 +30,7 @@ def draw_rows(source: Any, count: int, seed: int, key: str) -> list[Any]:
         np.random.seed(seed)
         with users_code():
             rows = function(seed=seed) if "seed" in inspect.signature(function).parameters else function()
-            drawn = list(itertools.islice(rows, count))
+            drawn = list(map(snapshot, itertools.islice(rows, count)))
     except Exception as error:
         raise InputError(f"{key}: the generator raised {describe_error(error)}") from error
     finally:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from offbeat.config import Data
 from offbeat.config.fields import suggest
 from offbeat.data.answers import gold_answer
-from offbeat.data.choices import Choices
+from offbeat.data.choices import Choices, find_choices
 from offbeat.data.columns import Column, Columns
 from offbeat.data.messages import as_prompt, is_empty
 from offbeat.data.picture_cells import as_marks, is_picture_column
@@ -28,7 +28,10 @@ _KEYS = (("answer_key",), ("correct",), ("answer_idx", "answer_index", "correct_
 _LABELS = ("label",)
 _CATEGORIES = ("label", "category", "class", "intent")  # beside a question, a category is only its topic
 _SOLUTIONS = (("solution",), ("output", "completion", "expected", "expected_output"))
-_IDS = {"", "id", "idx", "index", "uid", "uuid"}
+ID_NAMES = {"", "id", "idx", "index", "uid", "uuid"}
+ANSWER_NAMES = {
+    name.partition(".")[0] for names in (*_ANSWERS, *_KEYS, _CATEGORIES, *_SOLUTIONS) for name in names
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def answer_column(
         if columns.is_filled(column):
             columns.require_agreement(column, gold_answer, "data.answer_key")
             return column
-    rest = [name for name in columns.names if (name,) not in used and column_name(name) not in _IDS]
+    rest = [name for name in columns.names if (name,) not in used and column_name(name) not in ID_NAMES]
     rest = [name for name in rest if not is_picture_column(name)]
     if not prompt.is_text_to_label or len(rest) != 1:
         return Column()
@@ -102,6 +105,13 @@ def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
         f"Cannot tell which column of {columns.source} is the prompt. Its columns are {columns}. "
         "Name one with data.prompt_key, or combine several with data.template."
     )
+
+
+def plain_prompt(columns: Columns) -> Callable[[Row, str], str | list[Message]]:
+    """Returns how a row is read as a prompt when nothing is set: a question comes with its list of options."""
+    layout, choices = _untemplated(columns, Data(), lenient=False), find_choices(columns)
+    listed = layout.is_question and choices and len(choices.columns) == 1
+    return _with_options(layout, choices if listed else None).read
 
 
 def _is_called(column: Column, names: Iterable[str]) -> bool:

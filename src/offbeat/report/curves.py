@@ -34,6 +34,12 @@ def is_eval_reward(metric: str) -> bool:
     return is_eval(metric) and short_name(metric).startswith("reward/")
 
 
+def is_on_training_data(metric: str, pools: Iterable[Pool]) -> bool:
+    """Returns whether, in any of these runs, a metric scores an eval set that is the training data itself."""
+    mark = "/".join([*metric.split("/")[:2], "on_training_data"])
+    return is_eval(metric) and any(series(trial, mark) for pool in pools for trial in pool.trials)
+
+
 def is_stop_reason(metric: str) -> bool:
     return metric.startswith("stop/")
 
@@ -54,7 +60,7 @@ def logged_metrics(trials: Iterable[Trial]) -> list[str]:
     rows = (row for trial in trials for row in (*trial.evals, *trial.metrics))
     keys = dict.fromkeys(key for row in rows for key, value in row.items() if _is_number(value))
     of_sets = [key for key in keys if is_eval(key) and not is_eval_reward(key)]
-    bounds = {key for key in of_sets if key.endswith(("_low", "_high", "/problems"))}
+    bounds = {key for key in of_sets if key.endswith(("_low", "_high", "/problems", "/on_training_data"))}
     return [key for key in keys if key not in {"step", "version", "format_version", *bounds}]
 
 

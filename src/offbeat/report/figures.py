@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from offbeat.report.curves import Curve, is_eval
+from offbeat.report.curves import Curve, is_eval, is_on_training_data
 from offbeat.report.pooling import Pool
 
 Curves = Mapping[str, Mapping[Pool, Curve]]  # by metric
@@ -55,10 +55,11 @@ _STYLE: Any = {
 }
 
 
-def title(metric: str) -> str:
+def title(metric: str, pools: Sequence[Pool] = ()) -> str:
     """Returns a metric's title: `eval/math500/accuracy` gives "math500 accuracy"."""
     if is_eval(metric):
-        return metric.removeprefix("eval/").replace("/", " ")
+        mark = " on training data" * is_on_training_data(metric, pools)
+        return metric.removeprefix("eval/").replace("/", " ") + mark
     words = metric.replace("mel/", "MEL ").replace("_", " ").replace("/", ": ")
     return _TITLES.get(metric, words[:1].upper() + words[1:])
 
@@ -96,7 +97,7 @@ def draw(curves: Curves, pools: Sequence[Pool], log: Collection[str]) -> Figure:
     for index, (metric, column) in enumerate(panels):
         axes = figure.add_subplot(down, across, index + 1, sharey=first_in_row.get(metric))
         if first_in_row.setdefault(metric, axes) is axes:
-            axes.set_ylabel(_escape_label(title(metric), 24))
+            axes.set_ylabel(_escape_label(title(metric, pools), 24))
             _set_y_axis(axes, curves[metric].values(), metric in log)
         else:
             axes.tick_params(labelleft=False)

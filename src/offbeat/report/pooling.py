@@ -10,6 +10,7 @@ from pathlib import Path
 
 from offbeat.config import Config
 from offbeat.config.fields import suggest, walk
+from offbeat.config.sources import is_generator
 from offbeat.errors import InputError
 from offbeat.report.labels import describe, read_manifest, spell_out
 from offbeat.report.options import Options
@@ -97,8 +98,10 @@ def _pooling_keys(trials: Sequence[Trial]) -> list[Flat]:
 
 
 def _file_hashes(trial: Trial) -> Flat:
-    """Returns short hashes of a run's files. Data with a holdout is skipped, since its hash follows the seed."""
-    hashes = {"data.content": None if trial.config.data.holdout else trial.data_hash}
+    """Returns short hashes of a run's files. Data whose holdout followed the seed is skipped, as its hash does too."""
+    data = trial.config.data
+    seeded = data.holdout and (data.version == 1 or any(map(is_generator, data.sources.values())))
+    hashes = {"data.content": None if seeded else trial.data_hash}
     hashes |= {f"file.{name}": digest for name, digest in copied_method_hashes(trial.path).items()}
     if rewards := reward_hashes(trial.path):
         hashes["file.reward"] = hashlib.sha256(repr([digest for _, digest in rewards]).encode()).hexdigest()
@@ -109,6 +112,8 @@ def _settings_without_seed(trial: Trial) -> Flat:
     """Returns a run's config without seed and output, with a hash in place of each path to data copied into it."""
     config = flat_settings(trial.config)
     del config["seed"]
+    if not trial.config.data.holdout:  # then the data's hash shows whether the version made a difference
+        del config["data.version"]
     home = trial.config.output
     for key, value in config.items():
         if home and under(key, ["data"]) and isinstance(value, str) and Path(value).is_relative_to(home):

@@ -121,9 +121,8 @@ def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     single = trials[0] if len(runs) == 1 else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, lstrip_blocks=True)
     environment.loader = jinja2.PackageLoader("offbeat.report", "")
-    environment.filters.update(
-        readable=readable, metric_title=figures.title, number=_format_number, counted=scores.counted
-    )
+    environment.filters.update(readable=readable, number=_format_number, counted=scores.counted)
+    environment.filters.update(metric_title=functools.partial(figures.title, pools=study.pools))
     environment.filters.update(turns=transcripts.turns, spans=transcripts.spans)
     environment.filters.update(thumbnails=functools.partial(thumbnails, runs[0].path))
     return environment.get_template("report.html.jinja").render(

@@ -132,6 +132,7 @@ def _check_same_config(job: Job) -> None:
         for key in differing([stored, asked])
         if key != "steps" or not job.config.epochs  # from which the run derived it
         if key not in ("speed.cuda_graphs", "speed.varlen_attention")  # older runs store these as off
+        if key != "data.version" and (key != "rollout.max_tokens" or job.config.rollout.max_tokens)
     ]
     if changes:
         raise InputError(
@@ -158,11 +159,12 @@ def _check_same_files(job: Job) -> None:
 def _check_same_data(jobs: list[Job]) -> None:
     hashes: dict[str, str] = {}  # most sweeps have one data set, which is then read once
     for job in jobs:
-        data = job.config.data
+        config = load_config(job.config, {"data.version": Run(job.folder).config.data.version})
+        data = config.data
         seeded = data.holdout or any(map(is_generator, (*data.sources.values(), *data.eval.values())))
         key = repr((data, job.config.seed if seeded else None))
         if key not in hashes:
-            hashes[key] = data_hash(job.config)
+            hashes[key] = data_hash(config)
         if read_record(job.folder)["data_hash"] != hashes[key]:
             raise InputError(
                 f"The data has changed since {job.folder} ran. Restore the files that its config.yaml names, "

@@ -20,7 +20,16 @@ from offbeat.errors import InputError
 from offbeat.records import Problem
 from offbeat.rollouts.agents.task import Task
 from offbeat.trainer import launch
-from offbeat.trainer.inputs import Inputs, allow_pictures, needs_gold, open_scorer, read_data, with_gold
+from offbeat.trainer.inputs import (
+    Inputs,
+    allow_pictures,
+    apart_from_eval,
+    describe_left_out,
+    needs_gold,
+    open_scorer,
+    read_data,
+    with_gold,
+)
 from offbeat.trainer.setup import check_settings, set_up
 
 Identity = Callable[[Problem], object]
@@ -33,8 +42,9 @@ _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
 def check(config: Config) -> dict[str, Any]:
     """Return a report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
     data = config.data
-    dataset, wants_gold, opening = _rehearse(config)
-    groups = datasets.read_rollouts(data.rollouts) if data.rollouts else []
+    config, dataset, wants_gold, opening = _rehearse(config)
+    recorded = datasets.read_rollouts(data.rollouts) if data.rollouts else []
+    groups, left_out = apart_from_eval(config, dataset, recorded)
     train_name, train = (ROLLOUTS, [group.problem for group in groups]) if groups else (TRAIN, dataset.train)
     evals = {f"eval set {name}": problems for name, problems in dataset.eval.items()}
     sets = ({train_name: train} if train else {}) | evals
@@ -48,7 +58,11 @@ def check(config: Config) -> dict[str, Any]:
             for name, rows in graded.items()
             for w in _bad_golds(name, list(filter(wants_gold, rows)), config)
         ),
-        *(() if config.makes_own_problems else _overlap(train, evals, identity)),
+        *([describe_left_out(left_out)] if left_out else []),
+        *(
+            f"eval set {name} is the training data itself, so its scores will be marked as on training data."
+            for name in dataset.on_training_data
+        ),
         *_rollout_warnings(groups),
     ]
     if not evals:
@@ -66,7 +80,7 @@ def check(config: Config) -> dict[str, Any]:
             "rendered": opening,
             "answer": first.answer,
         },
-        **dict.fromkeys(("tokens", "prompt_limit", "memory")),  # these need a model
+        **dict.fromkeys(("tokens", "max_tokens", "prompt_limit", "memory")),  # these need a model
         "memory_is_per_learner": config.cluster is not None,
         "tools": first.tools,
         "warnings": warnings,
@@ -74,7 +88,7 @@ def check(config: Config) -> dict[str, Any]:
     return report if config.model is None else _with_model(report, config, sets, first)
 
 
-def _rehearse(config: Config) -> tuple[datasets.Dataset, Callable[[Problem], bool], str | None]:
+def _rehearse(config: Config) -> tuple[Config, datasets.Dataset, Callable[[Problem], bool], str | None]:
     """Set up as `train` does, up to the weights. Return which problems need gold, and an episode's prompt."""
     log = logging.getLogger("offbeat")
     level = log.level
@@ -84,10 +98,11 @@ def _rehearse(config: Config) -> tuple[datasets.Dataset, Callable[[Problem], boo
         if config.model is not None:
             with set_up(config) as setup:
                 wants_gold = functools.partial(needs_gold, scorer=setup.inputs.scorer, config=config)
-                return setup.inputs.data, wants_gold, _opening(setup.inputs)
+                return setup.config, setup.inputs.data, wants_gold, _opening(setup.inputs)
         check_settings(config)
         with open_scorer(config, task := Task(config)) as scorer:
             dataset = read_data(config, task)
+            apart_from_eval(config, dataset, [])
             # These load torch, which a refusal of the data should not wait for.
             from offbeat.algorithms import Method
             from offbeat.rollouts.mel import load_prompts
@@ -97,7 +112,7 @@ def _rehearse(config: Config) -> tuple[datasets.Dataset, Callable[[Problem], boo
             if not config.data.rollouts:
                 train = with_gold(dataset.train, scorer, config)
                 scorer.refuse_wrong_form(() if config.has_turns else train[:1])
-            return dataset, functools.partial(needs_gold, scorer=scorer, config=config), None
+            return config, dataset, functools.partial(needs_gold, scorer=scorer, config=config), None
     finally:
         log.setLevel(level)
 
@@ -148,6 +163,7 @@ def _with_model(
     return report | {
         "example": report["example"] | {"rendered": rendered},
         "tokens": tokens,
+        "max_tokens": config.rollout.max_tokens,
         "prompt_limit": limit,
         "memory": models.estimate_memory(config, architecture, longest),
         "warnings": report["warnings"] + warnings,
@@ -220,19 +236,6 @@ def _bad_golds(name: str, problems: Sequence[Problem], config: Config) -> Iterat
             )
 
 
-def _overlap(
-    train: Sequence[Problem], evals: Mapping[str, list[Problem]], identity: Identity
-) -> Iterator[str]:
-    seen = {identity(problem): problem for problem in reversed(train)} if evals else {}
-    for name, problems in evals.items():
-        if shared := [problem for problem in problems if identity(problem) in seen]:
-            yield (
-                f"{name}: {_count(shared, problems)} are also in the training data (first: "
-                f"{shared[0].origin} is {seen[identity(shared[0])].origin}), so its score will read high. "
-                "Remove them from one side."
-            )
-
-
 def _rollout_warnings(groups: Sequence[datasets.RecordedGroup]) -> Iterator[str]:
     completions = [completion for group in groups for completion in group.completions]
     flat = [group for group in groups if len({done.reward for done in group.completions} - {None}) < 2]
@@ -273,6 +276,8 @@ def _describe_sets(report: Mapping[str, Any]) -> str:
         if name in (report["tokens"] or ()):
             line += "   prompt tokens: {min:,} to {max:,}, median {median:,}".format(**report["tokens"][name])
         lines.append(line)
+    if report["max_tokens"] is not None:
+        lines.append(f"  Up to {report['max_tokens']:,} tokens may follow a prompt (rollout.max_tokens).")
     if report["prompt_limit"] is not None:
         lines.append(f"  The model has room for prompts of {report['prompt_limit']:,} tokens.")
     return "\n".join(lines)

@@ -6,17 +6,22 @@ import importlib.util
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config
 from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
+from offbeat.data.chat import ChatTemplate
+from offbeat.data.prompts import Prompts
+from offbeat.data.split import overlap
 from offbeat.errors import InputError
 from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer
 from offbeat.rollouts.agents.task import Task
+from offbeat.trainer.budget import default_max_tokens
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
     from offbeat.rollouts.single_turn import Codec, Player
@@ -26,7 +31,7 @@ log = logging.getLogger("offbeat")
 
 @dataclass(frozen=True)
 class Inputs:
-    config: Config  # with any steps that `epochs` gives
+    config: Config  # with the `steps` and `rollout.max_tokens` that were derived
     codec: "Codec"
     architecture: Any
     scorer: Scorer
@@ -45,6 +50,11 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
     with open_scorer(config, task) as scorer:
         data = read_data(config, task)
         recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
+        digest = _with_rollouts(data.fingerprint, recorded)
+        if for_training:
+            recorded, left_out = apart_from_eval(config, data, recorded)
+            if left_out:
+                log.warning("%s", describe_left_out(left_out))
         train = with_gold(data.train, scorer, config) if for_training and not recorded else []
         if not config.has_turns:
             scorer.refuse_wrong_form(
@@ -63,6 +73,11 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
             config,
             itertools.chain(train, (g.problem for g in recorded), *data.eval.values()),
         )
+        if config.rollout.max_tokens is None:
+            template, all_sets = ChatTemplate(codec.tokenizer, config.data), [train, *data.eval.values()]
+            budget = default_max_tokens(config, template, codec.context, all_sets)
+            config = replace(config, rollout=replace(config.rollout, max_tokens=budget))
+            scorer.max_tokens = budget
 
         def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> Sequence[Prompt]:
             key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
@@ -78,20 +93,69 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
             name: encode(rows[:count], f"the eval set {name}", longest) for name, rows in data.eval.items()
         }
         if for_training:
-            scorer.steps_per_epoch = len(recorded or prompts) / config.rollout.prompts
-            config = _with_epochs(config, scorer.steps_per_epoch)
+            problems = prompts.problems if isinstance(prompts, Prompts) else [one.problem for one in prompts]
+            sizes = Counter(problem.source for problem in problems)
+            if recorded or config.data.version == 1:
+                sizes = Counter({None: len(recorded or prompts)})
+            scorer.steps_per_epoch = prompts_to_see(config, sizes, 1) / config.rollout.prompts
+            config = _with_epochs(config, sizes)
             scorer.total_steps = config.steps
         with _player(config, task, codec, scorer) as player:
-            digest = _with_rollouts(data.fingerprint, recorded)
             yield Inputs(config, codec, architecture, scorer, player, prompts, recorded, sets, digest, data)
 
 
-def _with_epochs(config: Config, steps_per_epoch: float) -> Config:
+def apart_from_eval(
+    config: Config, data: Dataset, recorded: list[RecordedGroup]
+) -> tuple[list[RecordedGroup], list[Problem]]:
+    """Returns the recorded groups that may be trained on, and every problem that is left out for an eval set."""
+    left_out, bare = data.left_out, {one.source for one in data.left_out} - {one.source for one in data.train}
+    if recorded:
+        unseen = data.unseen if config.data.version > 1 else []
+        shared = overlap([group.problem for group in recorded], unseen, config.has_own_program)
+        left_out = [group.problem for group in itertools.compress(recorded, shared)]
+        recorded = [group for group, is_shared in zip(recorded, shared, strict=True) if not is_shared]
+        bare = set() if recorded else {None}
+    for source in bare:
+        name = f"data.mix.{source}" if source else "data.rollouts" if config.data.rollouts else "data.train"
+        raise InputError(
+            f"Every problem of {name} is also in an eval set, so none may be trained on. Use data.holdout=0.1, "
+            "or other problems. To score the training data on purpose, name the same file in data.eval."
+        )
+    return recorded, left_out
+
+
+def describe_left_out(problems: Sequence[Problem]) -> str:
+    return (
+        f"Left out {len(problems):,} training problems that are also in an eval set; "
+        f"the first is {problems[0].origin}."
+    )
+
+
+def training_data_marks(sets: Iterable[str]) -> dict[str, int]:
+    """Returns the metrics that mark these eval sets' scores as being on training data."""
+    return {f"eval/{name}/on_training_data": 1 for name in sets}
+
+
+def prompts_to_see(config: Config, sizes: Mapping[str | None, int], epochs: float) -> int:
+    """Counts the prompts until every source has been passed over `epochs` times.
+
+    A source of weight w has its n-th turn at time (n − ½) / w. Sizes 100 and 10 with equal weights give 200.
+    """
+    weights = {name: config.data.mix[name].weight if name else 1 for name in sizes}
+    end = max(
+        ((math.ceil(round(epochs * sizes[name], 9)) - 0.5) / weights[name] for name in sizes), default=0
+    )
+    return sum(math.floor(round(end * weight + 0.5, 9)) for weight in weights.values())
+
+
+def _with_epochs(config: Config, sizes: Mapping[str | None, int]) -> Config:
     if config.epochs is None:
         return config
     if config.makes_own_problems or any(map(is_generator, config.data.sources.values())):
         raise InputError("epochs counts passes over the data, and these problems never end. Use steps.")
-    return replace(config, steps=math.ceil(round(config.epochs * steps_per_epoch, 9)))
+    return replace(
+        config, steps=math.ceil(prompts_to_see(config, sizes, config.epochs) / config.rollout.prompts)
+    )
 
 
 def allow_pictures(tokenizer: Any, config: Config, problems: Iterable[Problem]) -> None:
