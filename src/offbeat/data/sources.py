@@ -10,24 +10,14 @@ from typing import Any
 from offbeat import pictures
 from offbeat.config import Source
 from offbeat.config.sources import is_built_in_task, undecoded
-from offbeat.data.arithmetic import arithmetic_rows
 from offbeat.data.folders import FORMATS, GOLD_FOLDER, SPLIT_NAMES, file_format, split_files
 from offbeat.data.json_rows import json_line, read_json
-from offbeat.data.lookup import lookup_rows
 from offbeat.data.picture_cells import with_pictures
-from offbeat.data.reverse import reverse_rows
 from offbeat.data.rows import Rows, check_limits
-from offbeat.data.shapes import shapes_rows
 from offbeat.data.tables import read_csv, read_parquet, read_xlsx
 from offbeat.errors import InputError
 from offbeat.samples import Picture
-
-_TASKS = {
-    "arithmetic": arithmetic_rows,
-    "lookup": lookup_rows,
-    "reverse": reverse_rows,
-    "shapes": shapes_rows,
-}
+from offbeat.tasks import TASKS, lookup_rows
 
 
 def read_rows(source: Source, role: str = "train", find_pictures: bool = False) -> Rows:
@@ -49,7 +39,7 @@ def _readers(source: Source, role: str) -> list[tuple[Rows, Path]]:
         split = "train" if split_names[0] == "train" else "eval"
         if spec["path"] == "lookup" and spec.get("name") == "bare":
             return [(lookup_rows(split, worked_example=False), Path())]
-        return [(_TASKS[spec["path"]](split), Path())]
+        return [(TASKS[spec["path"]](split), Path())]
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return [(_read_datasets(spec, split_names, on_disk=True), path)]
     if path.is_dir():
@@ -138,7 +128,7 @@ def _could_be_hub_id(spec: Mapping[str, str]) -> bool:
 
 def _not_found(path: Path) -> InputError:
     neighbours = [str(file) for file in path.parent.glob("*")]
-    nearest = difflib.get_close_matches(str(path), [*_TASKS, *neighbours], n=1, cutoff=0.8)
+    nearest = difflib.get_close_matches(str(path), [*TASKS, *neighbours], n=1, cutoff=0.8)
     if nearest:
         return InputError(f"{path} does not exist. Did you mean {nearest[0]}?")
     return InputError(f"{path} does not exist. Give a file, a folder, a hub id as owner/name, or arithmetic.")

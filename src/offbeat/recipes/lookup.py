@@ -1,6 +1,6 @@
 """This is the tool of the `lookup` recipe."""
 
-from offbeat.data.lookup import code_of
+from offbeat.tasks.lookup import code_of
 
 
 def lookup(name: str) -> int:

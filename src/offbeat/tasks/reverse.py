@@ -1,6 +1,8 @@
 """The built-in task `reverse` asks for a list of words backwards, which a 135M model gets right only now and then."""
 
-from offbeat.data.rows import Rows
+from collections.abc import Iterator
+from typing import Any
+
 from offbeat.records import Message
 from offbeat.seeds import derive_seed
 
@@ -24,7 +26,7 @@ def _exchange(words: list[str]) -> list[Message]:
     ]
 
 
-def reverse_rows(role: str) -> Rows:
+def reverse_rows(role: str) -> Iterator[tuple[str, dict[str, Any]]]:
     role = "train" if role == "train" else "eval"
     examples = [*_exchange(["red", "car", "hat", "arm"]), *_exchange(["pen", "egg", "sky", "toy"])]
     for number in range(1, PROBLEMS[role] + 1):

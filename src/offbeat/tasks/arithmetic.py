@@ -1,8 +1,9 @@
 """The built-in task `arithmetic` holds sums that a 135M model can sometimes do, and so can learn."""
 
 import operator
+from collections.abc import Iterator
+from typing import Any
 
-from offbeat.data.rows import Rows
 from offbeat.seeds import derive_seed
 
 EVAL_PROBLEMS = 200
@@ -15,7 +16,7 @@ _OPERATIONS = {
 }
 
 
-def arithmetic_rows(role: str) -> Rows:
+def arithmetic_rows(role: str) -> Iterator[tuple[str, dict[str, Any]]]:
     # Ordered by a hash, not by `random.shuffle`, whose draws may change between Python versions.
     sums = sorted(_sums(), key=lambda parts: derive_seed("arithmetic", *parts))
     chosen = sums[EVAL_PROBLEMS:] if role == "train" else sums[:EVAL_PROBLEMS]

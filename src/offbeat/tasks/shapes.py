@@ -1,9 +1,9 @@
 """The built-in task `shapes` draws shapes in three of four colours, and asks for the colour that is missing."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
-from offbeat.data.rows import Rows
 from offbeat.seeds import derive_seed
 
 _PROBLEMS = {"train": 96, "eval": 100}
@@ -11,7 +11,7 @@ _COLOURS = {"red": "#e02020", "green": "#20a030", "blue": "#2040e0", "yellow": "
 _QUESTION = "Which color is missing: red, green, blue or yellow? Answer with one word."
 
 
-def shapes_rows(role: str) -> Rows:
+def shapes_rows(role: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for index in range(_PROBLEMS[role]):
         missing = list(_COLOURS)[index % len(_COLOURS)]  # in turn, so that any fixed answer scores a quarter
         image = _draw(missing, random.Random(derive_seed("shapes", role, index)))

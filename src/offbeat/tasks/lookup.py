@@ -1,6 +1,8 @@
 """The built-in task `lookup` asks for a person's code, which only a tool knows."""
 
-from offbeat.data.rows import Rows
+from collections.abc import Iterator
+from typing import Any
+
 from offbeat.records import Message
 from offbeat.seeds import derive_seed
 
@@ -25,7 +27,7 @@ def _exchange(name: str) -> list[Message]:
     ]
 
 
-def lookup_rows(role: str, worked_example: bool = True) -> Rows:
+def lookup_rows(role: str, worked_example: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the problems. Each has a right `completion`, for a supervised warm start."""
     names = [start + end for start in _STARTS.split() for end in _ENDS.split()]
     names.sort(key=lambda name: derive_seed("lookup order", name))
