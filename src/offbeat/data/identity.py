@@ -11,7 +11,7 @@ from typing import Any
 
 from offbeat.data.answers import cell_text
 from offbeat.data.columns import Columns
-from offbeat.data.layout import ANSWER_NAMES, ID_NAMES, plain_prompt
+from offbeat.data.detection import ANSWER_NAMES, ID_NAMES, plain_prompt
 from offbeat.data.messages import as_messages, prompt_identity
 from offbeat.data.picture_cells import is_picture_column
 from offbeat.data.rows import column_name, is_blank

@@ -10,7 +10,7 @@ from offbeat.config.fields import shown
 from offbeat.data.answers import accepted_answers, answer_text, gold_answer
 from offbeat.data.choices import Choices, find_choices, gold_letters, gold_reading
 from offbeat.data.columns import Column, Columns
-from offbeat.data.layout import PromptLayout, answer_column, lacks_prompt, prompt_layout
+from offbeat.data.detection import PromptReader, answer_column, lacks_prompt, prompt_reader
 from offbeat.data.messages import as_messages, as_prompt, decoded, is_empty, with_system
 from offbeat.data.picture_cells import count_marks, pictures_of, unmatched
 from offbeat.data.rows import Row
@@ -31,15 +31,15 @@ def load_problems(source: Source, data: Data, role: str, for_program: bool = Fal
     columns = Columns(rows, name)
     lenient = role == "eval" and data.train is not None
     promptless = for_program and lacks_prompt(columns, data)
-    layout = PromptLayout(lambda *_: "", []) if promptless else prompt_layout(columns, data, lenient)
+    reader = PromptReader(lambda *_: "", []) if promptless else prompt_reader(columns, data, lenient)
     choices = None if promptless else find_choices(columns)
-    column = answer_column(columns, data, layout, lenient, choices is not None)
+    column = answer_column(columns, data, reader, lenient, choices is not None)
     answer: Callable[[Row], Any] | None = column or None
-    if choices and (reading := _choice_reading(columns, data, layout, choices, column)):
-        layout, answer = prompt_layout(columns, data, lenient, choices), _letters(choices, column, reading)
+    if choices and (reading := _choice_reading(columns, data, reader, choices, column)):
+        reader, answer = prompt_reader(columns, data, lenient, choices), _letters(choices, column, reading)
     system = Column() if data.template else columns.find("system", "system_prompt")
     tools = columns.find("tools", "function", "functions")
-    problems = [_problem(row, origin, layout, answer, system, tools, for_program) for origin, row in rows]
+    problems = [_problem(row, origin, reader, answer, system, tools, for_program) for origin, row in rows]
     refuse_spreadsheet_damage(problems)
     _check_rows_without_pictures(problems, name)
     return problems
@@ -57,7 +57,7 @@ def _check_rows_without_pictures(problems: list[Problem], name: str) -> None:
 
 
 def _choice_reading(
-    columns: Columns, data: Data, layout: PromptLayout, choices: Choices, answer: Column
+    columns: Columns, data: Data, reader: PromptReader, choices: Choices, answer: Column
 ) -> str | None:
     """Says how the golds name the options, or returns None if the options are not ours to show and letter.
 
@@ -69,7 +69,7 @@ def _choice_reading(
     is_list = len(choices.columns) == 1
     if not (named == choices.columns and is_list) and (named or "prompt" not in names):
         return None
-    must_show = layout.is_question and is_list and not named
+    must_show = reader.is_question and is_list and not named
     try:
         reading = gold_reading(columns, choices, answer)
     except InputError:
@@ -81,7 +81,7 @@ def _choice_reading(
     origin, row = columns.rows[0]
     if reading in (None, "text") or (reading != "label" and not is_list):  # columns a and b may be operands
         return None
-    return None if not named and choices.are_in(str(layout.read(row, origin)), row, origin) else reading
+    return None if not named and choices.are_in(str(reader.read(row, origin)), row, origin) else reading
 
 
 def _letters(choices: Choices, answer: Column, reading: str) -> Callable[[Row], Any]:
@@ -95,23 +95,23 @@ def _letters(choices: Choices, answer: Column, reading: str) -> Callable[[Row], 
 def _problem(
     row: Row,
     origin: str,
-    layout: PromptLayout,
+    reader: PromptReader,
     answer: Callable[[Row], Any] | None,
     system: Column,
     tools: Column,
     for_program: bool,
 ) -> Problem:
-    prompt, gold = layout.read(row, origin), answer(row) if answer else None
+    prompt, gold = reader.read(row, origin), answer(row) if answer else None
     ends_in_reply = isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant"
-    if isinstance(prompt, list) and ends_in_reply and (layout.is_transcript or not answer):
+    if isinstance(prompt, list) and ends_in_reply and (reader.is_transcript or not answer):
         prompt, gold = prompt[:-1], prompt[-1:] if gold is None else gold
     if is_empty(prompt) and not for_program:
-        names = " and ".join(".".join(column.paths[0]) for column in layout.columns if column)
+        names = " and ".join(".".join(column.paths[0]) for column in reader.columns if column)
         raise InputError(f"{origin} has no prompt: nothing is in {names}. Fill it in, or remove the row.")
     if system and isinstance(text := system(row), str):
         prompt = with_system(as_messages(prompt), text)
     schemas = tool_schemas(tools(row), origin) if tools else None
-    images = pictures_of(row, prompt, (column(row) for column in layout.columns), origin)
+    images = pictures_of(row, prompt, (column(row) for column in reader.columns), origin)
     written = gold if isinstance(gold, str) else None
     return Problem(
         prompt,

@@ -27,7 +27,7 @@ from offbeat.data.rows import (
 )
 from offbeat.errors import InputError
 
-Record = tuple[str, Sequence[Any]]  # the origin and cells of one line of a table
+Line = tuple[str, Sequence[Any]]  # the origin and cells of one line of a table
 
 _SAMPLE = 50  # records looked at to find the delimiter and the header
 _RULE = re.compile(r":?-{3,}:?")  # a cell of the line under a Markdown table's header
@@ -44,7 +44,7 @@ def read_csv(path: Path) -> Rows:
     return ((origin, SemicolonRow(row)) for origin, row in rows) if delimiter == ";" else rows
 
 
-def _inside_fences(records: Iterable[Record]) -> Iterator[Record]:
+def _inside_fences(records: Iterable[Line]) -> Iterator[Line]:
     """Leaves out Markdown's fences, and the remarks between a closing fence and the next opening one."""
     fences = 0
     for origin, cells in records:
@@ -70,7 +70,7 @@ def _delimiter_score(path: Path, delimiter: str) -> float:
     return count / len(widths) + (widths[0] == width) + (widths[0] > 1) / 2
 
 
-def _csv_records(path: Path, delimiter: str) -> Iterator[Record]:
+def _csv_records(path: Path, delimiter: str) -> Iterator[Line]:
     reader = csv.reader(read_lines(path), delimiter=delimiter, skipinitialspace=True, strict=True)
     name, start = path.name, 1
     try:
@@ -92,7 +92,7 @@ def _csv_records(path: Path, delimiter: str) -> Iterator[Record]:
         ) from None
 
 
-def _rows_under_header(records: Iterable[Record]) -> Rows:
+def _rows_under_header(records: Iterable[Line]) -> Rows:
     tidied = ((origin, [_tidy(cell) for cell in cells]) for origin, cells in records)
     filled = (record for record in tidied if _filled(record[1]))
     empty = 0
@@ -157,7 +157,7 @@ def read_xlsx(path: Path, split_names: Sequence[str]) -> Rows:
             yield origin, row
 
 
-def _sheet_records(sheet: Any, name: str) -> Iterator[Record]:
+def _sheet_records(sheet: Any, name: str) -> Iterator[Line]:
     """Yields the rows that hold something. openpyxl makes up every row and cell that the file skips."""
     empty = 0
     for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):

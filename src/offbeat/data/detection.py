@@ -35,7 +35,7 @@ ANSWER_NAMES = {
 
 
 @dataclass(frozen=True)
-class PromptLayout:
+class PromptReader:
     read: Callable[[Row, str], str | list[Message]]  # from a row and its origin
     columns: Sequence[Column]
     is_transcript: bool = False  # its last assistant message is a reference, not the start of the reply
@@ -44,7 +44,7 @@ class PromptLayout:
 
 
 def answer_column(
-    columns: Columns, data: Data, prompt: PromptLayout, lenient: bool, has_options: bool
+    columns: Columns, data: Data, prompt: PromptReader, lenient: bool, has_options: bool
 ) -> Column:
     if named := _named(columns, data.answer_key, "data.answer_key", lenient):
         return named
@@ -90,7 +90,7 @@ def _hint(name: str, columns: Columns) -> str:
     return f"Its columns are {columns}. {hint if hint.startswith('Did') else 'Choose one of them.'}"
 
 
-def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
+def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptReader:
     if named := _named(columns, data.prompt_key, "data.prompt_key", lenient):
         return _single(named)
     for names in _PROMPTS:
@@ -109,17 +109,17 @@ def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptLayout:
 
 def plain_prompt(columns: Columns) -> Callable[[Row, str], str | list[Message]]:
     """Returns how a row is read as a prompt when nothing is set: a question comes with its list of options."""
-    layout, choices = _untemplated(columns, Data(), lenient=False), find_choices(columns)
-    listed = layout.is_question and choices and len(choices.columns) == 1
-    return _with_options(layout, choices if listed else None).read
+    reader, choices = _untemplated(columns, Data(), lenient=False), find_choices(columns)
+    listed = reader.is_question and choices and len(choices.columns) == 1
+    return _with_options(reader, choices if listed else None).read
 
 
 def _is_called(column: Column, names: Iterable[str]) -> bool:
     return column_name(column.paths[0][-1]) in names
 
 
-def _single(column: Column) -> PromptLayout:
-    return PromptLayout(
+def _single(column: Column) -> PromptReader:
+    return PromptReader(
         lambda row, origin: as_prompt(column(row), origin),
         [column],
         is_transcript=_is_called(column, _TRANSCRIPTS),
@@ -127,7 +127,7 @@ def _single(column: Column) -> PromptLayout:
     )
 
 
-def _question(columns: Columns, question: Column) -> PromptLayout:
+def _question(columns: Columns, question: Column) -> PromptReader:
     question = columns.find("question.stem") or question  # as ARC was first published
     body = columns.find("body", "context", "passage")
     if not columns.is_filled(body):
@@ -140,11 +140,11 @@ def _question(columns: Columns, question: Column) -> PromptLayout:
         story = story.strip()
         return f"{story}{'.' if story[-1].isalnum() else ''} {asked.strip()}".rstrip()
 
-    return PromptLayout(read, [body, question], is_question=True)
+    return PromptReader(read, [body, question], is_question=True)
 
 
-def _instruction(instruction: Column, given: Column) -> PromptLayout:
-    """Reads Alpaca's layout, and ToolRL's, in which the instruction is a system message that lists the tools."""
+def _instruction(instruction: Column, given: Column) -> PromptReader:
+    """Reads Alpaca's columns, and ToolRL's, in which the instruction is a system message that lists the tools."""
 
     def read(row: Row, origin: str) -> str | list[Message]:
         task, text = as_prompt(instruction(row), origin), as_prompt(given(row), origin)
@@ -154,7 +154,7 @@ def _instruction(instruction: Column, given: Column) -> PromptLayout:
             return [{"role": "system", "content": task}, {"role": "user", "content": text}]
         return f"{task}\n\n{text}"
 
-    return PromptLayout(read, [instruction, given])
+    return PromptReader(read, [instruction, given])
 
 
 def lacks_prompt(columns: Columns, data: Data) -> bool:
@@ -163,9 +163,9 @@ def lacks_prompt(columns: Columns, data: Data) -> bool:
     )
 
 
-def _with_options(layout: PromptLayout, choices: Choices | None) -> PromptLayout:
+def _with_options(reader: PromptReader, choices: Choices | None) -> PromptReader:
     if choices is None:
-        return layout
+        return reader
 
     def add(text: str, row: Row, origin: str) -> str:
         if is_empty(text) or choices.are_in(text, row, origin):
@@ -173,9 +173,9 @@ def _with_options(layout: PromptLayout, choices: Choices | None) -> PromptLayout
         return f"{text.rstrip()}\n{choices.lettered(row, origin)}"
 
     def read(row: Row, origin: str) -> str | list[Message]:
-        return _in_last_question(layout.read(row, origin), lambda text: add(text, row, origin))
+        return _in_last_question(reader.read(row, origin), lambda text: add(text, row, origin))
 
-    return replace(layout, read=read)
+    return replace(reader, read=read)
 
 
 def _in_last_question(prompt: str | list[Message], change: Callable[[str], str]) -> str | list[Message]:
@@ -187,9 +187,9 @@ def _in_last_question(prompt: str | list[Message], change: Callable[[str], str])
     ]
 
 
-def prompt_layout(
+def prompt_reader(
     columns: Columns, data: Data, lenient: bool, choices: Choices | None = None
-) -> PromptLayout:
+) -> PromptReader:
     """Decides how a row becomes a prompt. The `choices` follow it, or stand where a template names their column."""
     if not (template := data.template):
         return _with_options(_untemplated(columns, data, lenient), choices)
@@ -199,7 +199,7 @@ def prompt_layout(
             f"data.template names no column, so every prompt would be the same. {columns.source} has "
             f"{columns}: put one in single braces, such as {{{columns.names[0]}}}."
         )
-    # {prompt} is the prompt as it would be with no template, so one template suits sets of any layout.
+    # {prompt} is the prompt as it would be with no template, so one template suits sets with any columns.
     inner = _untemplated(columns, data, lenient) if "prompt" in names else None
     fields = {name: columns.named(name) for name in names if name != "prompt"}
     for name, column in fields.items():
@@ -227,7 +227,7 @@ def prompt_layout(
     used = [*fields.values(), *(inner.columns if inner else ())]
     asks = any(_is_called(column, ("prompt", *_QUESTIONS, *_TRANSCRIPTS)) for column in used if column)
     labelled = not asks or bool(columns.find("category", "class", "intent"))
-    return PromptLayout(
+    return PromptReader(
         read,
         used,
         is_transcript=bool(inner and inner.is_transcript),
