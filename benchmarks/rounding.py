@@ -3,6 +3,7 @@
 python benchmarks/rounding.py RUN      # a finished run without LoRA, such as the demo's
 """
 
+import copy
 import statistics
 import sys
 import time
@@ -15,14 +16,14 @@ from offbeat.config import load_config
 from offbeat.learner.policy import Policy
 from offbeat.models import load_model
 from offbeat.models.precision import dither
+from offbeat.runs.checkpoints import Checkpoints
 
 torch.set_grad_enabled(False)
 run = offbeat.Run(sys.argv[1])
 rows = list(run.rollouts(run.metrics[-1]["step"]))
-model, untrained = (
-    transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for name in (run.path / "model", run.config.model)
-)
+untrained = transformers.AutoModelForCausalLM.from_pretrained(run.config.model, dtype=torch.float32)
+model = copy.deepcopy(untrained)
+Checkpoints(run.path).load(len(run.metrics), {"weights": dict(model.named_parameters())})
 trained = {name: weight.clone() for name, weight in model.named_parameters()}
 CASTS = {
     "the untrained model": lambda _, name: untrained.get_parameter(name),

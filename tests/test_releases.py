@@ -70,6 +70,11 @@ def test_a_sharded_checkpoint_resumes_as_its_unsharded_twin_does(v1, version):
     assert_same_run(run, offbeat.resume("run"))
 
 
+def from_checkpoint(run, step):
+    stored = Weights(step, checkpoint=run.path / f"checkpoints/step-{step:06d}")
+    return stored.load(run.config, load_tokenizer(run.config))
+
+
 def last_logits(model):
     config = load_config({"model": str(model), "device": "cpu", "dtype": "float32"})
     module = Weights().load(config, load_tokenizer(config)).module
@@ -99,9 +104,7 @@ def test_wrappers_and_experts_of_format_version_1_go_on_as_their_release_did(v1_
     wanted = [expected[key] for key in ("stopped", "finished", "finished")]
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)  # a step moves them by 0.2 or more
     # The checkpoint that this version has just written must open too.
-    assert Weights(run, 2).load(run.config, load_tokenizer(run.config)).trained == list(
-        Weights(run, 1).load(run.config, load_tokenizer(run.config)).trained
-    )
+    assert from_checkpoint(run, 2).trained == from_checkpoint(run, 1).trained
 
 
 def test_a_model_saved_as_mllamas_text_part_opens(v1_models):
@@ -115,7 +118,7 @@ def test_a_tower_weight_that_was_trained_is_never_dropped(v1_models):
     moments["model.vision_tower.post_layernorm.weight/exp_avg_sq"][0] = 1e-9
     save_file(moments, file)
     with pytest.raises(InputError, match=r"differ in model\.vision_tower\.post_layernorm\.weight"):
-        Weights(run, 1).load(run.config, load_tokenizer(run.config))
+        from_checkpoint(run, 1)
 
 
 @pytest.fixture

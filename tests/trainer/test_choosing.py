@@ -63,6 +63,25 @@ def test_patience_finishes_a_run_whose_best_is_kept_and_can_be_chosen(watched, t
     assert_same_run(run, train(watched, output=str(tmp_path / "plain"), **{"checkpoint.best": None}))
 
 
+def falls(completions, trainer_state, **columns):
+    return [[0.02, 0.04, 0.03, 0.01, 0.05][trainer_state.global_step]] * len(completions)
+
+
+def test_a_resume_under_another_key_replaces_the_best_only_with_better(watched):
+    watched |= {"reward": [peaks, falls], "steps": 3, "checkpoint": {}}
+    run = offbeat.train(watched)
+    assert best(run) == 2
+    key = "eval/holdout/reward/falls"
+
+    class AfterTheResume:
+        def on_step(self, metrics):
+            kept.append(json.loads((run.path / "best/best.json").read_text()))
+
+    kept = []
+    run = offbeat.resume(run, steps=4, checkpoint={"best": key}, callbacks=AfterTheResume())
+    assert (kept[0]["version"], kept[0]["key"], kept[0]["value"], best(run)) == (2, key, 0.03, 4)
+
+
 class Recorder:
     def __init__(self, last_step):
         self.last_step, self.heard = last_step, []

@@ -18,6 +18,19 @@ from offbeat.runs.health import diagnose
 from offbeat.runs.trackers import Trackers
 
 TEMPLATE = "a|`b` <img> {question}\n="
+STALE = [
+    "model-00001-of-00002.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "adapter_config.json",
+]
+HELD = [
+    *STALE,
+    "model.safetensors",
+    ".gitattributes",
+    "LICENSE",
+    "notes/model.safetensors",
+]  # by the repository
 
 
 @pytest.fixture
@@ -45,6 +58,13 @@ def hub(monkeypatch):
     heard = {}
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if "/tree/" in self.path else 404)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps([{"type": "file", "path": x, "size": 1, "oid": "1"} for x in HELD]).encode()
+            )
+
         def do_POST(self):
             heard[self.path] = body = self.rfile.read(int(self.headers["Content-Length"]))
             files = json.loads(body)["files"] if "preupload" in self.path else []
@@ -74,7 +94,8 @@ def test_an_export_has_a_card_and_is_pushed_whole(run, hub, tmp_path):
     assert f"| `holdout/accuracy` | {before} | {after} |" in card and "`train.jsonl`" in card
     assert "`` a\\|`b` <img> {question}\\n= ``" in card and str(tmp_path.parent) not in card
     assert json.loads(hub["/api/repos/create"]).items() & {("private", True), ("visibility", "private")}
-    lines = map(json.loads, hub["/api/models/me/mine/commit/main"].splitlines())
+    lines = list(map(json.loads, hub["/api/models/me/mine/commit/main"].splitlines()))
+    assert [one["value"]["path"] for one in lines if one["key"] == "deletedFile"] == STALE
     sent = {
         one["value"]["path"]: base64.b64decode(one["value"]["content"])
         for one in lines

@@ -68,7 +68,8 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add("folder", type=Path, metavar="DIR")
     add("--step", **_STEP)
     add("--push", metavar="REPO", help="then upload it to the Hugging Face hub; a new repository is private")
-    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 is dithered")
+    dtypes = ("auto", "float32", "bfloat16", "float16")
+    add("--dtype", choices=dtypes, default="auto", help="by default as published; 16 bits are dithered")
     command("doctor", commands.doctor)("--json", **_JSON)
 
 

@@ -152,7 +152,7 @@ class LanguageModel:
         folder: Path,
         weights: dict[str, Tensor],
         merged: bool = False,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
     ) -> None:
         """Write a model folder, or under LoRA the adapter, with these weights. `merged` uses the model up."""
         parameters = dict(self.module.named_parameters())

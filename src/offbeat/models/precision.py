@@ -1,4 +1,4 @@
-"""Casts to bf16 without losing the update, and keeps attention scores in fp32.
+"""Casts to 16 bits without losing the update, and keeps attention scores in fp32.
 
 bf16's spacing near 0.02 is 1.2e-4 and a step moves a weight by about 1e-6, so rounding to the nearest value hides
 the update. Dithering adds a fixed number u in [0, 2¹⁶) to a weight's fp32 bits and drops the low 16. The mean is
@@ -31,14 +31,19 @@ def _noise(device: torch.device) -> Tensor:
     return torch.from_numpy(np.tile(period.astype(np.int32), 2)).to(device)
 
 
+def _noise_for(name: str, device: torch.device, start: int = 0) -> Tensor:
+    """Return one period of u for a parameter, beginning with its weight at index `start`."""
+    offset = (derive_seed("dither", name.replace(".base_layer", "")) + start) % _PERIOD
+    return _noise(device)[offset : offset + _PERIOD]
+
+
 def dither(weight: Tensor, name: str, start: int = 0, out: Tensor | None = None) -> Tensor:
     """Cast a weight to bf16. 1 + 2⁻¹⁰ becomes 1 + 2⁻⁷ in one place out of eight, and 1 in the others.
 
     u depends only on the name and on the index in the whole tensor, which for a shard begins at `start`.
     """
     out = torch.empty(weight.shape, dtype=torch.bfloat16, device=weight.device) if out is None else out
-    offset = (derive_seed("dither", name.replace(".base_layer", "")) + start) % _PERIOD
-    noise = _noise(weight.device)[offset : offset + _PERIOD]
+    noise = _noise_for(name, weight.device, start)
     if not weight.is_cpu:  # a GPU prefers a few large kernels
         noise = noise.repeat(min(weight.numel() // _PERIOD + 1, 256))
     bits, halves = weight.detach().float().flatten().view(torch.int32), out.view(-1).view(torch.int16)
@@ -50,9 +55,18 @@ def dither(weight: Tensor, name: str, start: int = 0, out: Tensor | None = None)
     return out
 
 
+def _dither_to_fp16(weight: Tensor, name: str) -> Tensor:
+    """Cast a weight to fp16, which drops 13 bits where bf16 drops 16."""
+    bits = weight.detach().float().flatten().view(torch.int32)
+    noise = _noise_for(name, weight.device).repeat(len(bits) // _PERIOD + 1)[: len(bits)] >> 3
+    return ((bits + noise) >> 13 << 13).view(torch.float32).half().view(weight.shape)
+
+
 def cast(weight: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-    """Return a weight as a model that computes in `dtype` has it."""
-    return dither(weight, name) if dtype == torch.bfloat16 != weight.dtype else weight.detach().to(dtype)
+    """Return a weight in `dtype`, dithered if that has 16 bits."""
+    if dtype in (weight.dtype, torch.float32):
+        return weight.detach().to(dtype)
+    return dither(weight, name) if dtype == torch.bfloat16 else _dither_to_fp16(weight, name)
 
 
 @torch.no_grad()

@@ -1,8 +1,10 @@
 """Writes a model back in the form in which it was published."""
 
+import contextlib
 import copy
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,21 +13,24 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from offbeat.config import Config
+from offbeat.config import Config, read_config
 from offbeat.errors import InputError
 from offbeat.models import precision
 from offbeat.models.sources import base_of, find_file, opening
 from offbeat.models.templates import TEXT_AS_PARTS
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 @dataclass(frozen=True)
 class Published:
-    """These parts of a checkpoint take no part in training, and are handed back unchanged."""
+    """This holds the type in which a model came, and the parts of it that training leaves unchanged."""
 
     files: dict[str, bytes] = field(default_factory=dict)
     weights: dict[str, Tensor] = field(default_factory=dict)  # mapped from the disk, so they take no memory
+    dtype: torch.dtype = torch.float32
+    in_fp32: frozenset[str] = frozenset()  # weights that a 16-bit model keeps wide, such as decay rates
 
 
 def read_published(config: Config, model: Any, published: Any) -> Published:
@@ -37,10 +42,52 @@ def read_published(config: Config, model: Any, published: Any) -> Published:
             wanted += ["chat_template.json"] * (find_file(name, "chat_template.jinja") is None)
         found = {file: find_file(name, file) or find_file(base_of(name), file) for file in wanted}
         quantised = getattr(published, "quantization_config", None)
+        types = _tensor_types(base_of(name))
+        wide = frozenset(key for key, dtype in types.items() if dtype == torch.float32)
         return Published(
             {file: path.read_bytes() for file, path in found.items() if path},
             {} if quantised else _unread_weights(base_of(name), model),
+            published_dtype(name),
+            wide if 2 * len(wide) < len(types) else frozenset(),
         )
+
+
+def stored_dtype(name: str) -> torch.dtype:
+    """Return the type that a model's config.json names, or else the one that most of its tensors have."""
+    settings = json.loads(file.read_bytes()) if (file := find_file(name, "config.json")) else {}
+    for part in (settings, settings.get("text_config") or {}):
+        dtype = getattr(torch, str(part.get("dtype") or part.get("torch_dtype")), None)
+        if dtype in _DTYPES.values():
+            return dtype
+    return max(_DTYPES.values(), key=list(_tensor_types(name).values()).count)
+
+
+def published_dtype(name: str) -> torch.dtype:
+    """Return the type in which a model was published. An adapter has its base's, and a run its starting model's."""
+    dtype, run = stored_dtype(name := base_of(name)), Path(name).parent
+    if dtype == torch.float32 and Path(name).name in ("model", "best") and (run / "run.json").is_file():
+        with contextlib.suppress(InputError):  # older runs wrote fp32 whatever they started from
+            start = read_config(run / "config.yaml")["model"]
+            if Path(start) != Path(name) and find_file(base_of(start), "config.json"):
+                return published_dtype(start)
+    return dtype
+
+
+def _weight_files(name: str) -> Iterator[Any]:
+    """Open each of a model's safetensors files in turn."""
+    index = find_file(name, "model.safetensors.index.json")
+    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
+    for path in filter(None, (find_file(name, file) for file in sorted(files))):
+        with safe_open(path, "pt") as stored:
+            yield stored
+
+
+def _tensor_types(name: str) -> dict[str, torch.dtype | None]:
+    return {
+        key: _DTYPES.get(stored.get_slice(key).get_dtype())
+        for stored in _weight_files(name)
+        for key in stored.offset_keys()
+    }
 
 
 def _unread_weights(name: str, model: Any) -> dict[str, Tensor]:
@@ -48,23 +95,30 @@ def _unread_weights(name: str, model: Any) -> dict[str, Tensor]:
     skipped, own = "|".join(model._keys_to_ignore_on_load_unexpected or ()), model.state_dict()
     if not skipped:
         return {}
-    weights: dict[str, Tensor] = {}
-    index = find_file(name, "model.safetensors.index.json")
-    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
-    for path in filter(None, (find_file(name, file) for file in sorted(files))):
-        with safe_open(path, "pt") as stored:
-            unread = (key for key in stored.offset_keys() if re.search(skipped, key) and key not in own)
-            weights |= {key: stored.get_tensor(key) for key in unread}
-    return weights
+    return {
+        key: stored.get_tensor(key)
+        for stored in _weight_files(name)
+        for key in stored.offset_keys()
+        if re.search(skipped, key) and key not in own
+    }
 
 
-def save_weights(model: Any, folder: Path, published: Published, dtype: torch.dtype) -> None:
-    """Write a whole model, with the dithered cast if `dtype` is bf16."""
+def save_weights(model: Any, folder: Path, published: Published, dtype: torch.dtype | None = None) -> None:
+    """Write a whole model with the dithered cast, by default in the type in which it was published."""
+    dtype = dtype or published.dtype
     _make_saveable(model.generation_config)
-    for part in filter(None, (getattr(model.config, key, None) for key in model.config.sub_configs)):
-        part.dtype = dtype
-    with precision.holding({p: precision.cast(p, name, dtype) for name, p in model.named_parameters()}):
+    values = {
+        weight: precision.cast(weight, name, torch.float32 if name in published.in_fp32 else dtype).cpu()
+        for name, weight in model.named_parameters()
+    }
+    parts = filter(None, (getattr(model.config, key, None) for key in model.config.sub_configs))
+    with precision.holding(values), contextlib.ExitStack() as undo:
+        for part in (model.config, *parts):
+            undo.callback(setattr, part, "dtype", part.dtype)  # the model may go on training
+            part.dtype = dtype
         model.save_pretrained(folder, state_dict=model.state_dict() | published.weights)
+        model.config.dtype = dtype  # transformers has named the type of the first weight
+        model.config.save_pretrained(folder)
 
 
 def _make_saveable(generation: Any) -> None:

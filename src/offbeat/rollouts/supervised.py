@@ -34,7 +34,7 @@ class SupervisedBatches:
         }
         for prompt in prompts:
             group = self._group(prompt)
-            if group and chat.codec.fits(len(group.prompt.ids) + len(group.completions[0].sample.token_ids)):
+            if group and self._fits(group):
                 self.groups.append(group)
             else:
                 list(left_out.values())[group is not None].append(prompt.problem)
@@ -55,6 +55,13 @@ class SupervisedBatches:
         for step in steps:
             groups = [self.groups[index] for index in self.order.of_step(step)]
             put(Batch(step, version, groups, metrics=rollout_metrics(groups)))
+
+    def with_answers(self, prompts: Sequence[Prompt]) -> list[Group]:
+        """Give other rows, such as an eval set's, as training would see them."""
+        return [group for group in map(self._group, prompts) if group and self._fits(group)]
+
+    def _fits(self, group: Group) -> bool:
+        return self.chat.codec.fits(len(group.prompt.ids) + len(group.completions[0].sample.token_ids))
 
     def _group(self, prompt: Prompt) -> Group | None:
         problem, messages = _prompt_and_replies(prompt.problem, self.config.data.answer_key)

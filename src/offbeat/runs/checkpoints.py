@@ -184,6 +184,29 @@ def read_into(folder: Path, tensors: Mapping[str, Mapping[str, Target]]) -> None
             tensor.copy_(_read(name, parts[name], getattr(tensor, "rows", None)))
 
 
+def find_damage(folder: Path) -> str | None:
+    """Says what is wrong with a checkpoint, or returns None if its files are as they were written."""
+    name = "checkpoint.json"
+    try:
+        manifest = _manifest(folder)
+        step = int(folder.name.partition("-")[2])
+        if manifest["step"] != step or _files_of("weights", manifest)[0] not in manifest["sha256"]:
+            return f"{name} describes another"
+        for name, digest in manifest["sha256"].items():
+            if sha256(folder / name) != digest:
+                return f"{name} has changed"
+    except InputError:  # a newer format is not damage
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        return f"{name} cannot be read"
+    return None
+
+
+def _write_manifest(folder: Path, version: int, step: int, digests: dict[str, str]) -> None:
+    manifest = {"format_version": version, "step": step, "sha256": digests}
+    (folder / "checkpoint.json").write_text(json.dumps(manifest, indent=2) + "\n")
+
+
 class Checkpoints:
     """This class saves, checks and loads the checkpoints of one run folder."""
 
@@ -220,32 +243,30 @@ class Checkpoints:
                 name = f"queue/{file.name}"
                 digests[name] = self._last_digests.get(name) or sha256(file)
             self._last_digests = digests
-            manifest = {"format_version": version, "step": step, "sha256": digests}
-            (partial / "checkpoint.json").write_text(json.dumps(manifest, indent=2) + "\n")
+            _write_manifest(partial, version, step, digests)
         for old in self.steps()[:-keep]:
             remove(self.path(old))
 
+    def path_of_best(self, step: int) -> Path:
+        return self.folder / f"best-{step:06d}"
+
+    def save_best(self, step: int, tensors: Tensors) -> None:
+        """Saves the fp32 weights of a run's best step, from which no run resumes."""
+        with replacing(self.path_of_best(step)) as partial:
+            partial.mkdir()
+            digests = write_whole(partial, tensors)
+            _write_manifest(partial, _version_of(partial, list(digests), len(tensors)), step, digests)
+
+    def remove_other_bests(self, step: int) -> None:
+        for other in set(self.folder.glob("best-*")) - {self.path_of_best(step)}:
+            remove(other)
+
     def newest_good(self) -> int | None:
         for step in reversed(self.steps()):
-            if (damage := self._find_damage(step)) is None:
+            if (damage := find_damage(self.path(step))) is None:
                 return step
             message = "The checkpoint %s is damaged (%s); falling back to an earlier state."
             log.warning(message, self.path(step), damage)
-        return None
-
-    def _find_damage(self, step: int) -> str | None:
-        name = "checkpoint.json"
-        try:
-            manifest = _manifest(self.path(step))
-            if manifest["step"] != step or _files_of("weights", manifest)[0] not in manifest["sha256"]:
-                return f"{name} describes another"
-            for name, digest in manifest["sha256"].items():
-                if sha256(self.path(step) / name) != digest:
-                    return f"{name} has changed"
-        except InputError:  # a newer format is not damage
-            raise
-        except (OSError, ValueError, KeyError, TypeError):
-            return f"{name} cannot be read"
         return None
 
     def set_aside_after(self, good: int | None) -> None:

@@ -1,12 +1,14 @@
 """These helpers read and write files so that each is whole or absent, even after a power cut."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,34 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _exchanged(one: Path, other: Path) -> bool:
+    """Swaps two paths in one step, and tells whether the file system could."""
+    first, second, here, swap = os.fsencode(one), os.fsencode(other), -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    libc = ctypes.CDLL(None) if sys.platform != "win32" else None
+    if linux := getattr(libc, "renameat2", None):
+        return linux(here, first, here, second, swap) == 0
+    macos = getattr(libc, "renamex_np", None)
+    return macos is not None and macos(first, second, swap) == 0
+
+
+def _swap_folders(new: Path, path: Path) -> None:
+    """Puts `new` at `path`, and the old folder at `new`. NFS and Windows need three steps; see `recover`."""
+    if not _exchanged(new, path):
+        remove(old := path.with_name(f".{path.name}.old"))
+        try:
+            path.rename(old)
+            new.rename(path)
+            old.rename(new)
+        finally:
+            recover(path)
+
+
+def recover(path: Path) -> None:
+    """Brings back a folder that had been moved aside for its successor when the process was killed."""
+    if not path.exists() and (old := path.with_name(f".{path.name}.old")).is_dir():
+        old.rename(path)
+
+
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a hidden path at which to write a file or folder, which becomes `path` only once it is complete."""
@@ -65,8 +95,9 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             if durable:
                 flush(written)
         if path.is_dir() and partial.is_dir():  # a file never takes a folder's place
-            remove(path)
-        partial.replace(path)
+            _swap_folders(partial, path)
+        else:
+            partial.replace(path)
         if durable:
             flush(path.parent)
     finally:

@@ -84,8 +84,9 @@ def copied_method_hashes(folder: Path) -> dict[str, str]:
 
 
 def flat_settings(config: Config) -> Flat:
-    """Returns a config as dotted keys, without `output`, which says nothing about the experiment."""
-    return {key: value for key, value in flatten(to_plain(config)).items() if key != "output"}
+    """Returns a config as dotted keys, without those that say only where and what a run saves."""
+    unrelated = ("output",) if config.eval.patience else ("output", "checkpoint.best")
+    return {key: value for key, value in flatten(to_plain(config)).items() if key not in unrelated}
 
 
 def under(key: str, sections: Iterable[str]) -> bool:

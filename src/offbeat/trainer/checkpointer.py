@@ -6,16 +6,17 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
-from typing import Any
 
 from safetensors import SafetensorError
 
 from offbeat.config import Config
 from offbeat.errors import RunError
 from offbeat.learner import Learner
+from offbeat.models.saving import published_dtype
+from offbeat.models.sources import opening
 from offbeat.records import Skipping
 from offbeat.runs import Run
-from offbeat.runs.best import Best, score_in
+from offbeat.runs.best import Best, Evaluation, best_key, score_in
 from offbeat.runs.checkpoints import Checkpoints, write_whole
 from offbeat.runs.files import remove, replacing
 from offbeat.runs.queue import BatchQueue
@@ -36,7 +37,13 @@ class Checkpointer:
         sizes = {
             file: sum(4 * math.prod(t.shape) for t in named.values()) for file, named in self.tensors.items()
         }
-        self.model_bytes, self.checkpoint_bytes = sizes["weights"], sum(sizes.values())
+        with opening(config) as name:
+            self.rounds = (
+                not config.lora and published_dtype(name).itemsize < 4
+            )  # model/ and best/ are in 16 bits
+        self.model_bytes = sizes["weights"] // 2 if self.rounds else sizes["weights"]
+        self.best_bytes = self.model_bytes + sizes["weights"] * self.rounds  # with its weights in fp32
+        self.checkpoint_bytes = sum(sizes.values())
 
     def restore(self, skipping: Skipping | None) -> TrainState:
         """Put the learner, `skipping` and the folder back to the checkpoint, or to the start."""
@@ -62,6 +69,8 @@ class Checkpointer:
         to_come = math.ceil((self.config.steps - step) / every) if every else 1
         # An old checkpoint goes only once the new one is whole.
         more = min(to_come, max(keep + 1 - len(self.checkpoints.steps()), 1)) * self.checkpoint_bytes
+        if self.config.checkpoint.best and (self.config.data.eval or self.config.data.holdout):
+            more += self.best_bytes
         if (free := shutil.disk_usage(self.run.path).free) < self.model_bytes + more:
             loss = (
                 "The model itself will not fit" if free < self.model_bytes else "Checkpoints may be left out"
@@ -72,10 +81,13 @@ class Checkpointer:
                 f"for checkpoints. {loss}. Free some space, lower checkpoint.keep, or choose another output."
             )
 
-    def save(self, state: TrainState, leave_room_for_model: bool) -> None:
-        needed = self.checkpoint_bytes + self.model_bytes + _SPARE_BYTES
-        if leave_room_for_model and shutil.disk_usage(self.run.path).free < needed:
+    def _leave_room_for_model(self, size: int) -> None:
+        if shutil.disk_usage(self.run.path).free < size + self.model_bytes + _SPARE_BYTES:
             raise OSError(errno.ENOSPC, "it would leave no room on the disk for the model")
+
+    def save(self, state: TrainState, leave_room_for_model: bool) -> None:
+        if leave_room_for_model:
+            self._leave_room_for_model(self.checkpoint_bytes)
         if self.saved != state.step:
             write = write_whole if isinstance(self.learner, Learner) else self.learner.write_checkpoint
             self.checkpoints.save(
@@ -110,18 +122,30 @@ class Checkpointer:
             remove(self.checkpoints.path(older[0]))
             self.save_model()
 
-    def keep_if_best(self, evaluation: dict[str, Any]) -> None:
-        """Write best/, if this evaluation of the present weights beats the one that it holds."""
-        if not (key := self.config.checkpoint.best):
+    def keep_if_best(self, evals: list[Evaluation]) -> None:
+        """Write best/, if the last evaluation, which is of the present weights, beats the one that it holds."""
+        if not (key := best_key(self.config, evals)):
             return
-        now, kept = Best(key, score_in(evaluation, key), evaluation["version"]), Best.of(self.run.path)
-        if kept is None or kept.key != key or now.value > kept.value:
-            try:
-                with replacing(self.run.path / "best") as partial:
-                    self.learner.save_model(partial)
-                    now.write(partial)
-            except (OSError, SafetensorError) as error:
-                log.warning("Could not write best/ at step %d (%s). It stays as it was.", now.version, error)
+        now, kept = evals[-1], Best.of(self.run.path)
+        try:
+            if kept and (renamed := kept.under(key, evals)) != kept:
+                (kept := renamed).write(self.run.path / "best")
+            if (score := score_in(now, key)) is not None and (kept is None or kept.is_beaten_by(now)):
+                self._save_best(Best(key, score, now["version"], now))
+        except (OSError, SafetensorError) as error:
+            log.warning("Could not write best/ at step %d (%s). It stays as it was.", now["version"], error)
+
+    def _save_best(self, best: Best) -> None:
+        """Write best/, and keep its fp32 weights among the checkpoints if it rounds them."""
+        self._leave_room_for_model(self.best_bytes)
+        if self.rounds and best.version:
+            self.checkpoints.save_best(best.version, {"weights": self.tensors["weights"]})
+        try:
+            with replacing(self.run.path / "best") as partial:
+                self.learner.save_model(partial)
+                best.write(partial)
+        finally:
+            self.checkpoints.remove_other_bests(kept.version if (kept := Best.of(self.run.path)) else 0)
 
     def how_to_resume(self) -> str:
         return f"`offbeat resume {self.run.path}` carries on from step {self.saved or 0}."

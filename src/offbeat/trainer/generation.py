@@ -27,7 +27,7 @@ def generate(
         raise InputError(
             "prompts must be a list of texts, of conversations or of rows. Put a single one in a list."
         )
-    run, base = run_and_settings(model_or_run)
+    run, base = run_and_settings(model_or_run, {})
     greedy = not (
         settings.get("temperature")
         or settings.get("rollout.temperature")
@@ -70,7 +70,12 @@ def generate(
         )
         episodes = [
             inputs.player.play(
-                prompt, dataclasses.replace(request, prompt_ids=prompt.ids, seeds=[seed]), 0, True
+                prompt,
+                dataclasses.replace(
+                    request, prompt_ids=prompt.ids, seeds=[seed], images=prompt.problem.images
+                ),
+                0,
+                True,
             )
             for index, prompt in enumerate(encoded)
             for seed in [derive_seed(config.seed, "generate", index)]

@@ -83,6 +83,7 @@ def resume(
             record = identity.verified(run, before, config)
             checkpoint = _checkpoint_to_resume(run, config)
             _report_lost_lines(run, checkpoint or 0)
+            from offbeat.runs.checkpoints import Checkpoints
             from offbeat.trainer.lifecycle import train
 
             def reopen(hardware: dict[str, Any]) -> Run:
@@ -93,7 +94,8 @@ def resume(
                 _record_changes(run, before, config, checkpoint, known | {"speed_path": hardware["path"]})
                 return run
 
-            fitted = dataclasses.replace(setup, config=as_checkpointed(config, run, checkpoint))
+            folder = None if checkpoint is None else Checkpoints(run.path).path(checkpoint)
+            fitted = dataclasses.replace(setup, config=as_checkpointed(config, folder))
             train(fitted, reopen, checkpoint, progress or Progress(), listeners)
     return run
 

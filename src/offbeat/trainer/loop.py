@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from offbeat.console.signals import Stop
 from offbeat.errors import RunError
 from offbeat.evals.episodes import evaluate_sets
+from offbeat.evals.loss import held_out_loss
 from offbeat.records import Batch
 from offbeat.rollouts.runner import RolloutRunner
-from offbeat.runs.best import evaluations_without_gain
+from offbeat.runs.best import best_key, evaluations_without_gain
 from offbeat.trainer.backend import Backend
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.listeners import Listener
@@ -79,9 +80,9 @@ class Trainer:
         self.evaluate_if_due(last=True)
 
     def reason_to_finish(self) -> str | None:
-        patience, key = self.setup.config.eval.patience, self.setup.config.checkpoint.best
+        patience, key = self.setup.config.eval.patience, best_key(self.setup.config, self.state.evals)
         if patience and key and evaluations_without_gain(self.state.evals, key) >= patience:
-            return f"{key} has not risen in {patience} evaluations (eval.patience)"
+            return f"{key} has not improved in {patience} evaluations (eval.patience)"
         return "a callback returned True" if any(one.asks_to_finish for one in self.listeners) else None
 
     def evaluate_if_due(self, last: bool = False) -> None:
@@ -94,11 +95,15 @@ class Trainer:
             result = self.runner.run(episode, self.stop.check)
             self.runner.seconds = seconds  # an evaluation is no part of a step
             self.rest_engines()
-            state.evals.append({"version": state.step} | result.metrics)
+            losses = {
+                f"eval/{name}/loss": held_out_loss(samples, self.backend.learner.logprobs(samples))
+                for name, samples in self.setup.given_answers.items()
+            }
+            state.evals.append({"version": state.step} | result.metrics | losses)
             self.tell("on_answers", state.step, result.answers)
             self.tell("on_eval", state.evals[-1])
         if state.evaluated:  # also when a run resumes between an evaluation and this
-            self.checkpointer.keep_if_best(state.evals[-1])
+            self.checkpointer.keep_if_best(state.evals)
 
     def sync(self, version: int, activity: str) -> None:
         """Give the engine the learner's present weights or, for an older version, the reference model's."""

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from offbeat.config import Config
@@ -14,6 +14,7 @@ from offbeat.errors import InputError
 from offbeat.evals.statistics import pass_sizes
 from offbeat.records import Skipping
 from offbeat.runs.stored_config import stored_form
+from offbeat.samples import TrainSample
 from offbeat.trainer.inputs import Inputs, open_inputs, require
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
@@ -32,6 +33,7 @@ class Setup:
     method: "Method"
     source: "SampledBatches | RecordedBatches | SupervisedBatches"
     skipping: Skipping | None = None  # the source's, which checkpoints hold
+    given_answers: dict[str, list[TrainSample]] = field(default_factory=dict)  # of each eval set, under sft
 
 
 @contextlib.contextmanager
@@ -95,14 +97,17 @@ def check_installed(config: Config) -> None:
 
 def _check_best(config: Config, inputs: Inputs) -> None:
     """Refuse a `checkpoint.best` that no evaluation will log. Names that the user chose are checked at the first."""
-    if not (key := config.checkpoint.best):
+    key = config.checkpoint.best
+    if not inputs.eval and (config.eval.patience or key not in (None, "auto")):
+        asking = "eval.patience" if config.eval.patience else "checkpoint.best"
+        raise InputError(f"{asking} needs an eval set. Add data.holdout=0.1, or data.eval=FILE.")
+    if key is None or key == "auto":
         return
-    if not inputs.eval:
-        raise InputError("checkpoint.best needs an eval set. Add data.holdout=0.1, or data.eval=FILE.")
     count = config.eval.samples
     scores = [
         "accuracy",
         "reward",
+        *["loss"] * (config.algorithm.is_supervised and not inputs.recorded),
         *[f"avg@{count}", *(f"pass@{k}" for k in pass_sizes(count))] * (count > 1),
     ]
     keys = [f"eval/{name}/{score}" for name in inputs.eval for score in scores]
@@ -116,6 +121,7 @@ def _check_best(config: Config, inputs: Inputs) -> None:
 def _build(config: Config, inputs: Inputs) -> Setup:
     from offbeat import models
     from offbeat.algorithms import Method
+    from offbeat.algorithms.method import supervised_samples
     from offbeat.inference import analyst_config
     from offbeat.rollouts import batches, mel, recorded, supervised
     from offbeat.rollouts.agents.chat import Chat
@@ -141,7 +147,10 @@ def _build(config: Config, inputs: Inputs) -> Setup:
         return Setup(config, inputs, method, source)
     if config.algorithm.is_supervised:
         chat = Chat(inputs.codec, config.data, models.loading.load_end_tokens(config, inputs.codec.tokenizer))
-        return Setup(config, inputs, method, supervised.SupervisedBatches(config, inputs.train, chat))
+        examples = supervised.SupervisedBatches(config, inputs.train, chat)
+        held_out = {name: examples.with_answers(prompts) for name, prompts in inputs.eval.items()}
+        given = {name: supervised_samples(groups) for name, groups in held_out.items() if groups}
+        return Setup(config, inputs, method, examples, given_answers=given)
     analyst = lessons = None
     if own := analyst_config(config):
         analyst = Codec(models.load_tokenizer(own), models.context_length(models.load_architecture(own)))

@@ -10,6 +10,13 @@ from offbeat.config import Config, to_plain
 from offbeat.errors import InputError, RunError
 from offbeat.runs import Run
 
+# A loader may read any of these in place of the new files, or on top of them.
+_MODEL_FILE = re.compile(
+    r"[^/]*\.safetensors(\.index[^/]*\.json)?|(pytorch_model|tf_model|flax_model|consolidated|adapter_)[^/]*"
+    r"|(base_bits|generation_config|added_tokens|special_tokens_map|vocab|\w*processor_config)\.json"
+    r"|merges\.txt|tokenizer[^/]*|chat_template\.\w+"
+)
+
 
 def model_card(run: Run, version: int) -> str:
     """Write the card of the weights after `version` steps. It names files without their folders."""
@@ -53,7 +60,9 @@ def _scores(run: Run, version: int) -> str:
         return "These weights were not evaluated.\n"
     before, after = by_version.get(0, {}), by_version[version]
     keys = [
-        key for key in after if re.fullmatch(r"eval/[^/]+/(accuracy|reward|problems|(avg|pass)@\d+)", key)
+        key
+        for key in after
+        if re.fullmatch(r"eval/[^/]+/(accuracy|reward|loss|problems|(avg|pass)@\d+)", key)
     ]
     rows = (
         f"| {_code(key.removeprefix('eval/'))} | {_number(before.get(key))} | {_number(after[key])} |\n"
@@ -92,19 +101,25 @@ def check_repo(repo: str) -> None:
 
 
 def push(folder: Path, repo: str) -> str:
-    """Upload a folder in one commit, and return the repository's address."""
-    from huggingface_hub import CommitOperationAdd, HfApi
+    """Upload a folder in one commit that deletes what is left of an earlier model, and return the address."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
+    files = {
+        file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()
+    }
     try:
         hub = HfApi()
         made = hub.create_repo(repo, private=True, exist_ok=True)
-        additions = [CommitOperationAdd(file.relative_to(folder).as_posix(), file) for file in files]
-        hub.create_commit(made.repo_id, additions, commit_message="Upload a model trained with offbeat")
+        stale = [x for x in hub.list_repo_files(made.repo_id) if x not in files and _MODEL_FILE.fullmatch(x)]
+        changes: list[Any] = [
+            *map(CommitOperationAdd, files, files.values()),
+            *map(CommitOperationDelete, stale),
+        ]
+        hub.create_commit(made.repo_id, changes, commit_message="Upload a model trained with offbeat")
     except Exception as error:  # from the hub's client or the network
         cause = " ".join(str(error).split())[:300]
         raise RunError(
             f"The upload failed ({cause}). The model is in {folder}. Log in with `hf auth login` if you "
-            f"have not, and then run: hf upload {repo} {folder}"
+            f"have not, and then run: hf upload {repo} {folder} --delete 'model*.safetensors*'"
         ) from error
     return str(made)

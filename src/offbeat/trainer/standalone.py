@@ -60,18 +60,21 @@ def _with_own_holdout(run: Run, config: Config) -> Config:
     return dataclasses.replace(config, data=data, seed=own.seed)
 
 
-def run_and_settings(model_or_run: Run | str | os.PathLike[str]) -> tuple[Run | None, dict[str, Any]]:
+def run_and_settings(
+    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any]
+) -> tuple[Run | None, dict[str, Any]]:
     run = (
         model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
     )
-    return run, to_plain(run.config) | {"output": None} if run else {"model": model_or_run}
+    other_model = {"lora": None} if overrides.get("model") else {}  # which is not to be quantised
+    return run, to_plain(run.config) | {"output": None} | other_model if run else {"model": model_or_run}
 
 
 def evaluate(
     model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], step: Step = None
 ) -> tuple[dict[str, float], Path]:
     """Return the metrics, and the folder where the answers are saved."""
-    run, base = run_and_settings(model_or_run)
+    run, base = run_and_settings(model_or_run, overrides)
     if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)
@@ -138,7 +141,7 @@ def serve(
     step: Step = None,
 ) -> None:
     """Answer OpenAI's chat requests until interrupted. `on_ready` is given the base URL."""
-    run, base = run_and_settings(model_or_run)
+    run, base = run_and_settings(model_or_run, overrides)
     config = load_config(base, overrides)
     require("offbeat serve needs aiohttp, which", "aiohttp", "serve")
     from offbeat import models
@@ -161,13 +164,17 @@ def serve(
         runner.run(serve_forever(inbox, chat, runner.start))
 
 
-def export(run: Run, folder: Path, dtype: str = "float32", step: Step = None) -> None:
+def export(run: Run, folder: Path, dtype: str = "auto", step: Step = None) -> None:
     """Write a run's weights as a plain model folder, with any adapter merged in."""
     refuse_existing(folder)
-    from offbeat.models import hardware, load_tokenizer
+    import torch
+
+    from offbeat.models import load_tokenizer
 
     config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
-    model = (weights := Weights.of(run, step)).load(config, load_tokenizer(config))
+    model = (weights := Weights.of(run, step)).load(
+        config, load_tokenizer(config), unrounded=dtype == "float32"
+    )
     with replacing(folder) as partial:
-        model.save(partial, {}, merged=True, dtype=hardware.choose_dtype(dtype, model.device))
+        model.save(partial, {}, merged=True, dtype=None if dtype == "auto" else getattr(torch, dtype))
         write_file(partial / "README.md", model_card(run, weights.version))

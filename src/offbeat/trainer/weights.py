@@ -16,25 +16,28 @@ if TYPE_CHECKING:
 Step = int | str | None  # a number of steps, "best", or None for the newest
 
 
-def as_checkpointed(config: Config, run: Run, step: int | None) -> Config:
+def as_checkpointed(config: Config, checkpoint: Path | None) -> Config:
     """Return the config that builds exactly the adapters that a run's checkpoint holds."""
     from offbeat.models import adapters, loading, sources
-    from offbeat.runs.checkpoints import Checkpoints, stored_shapes
+    from offbeat.runs.checkpoints import stored_shapes
 
-    if step is None or not config.lora or sources.adapter_of(config):
+    if checkpoint is None or not config.lora or sources.adapter_of(config):
         return config
-    weights = stored_shapes(Checkpoints(run.path).path(step), "weights")
+    weights = stored_shapes(checkpoint, "weights")
     targets = adapters.held_targets(loading.skeleton(config), config.lora, weights)
     return dataclasses.replace(config, lora=dataclasses.replace(config.lora, targets=targets))
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """These are a model's own weights, those in a folder of a run, or those in one of its checkpoints."""
+    """These are a model's own weights, or a run's after `version` steps.
 
-    run: Run | None = None
+    A run may have them in a model `folder`, which is in the published type, in an fp32 `checkpoint`, or in both.
+    """
+
     version: int = 0
     folder: Path | None = None
+    checkpoint: Path | None = None
 
     @classmethod
     def of(cls, run: Run | None, step: Step = None) -> "Weights":
@@ -45,11 +48,14 @@ class Weights:
         from offbeat.runs.checkpoints import Checkpoints
 
         best, checkpoints = Best.of(run.path), Checkpoints(run.path)
-        kept: dict[str, Weights] = {str(at): cls(run, at) for at in checkpoints.steps()} | {"0": cls()}
+        exact = {at: checkpoints.path(at) for at in checkpoints.steps()}
+        kept = {str(at): cls(at, None, path) for at, path in exact.items()} | {"0": cls()}
         if best:
-            kept |= dict.fromkeys((str(best.version), "best"), cls(run, best.version, run.path / "best"))
+            own = checkpoints.path_of_best(best.version)
+            found = cls(best.version, run.path / "best", own if own.is_dir() else exact.get(best.version))
+            kept |= dict.fromkeys((str(best.version), "best"), found if best.version else cls())
         if run.status == "finished" and (run.path / "model").is_dir():
-            final = cls(run, len(run.metrics), run.path / "model")
+            final = cls(steps := len(run.metrics), run.path / "model", exact.get(steps))
             kept[str(final.version)] = final
             if step is None:
                 return final
@@ -58,25 +64,44 @@ class Weights:
                 raise InputError(
                     f"{run.path} holds no weights: it has neither a finished model/ nor a good checkpoint."
                 )
-            return cls(run, newest)
+            return cls(newest, None, exact[newest])
         if str(step) not in kept:
-            hint = " A run keeps its best only under checkpoint.best." * (step == "best")
+            hint = " A run keeps its best only with an eval set and checkpoint.best." * (step == "best")
             names = ", ".join(sorted(kept, key=lambda name: (not name.isdigit(), len(name), name)))
             raise InputError(
                 f"{run.path} has no weights for the step {shown(step)}.{hint} Choose from {names}."
             )
         return kept[str(step)]
 
-    def load(self, config: Config, tokenizer: Any) -> "LanguageModel":
+    def load(self, config: Config, tokenizer: Any, unrounded: bool = False) -> "LanguageModel":
+        """Load the weights as a run with this config computes with them. `unrounded` insists on their fp32 values."""
         from offbeat.learner.policy import Policy
-        from offbeat.models import load_model
-        from offbeat.runs.checkpoints import Checkpoints
+        from offbeat.models import hardware, load_model, saving, sources
+        from offbeat.runs.checkpoints import find_damage, read_into
 
-        if self.run is None or self.folder:
-            name = str(self.folder) if self.folder else config.model
-            return load_model(dataclasses.replace(config, model=name, lora=None), tokenizer, trainable=False)
-        config = as_checkpointed(config, self.run, self.version)
+        checkpoint = self.checkpoint
+        if self.folder:
+            name = str(self.folder)
+            stored = (
+                saving.stored_dtype(name) if sources.base_of(name) == name else None
+            )  # an adapter is fp32
+            computed = hardware.choose_dtype(config.dtype, hardware.choose_device(config.device))
+            enough = stored is None or stored.itemsize == 4 or stored == computed
+            if enough or checkpoint is None or find_damage(checkpoint):
+                if unrounded and not enough:
+                    raise InputError(
+                        f"{self.folder} is in 16 bits, and no good checkpoint holds its weights in fp32. "
+                        "Leave out --dtype, or restore the run's checkpoints/."
+                    )
+                saved = dataclasses.replace(config, model=name, lora=None)
+                return load_model(saved, tokenizer, trainable=False)
+        if checkpoint is None:  # new adapters change nothing, but the quantised base under them does
+            lora = (
+                config.lora if config.lora and (config.lora.base_bits or sources.adapter_of(config)) else None
+            )
+            return load_model(dataclasses.replace(config, lora=lora), tokenizer, trainable=False)
+        config = as_checkpointed(config, checkpoint)
         policy = Policy(load_model(config, tokenizer), config)
-        Checkpoints(self.run.path).load(self.version, {"weights": policy.parameters})
+        read_into(checkpoint, {"weights": policy.parameters})
         policy.cast()
         return policy.model
