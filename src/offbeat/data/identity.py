@@ -5,7 +5,7 @@ import datetime
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -17,8 +17,6 @@ from offbeat.data.picture_cells import is_picture_column
 from offbeat.data.rows import column_name, is_blank
 from offbeat.errors import InputError
 from offbeat.records import IMAGE_MARK, Picture, Problem
-
-Reading = Callable[[Sequence[Problem]], list[str]]  # gives each problem a key, which is equal for repeats
 
 # A warm start's file may add such columns to the rows that the run after it reads.
 _FOR_SFT = re.compile(
@@ -57,22 +55,37 @@ def cells(problems: Sequence[Problem]) -> list[str]:
     return [_cells(problem, but=set()) for problem in problems]
 
 
-def reading_for_holdout(problems: Sequence[Problem]) -> Reading:
-    """Chooses how to tell a set's rows apart, by the rows alone.
+def contents(problems: Sequence[Problem], among: int | None = None) -> list[str]:
+    """Gives each problem a key that follows its row alone. The first `among` decide which cells count.
 
-    A question that over a fifth of them share, such as "Guess the word.", is an instruction and not a problem.
+    A question that over a fifth of the rows share, such as "Guess the word.", is an instruction and not a problem.
     """
     for reading in (questions, inputs):
+        first = (keys := reading(problems))[:among]
+        most = _commonest(first)
+        if all(first) and (most <= len(first) / 5 or most <= _commonest(cells(problems[:among]))):
+            return keys
+    return cells(problems)
+
+
+def overlap(
+    problems: Sequence[Problem],
+    sets: Sequence[Sequence[Problem]],
+    for_program: bool,
+    among: int | None = None,
+) -> list[bool]:
+    """Says of each problem whether one of the sets has it too, even under another template or in other columns."""
+    if not sets:
+        return [False] * len(problems)
+    identities = [problem_identity(problem, for_program) for problem in problems]
+    # The loosest reading that still tells apart most of the first problems that the run can tell apart.
+    for reading in (questions, inputs, cells):
         keys = reading(problems)
-        if all(keys) and ((most := _commonest(keys)) <= len(keys) / 5 or most <= _commonest(cells(problems))):
-            return reading
-    return cells
-
-
-def reading_for_overlap(problems: Sequence[Problem], for_program: bool) -> Reading:
-    """Chooses the loosest reading that still tells apart most of the problems that the run can tell apart."""
-    different = len({problem_identity(problem, for_program) for problem in problems})
-    return next((one for one in (questions, inputs) if 2 * len({*one(problems)} - {""}) > different), cells)
+        if 2 * len({*keys[:among]} - {""}) > len({*identities[:among]}):
+            break
+    read = {key for one in sets for key in reading(one)} - {""}
+    shown = {problem_identity(problem, for_program) for one in sets for problem in one}
+    return [key in read or identity in shown for key, identity in zip(keys, identities, strict=True)]
 
 
 def _commonest(keys: Iterable[str]) -> int:

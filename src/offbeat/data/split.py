@@ -7,7 +7,7 @@ from pathlib import Path
 
 from offbeat.config import Source
 from offbeat.config.sources import is_built_in_task, is_generator
-from offbeat.data.identity import problem_identity, reading_for_holdout, reading_for_overlap
+from offbeat.data.identity import contents, problem_identity
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
 from offbeat.records import Problem
@@ -20,8 +20,7 @@ def hold_out(problems: Sequence[Problem], share: float, among: int | None = None
     So a row is on the same side in every file that has it. Only where one side of the first `among` problems
     would be empty does the nearest of them cross over.
     """
-    keys = reading_for_holdout(problems[:among])(problems)
-    hashes = [derive_seed("holdout", key) / 2**63 for key in keys]
+    hashes = [derive_seed("holdout", key) / 2**63 for key in contents(problems, among)]
     _require_two(first := set(hashes[:among]))
     lowest, highest = min(first), max(first)
     held = [at for at, value in enumerate(hashes) if value == lowest or (value < share and value != highest)]
@@ -46,24 +45,6 @@ def _require_two(different: Sized) -> None:
         raise InputError(
             "data.holdout needs two different prompts or more in data.train. Add rows, or set it to 0."
         )
-
-
-def overlap(
-    problems: Sequence[Problem],
-    sets: Iterable[Sequence[Problem]],
-    for_program: bool,
-    among: int | None = None,
-) -> list[bool]:
-    """Says of each problem whether one of the sets has it too, even under another template or in other columns."""
-    if not (sets := list(sets)):
-        return [False] * len(problems)
-    reading = reading_for_overlap(problems[:among], for_program)
-    read = {key for one in sets for key in reading(one)} - {""}
-    shown = {problem_identity(problem, for_program) for one in sets for problem in one}
-    return [
-        key in read or problem_identity(problem, for_program) in shown
-        for key, problem in zip(reading(problems), problems, strict=True)
-    ]
 
 
 def on_training_data(sets: Mapping[str, Source], sources: Iterable[Source]) -> list[str]:

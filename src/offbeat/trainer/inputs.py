@@ -15,8 +15,8 @@ from offbeat.config import Config
 from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
 from offbeat.data.chat import ChatTemplate
+from offbeat.data.identity import overlap
 from offbeat.data.prompts import Prompts
-from offbeat.data.split import overlap
 from offbeat.errors import InputError
 from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer
