@@ -59,7 +59,7 @@ def generate(
     with open_inputs(config, for_training=False) as inputs:
         if len(encoded := inputs.eval["prompts"]) < len(rows):
             raise InputError("A prompt is empty or too long for the model. Shorten it, or lower max_tokens.")
-        rollout = config.rollout
+        rollout = inputs.config.rollout
         request = Request(
             [],
             [],

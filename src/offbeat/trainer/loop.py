@@ -14,6 +14,7 @@ from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs.best import best_key, evaluations_without_gain
 from offbeat.trainer.backend import Backend
 from offbeat.trainer.checkpointer import Checkpointer
+from offbeat.trainer.inputs import training_data_marks
 from offbeat.trainer.listeners import Listener
 from offbeat.trainer.schedule import AutoSchedule, steps_to_sample
 from offbeat.trainer.setup import Setup
@@ -99,7 +100,8 @@ class Trainer:
                 f"eval/{name}/loss": held_out_loss(samples, self.backend.learner.logprobs(samples))
                 for name, samples in self.setup.given_answers.items()
             }
-            state.evals.append({"version": state.step} | result.metrics | losses)
+            marks = training_data_marks(self.setup.inputs.data.on_training_data)
+            state.evals.append({"version": state.step} | marks | result.metrics | losses)
             self.tell("on_answers", state.step, result.answers)
             self.tell("on_eval", state.evals[-1])
         if state.evaluated:  # also when a run resumes between an evaluation and this

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config, load_config, to_plain
 from offbeat.data import load_data
+from offbeat.data.split import on_training_data
 from offbeat.errors import InputError
 from offbeat.records import Batch, Skipping
 from offbeat.rewards import Scorer
@@ -17,7 +18,7 @@ from offbeat.runs.files import replacing, to_json, write_file, write_lines
 from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run, read_record
 from offbeat.runs.writer import refuse_existing, unused_folder
-from offbeat.trainer.inputs import data_hash, open_inputs, require
+from offbeat.trainer.inputs import data_hash, open_inputs, require, training_data_marks
 from offbeat.trainer.shipping import model_card
 from offbeat.trainer.weights import Step, Weights
 
@@ -48,10 +49,15 @@ def _with_own_holdout(run: Run, config: Config) -> Config:
             f"The data is not what {run.path} began with, so its holdout cannot be found again. "
             f"Restore the files that its config.yaml names, and leave data.train out. {advice}"
         )
-    if not data.mix and any(
-        getattr(data, key) != getattr(own.data, key) for key in ("template", "prompt_key", "answer_key")
+    data = dataclasses.replace(data, version=own.data.version)
+    if (
+        data.version == 1
+        and not data.mix
+        and any(
+            getattr(data, key) != getattr(own.data, key) for key in ("template", "prompt_key", "answer_key")
+        )
     ):
-        # The split goes by the prompts' text, so it is made with the run's way of reading them.
+        # That split goes by the prompts' text, so it is made with the run's way of reading them.
         held = load_data(
             dataclasses.replace(as_trained, holdout=data.holdout), own.seed, own.has_own_program
         ).eval["holdout"]
@@ -78,6 +84,7 @@ def evaluate(
     if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)
+    seen = on_training_data(config.data.eval, (run.config if run else config).data.sources.values())
     if not config.data.holdout:
         mix = {name: dataclasses.replace(one, source=None) for name, one in config.data.mix.items()}
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, train=None, mix=mix))
@@ -92,6 +99,7 @@ def evaluate(
     with open_inputs(to_read, for_training=False) as inputs:
         from offbeat.evals.episodes import evaluate_sets
 
+        config = dataclasses.replace(config, rollout=inputs.config.rollout)
         with runner_of(
             Weights.of(None if overrides.get("model") else run, step),
             config,
@@ -99,6 +107,7 @@ def evaluate(
             inputs.scorer,
         ) as runner:
             result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
+    result.metrics.update(training_data_marks(seen))
     for name, rows in result.answers.items():
         file = folder / f"{name}.jsonl"
         write_lines(file, picture_files.with_paths(rows, file, folder / picture_files.FOLDER))
