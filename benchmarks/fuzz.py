@@ -24,12 +24,13 @@ import openpyxl
 import pyarrow.parquet
 
 with atheris.instrument_imports(include=["offbeat"]):
+    from offbeat.chat.calls import FORMS, parse_reply
+    from offbeat.chat.thinking import TURN_THINKING
     from offbeat.config import Data
     from offbeat.data import load_data, read_rollouts
     from offbeat.errors import InputError
     from offbeat.rewards.tools.matching import tool_call_reward
     from offbeat.rewards.tools.parsing import UnreadableGold
-    from offbeat.text.calls import FORMS, THINKING, parse_reply
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".txt", ".csv.gz", ".xlsx", ".parquet", ".rollouts.jsonl")
 SHEET = "xl/worksheets/sheet1.xml"
@@ -103,7 +104,7 @@ def call_seeds() -> list[bytes]:
         'f"><｜DSML｜parameter name="n" string="false">3</｜DSML｜parameter>',
     ]
     texts = [f"{opener}{body}{closer or ''}" for opener, (closer, _) in FORMS.items() for body in bodies]
-    texts += [f"{opener}Hm.{closer}{bodies[0]}" for opener, closer in THINKING.items()]
+    texts += [f"{opener}Hm.{closer}{bodies[0]}" for opener, closer in TURN_THINKING.items()]
     texts += [
         f"<|channel|>commentary to=functions.f<|message|>{arguments}<|call|>",
         '[{"f": {"a": ["x", ""]}}]',

@@ -13,10 +13,10 @@ import trl
 import trl.chat_template_utils
 
 from benchmarks.speed.case import GROUP, Case, Result, peak_gib, serve, text_hash
+from offbeat.chat.messages import as_messages
+from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config
 from offbeat.data import load_data
-from offbeat.data.chat import ChatTemplate
-from offbeat.data.messages import as_messages
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
 from offbeat.rollouts.agents.task import Task

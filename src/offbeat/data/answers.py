@@ -6,10 +6,10 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from offbeat.boxed import box_content
+from offbeat.chat.calls import has_call_marker
+from offbeat.chat.literals import typed
 from offbeat.data.rows import is_blank
-from offbeat.text.boxed import box_content
-from offbeat.text.calls import has_call_marker
-from offbeat.text.literals import typed
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 # Such as "9 (apples)".

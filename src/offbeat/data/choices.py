@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
+from offbeat.chat.literals import typed
 from offbeat.config.fields import shown
 from offbeat.data.answers import answer_text, cell_text
 from offbeat.data.columns import Column, Columns
 from offbeat.data.rows import Row, is_blank
 from offbeat.errors import InputError
-from offbeat.text.literals import typed
 
 Options = dict[str, str]  # each option's own label, which is its letter if it has none, and its text
 Reading = Callable[[str, Options], int | None]  # the place of the option that a gold names

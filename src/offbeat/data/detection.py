@@ -4,15 +4,15 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from offbeat.chat.prompt_template import fill_template, template_fields
 from offbeat.config import Data
 from offbeat.config.fields import suggest
-from offbeat.data.answers import gold_answer
+from offbeat.data.answers import cell_text, gold_answer
 from offbeat.data.choices import Choices, find_choices
 from offbeat.data.columns import Column, Columns
 from offbeat.data.messages import as_prompt, is_empty
 from offbeat.data.picture_cells import as_marks, is_picture_column
 from offbeat.data.rows import Row, column_name
-from offbeat.data.templates import fill_template, template_fields
 from offbeat.errors import InputError
 from offbeat.records import Message
 
@@ -216,8 +216,9 @@ def prompt_reader(
     def fill(row: Row, origin: str, prompt: str) -> str:
         cells = {name: prompt if name == "prompt" else as_marks(fields[name](row)) for name in names}
         cells |= {name: choices.lettered(row, origin) for name in lettered if choices}
+        texts = {name: cell_text(cell) for name, cell in cells.items()}
         return (
-            fill_template(template, cells) if any(cell not in (None, "") for cell in cells.values()) else ""
+            fill_template(template, texts) if any(cell not in (None, "") for cell in cells.values()) else ""
         )
 
     def read(row: Row, origin: str) -> str | list[Message]:

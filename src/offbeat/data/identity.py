@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
+from offbeat.chat.messages import as_messages
 from offbeat.data.answers import cell_text
 from offbeat.data.columns import Columns
 from offbeat.data.detection import ANSWER_NAMES, ID_NAMES, plain_prompt
-from offbeat.data.messages import as_messages, prompt_identity
+from offbeat.data.messages import prompt_identity
 from offbeat.data.picture_cells import is_picture_column
 from offbeat.data.rows import column_name, is_blank
 from offbeat.errors import InputError

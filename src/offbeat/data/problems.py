@@ -5,18 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from offbeat.chat.messages import as_messages, with_system
+from offbeat.chat.prompt_template import template_fields
 from offbeat.config import Data, Source
 from offbeat.config.fields import shown
 from offbeat.data.answers import accepted_answers, answer_text, gold_answer
 from offbeat.data.choices import Choices, find_choices, gold_letters, gold_reading
 from offbeat.data.columns import Column, Columns
 from offbeat.data.detection import PromptReader, answer_column, lacks_prompt, prompt_reader
-from offbeat.data.messages import as_messages, as_prompt, decoded, is_empty, with_system
+from offbeat.data.messages import as_prompt, decoded, is_empty
 from offbeat.data.picture_cells import count_marks, pictures_of, unmatched
 from offbeat.data.rows import Row
 from offbeat.data.sources import read_rows
 from offbeat.data.spreadsheets import refuse_spreadsheet_damage
-from offbeat.data.templates import template_fields
 from offbeat.errors import InputError
 from offbeat.records import Message, Problem
 

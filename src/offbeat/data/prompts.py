@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from offbeat.chat.messages import as_messages
+from offbeat.chat.template import ChatTemplate
 from offbeat.config import Data
-from offbeat.data.chat import ChatTemplate
-from offbeat.data.messages import as_messages
 from offbeat.errors import InputError
 from offbeat.records import Problem, Prompt
 

@@ -4,21 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from offbeat.chat.calls import has_markers
+from offbeat.chat.thinking import after_thinking, ends_in_thinking
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.letters import picked_letters
 from offbeat.rewards.maths.reward import MathReward
-from offbeat.rewards.text import (
-    ANSWER_TAG,
-    after_thinking,
-    canonical,
-    ends_in_thinking,
-    opening_tag,
-    tagged_texts,
-)
+from offbeat.rewards.text import ANSWER_TAG, canonical, opening_tag, tagged_texts
 from offbeat.rewards.tools.matching import tool_call_reward
 from offbeat.rewards.tools.parsing import UnreadableGold, predicted_calls
-from offbeat.text.calls import has_markers
 
 
 class ExactReward(RewardFn):

@@ -2,6 +2,7 @@
 
 import re
 
+from offbeat.chat.calls import has_call_marker
 from offbeat.config.rewards import BUILT_IN_REWARDS, Reward
 from offbeat.records import Problem
 from offbeat.rewards.maths.lists import split_items
@@ -10,7 +11,6 @@ from offbeat.rewards.maths.numbers import NUMBER_IN_TEXT, read_number
 from offbeat.rewards.maths.prose import LIST_NUMBERING
 from offbeat.rewards.maths.words import drop_words
 from offbeat.rewards.tools.parsing import UnreadableGold, gold_calls
-from offbeat.text.calls import has_call_marker
 
 MAX_MATH_WORDS, MAX_EXACT_WORDS = 3, 20
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")

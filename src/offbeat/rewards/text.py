@@ -5,22 +5,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+from offbeat.chat.thinking import THINKING
 from offbeat.records import Attempt
-from offbeat.text.calls import THINKING
 
 CLOSING_PUNCTUATION = ".,;:!?。、 "
 
-_THINKING = THINKING | {
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
-    "<seed:think>": "</seed:think>",
-    "◁think▷": "◁/think▷",
-    "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-    "<thinking>": "</thinking>",
-    "<start_working_out>": "<end_working_out>",
-}
-_OPENER = re.compile("|".join(map(re.escape, _THINKING)))
-_CLOSER = re.compile("|".join(map(re.escape, _THINKING.values())))
 _TAG_NAME = r"answer|ans|solution|final(?:[ _-]?answer)?|result|output|response"
 _OPENING_TAG = rf"<(?:{_TAG_NAME})>|\[answer\]|<\|begin_of_(?:box|solution)\|>"
 _CLOSING_TAG = rf"</(?:{_TAG_NAME})>|\[/answer\]|<\|end_of_(?:box|solution)\|>"
@@ -50,7 +39,7 @@ def tagged_texts(attempts: Sequence[Attempt], tokenizer: Any) -> list[str]:
 
 
 def _is_part_of_tag(token: str) -> bool:
-    return bool(_ANY_TAG.fullmatch(token)) or any(token in tag for pair in _THINKING.items() for tag in pair)
+    return bool(_ANY_TAG.fullmatch(token)) or any(token in tag for pair in THINKING.items() for tag in pair)
 
 
 def opening_tag(attempt: Attempt, tokenizer: Any) -> str:
@@ -58,20 +47,11 @@ def opening_tag(attempt: Attempt, tokenizer: Any) -> str:
     prompt = attempt.problem.prompt
     if tokenizer is not None and attempt.prompt_ids:
         prompt = _decode(tokenizer, attempt.prompt_ids[-_TAIL:])
-    return next((tag for tag in _THINKING if isinstance(prompt, str) and prompt.rstrip().endswith(tag)), "")
+    return next((tag for tag in THINKING if isinstance(prompt, str) and prompt.rstrip().endswith(tag)), "")
 
 
 def _decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-
-def after_thinking(response: str) -> str:
-    """Returns what follows the reasoning, and nothing of reasoning that never ends. A closing tag alone is enough."""
-    return _OPENER.split(_CLOSER.split(response)[-1], maxsplit=1)[0]
-
-
-def ends_in_thinking(response: str) -> bool:
-    return bool(_OPENER.search(_CLOSER.split(response)[-1]))
 
 
 def canonical(text: str) -> str:

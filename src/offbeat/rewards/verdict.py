@@ -3,8 +3,8 @@
 import json
 import re
 
+from offbeat.chat.thinking import after_thinking
 from offbeat.records import Attempt
-from offbeat.rewards.text import after_thinking
 
 _NUMBER = r"\d{1,13}(?:\.\d+)?|\.\d+"
 _VALUE = (

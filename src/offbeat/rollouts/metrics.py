@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from offbeat.boxed import box_content
+from offbeat.chat.thinking import after_thinking
 from offbeat.records import STOP_REASONS, Completion, Group
-from offbeat.rewards.text import after_thinking, canonical
-from offbeat.text.boxed import box_content
+from offbeat.rewards.text import canonical
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:

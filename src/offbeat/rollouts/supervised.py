@@ -4,9 +4,10 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
+from offbeat.chat.messages import as_messages
 from offbeat.config import Config
 from offbeat.data import answer_text, encode_prompt
-from offbeat.data.messages import as_messages, as_prompt
+from offbeat.data.messages import as_prompt
 from offbeat.data.picture_cells import count_marks
 from offbeat.data.rows import column_name, is_blank
 from offbeat.errors import InputError

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from offbeat.chat.template import ChatTemplate
+from offbeat.chat.thinking import THINKING
 from offbeat.config import Config
-from offbeat.data.chat import ChatTemplate
 from offbeat.data.prompts import token_counts
 from offbeat.records import Problem
-from offbeat.text.calls import THINKING
 
 ANSWER_TOKENS = 512
 THINKING_TOKENS = 8192

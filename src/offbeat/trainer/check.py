@@ -11,10 +11,10 @@ from typing import Any
 
 from offbeat import data as datasets
 from offbeat import rewards
+from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config
 from offbeat.config.fields import shown
 from offbeat.console.text import printable
-from offbeat.data.chat import ChatTemplate
 from offbeat.data.prompts import control_token_warning, encode_if_needed, token_counts
 from offbeat.errors import InputError
 from offbeat.records import Problem

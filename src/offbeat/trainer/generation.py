@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from offbeat.chat.prompt_template import template_fields
 from offbeat.config import load_config
 from offbeat.config.schema import EPISODE_KEYS, Rollout
-from offbeat.data.templates import template_fields
 from offbeat.errors import InputError
 from offbeat.records import Request
 from offbeat.seeds import derive_seed

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config
 from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
-from offbeat.data.chat import ChatTemplate
 from offbeat.data.identity import overlap
 from offbeat.data.prompts import Prompts
 from offbeat.errors import InputError

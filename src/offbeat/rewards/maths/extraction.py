@@ -4,14 +4,15 @@ import re
 from collections.abc import Callable
 from itertools import zip_longest
 
+from offbeat.boxed import box_content
+from offbeat.chat.thinking import after_thinking
 from offbeat.rewards.letters import picked_letters
 from offbeat.rewards.maths import prose
 from offbeat.rewards.maths.languages import in_english
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
 from offbeat.rewards.maths.number_words import scaled_in_digits
 from offbeat.rewards.maths.numbers import read_number
-from offbeat.rewards.text import ANSWER_TAG, after_thinking
-from offbeat.text.boxed import box_content
+from offbeat.rewards.text import ANSWER_TAG
 
 MAX_PROSE_LENGTH = 20_000  # without a box, only this much of the response's end is read
 

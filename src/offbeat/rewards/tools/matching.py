@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from offbeat.chat.calls import Call
 from offbeat.rewards.tools.parsing import OneOf, Tools, gold_calls, implied_tools, predicted_calls
-from offbeat.text.calls import Call
 
 
 def tool_call_reward(response: str, gold: str, tools: Tools = None) -> float:

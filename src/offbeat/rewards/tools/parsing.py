@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offbeat.text.call_forms import MAX_DEPTH, Call, as_call, listed, loose_calls
-from offbeat.text.calls import parse_reply
-from offbeat.text.literals import deeper_than
+from offbeat.chat.call_forms import MAX_DEPTH, Call, as_call, listed, loose_calls
+from offbeat.chat.calls import parse_reply
+from offbeat.chat.literals import deeper_than
 
 Tools = Sequence[Mapping[str, Any]] | None
 

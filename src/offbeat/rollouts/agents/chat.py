@@ -13,14 +13,14 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from offbeat.chat.calls import Call, parse_reply
+from offbeat.chat.messages import as_messages, call_and_results
+from offbeat.chat.template import ChatTemplate
 from offbeat.config import Data
-from offbeat.data.chat import ChatTemplate
-from offbeat.data.messages import as_messages, call_and_results
 from offbeat.errors import InputError
 from offbeat.records import Message, Problem
 from offbeat.rollouts.single_turn import Codec
 from offbeat.samples import Sample
-from offbeat.text.calls import Call, parse_reply
 
 # No result can guess it, and a tokenizer will not join its last digit with what follows.
 _MARKER = f"offbeat{secrets.randbits(64)}"

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from offbeat.chat.calls import Call
 from offbeat.config.fields import finite_number, shown
 from offbeat.pictures import row_for_users
 from offbeat.records import Message, Problem
@@ -15,7 +16,6 @@ from offbeat.rollouts.agents.threads import CallFailed, EpisodeThread
 from offbeat.rollouts.agents.trajectory import NoRoom, Trajectory
 from offbeat.rollouts.runner import Episode
 from offbeat.samples import Sample
-from offbeat.text.calls import Call
 
 Change = Callable[[Problem], Problem]  # of the prompt that the model is shown
 

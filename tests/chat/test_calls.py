@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from offbeat.text.calls import FORMS, THINKING, Call, Reply, parse_reply
+from offbeat.chat.calls import FORMS, Call, Reply, parse_reply
+from offbeat.chat.thinking import TURN_THINKING
 
 PROPERTIES = {"id": {"type": "string"}, "n": {"type": "integer"}, "on": {"type": "boolean"}}
 TOOLS = [{"name": "f", "parameters": {"type": "object", "properties": PROPERTIES}}]
@@ -48,7 +49,7 @@ def test_a_call_cut_anywhere_is_not_closed(text):
 
 @each_form
 def test_a_call_inside_thinking_is_not_a_call(text):
-    for opener, closer in THINKING.items():
+    for opener, closer in TURN_THINKING.items():
         assert parse_reply(f"{opener}\n{text}{closer}No.") == Reply("No.", text)
         assert parse_reply(text, opened=f"assistant\n{opener}\n") == Reply("", text)
     assert parse_reply(text, TOOLS, opened="Use <think>.\nassistant\n").calls == [CALL]
@@ -147,7 +148,16 @@ def test_strings_keep_what_looks_like_markup():
 
 
 def test_any_text_gives_calls_that_can_be_written_as_json():
-    pieces = [*FORMS, *THINKING, *CALLS.values(), *"{}[](),:\"'\\=\n\0", "f(a=", "{1}", "b'x'", "<|channel|>"]
+    pieces = [
+        *FORMS,
+        *TURN_THINKING,
+        *CALLS.values(),
+        *"{}[](),:\"'\\=\n\0",
+        "f(a=",
+        "{1}",
+        "b'x'",
+        "<|channel|>",
+    ]
     draw = random.Random(0)
     for _ in range(3000):
         text = "".join(piece[: draw.choice([99, 99, 30])] for piece in draw.choices(pieces, k=6))

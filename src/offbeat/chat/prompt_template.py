@@ -1,9 +1,6 @@
 """This module fills in `data.template`. `str.format` would reach into attributes and trip over LaTeX and JSON."""
 
 import re
-from typing import Any
-
-from offbeat.data.answers import cell_text
 
 _PIECE = re.compile(
     r"""
@@ -21,10 +18,10 @@ def template_fields(template: str) -> list[str]:
     return [piece["field"].strip() for piece in _PIECE.finditer(template) if piece["field"]]
 
 
-def fill_template(template: str, cells: dict[str, Any]) -> str:
+def fill_template(template: str, cells: dict[str, str]) -> str:
     def replacement(piece: re.Match[str]) -> str:
         if piece["field"]:
-            return cell_text(cells[piece["field"].strip()])
+            return cells[piece["field"].strip()]
         if piece["escaped"] is not None:
             return "{" + piece["escaped"] + "}"
         return "\n" if piece["newline"] else piece[0]

@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from offbeat.text import call_forms as forms
-from offbeat.text.call_forms import Call, Schemas
-from offbeat.text.literals import UNREADABLE, json_end
+from offbeat.chat import call_forms as forms
+from offbeat.chat.call_forms import Call, Schemas
+from offbeat.chat.literals import UNREADABLE, json_end
+from offbeat.chat.thinking import TURN_THINKING
 
 # Each marker that opens a call has its closer and its reader. Without a closer, a call ends with its JSON.
 FORMS: dict[str, tuple[str | None, Callable[[str, Schemas], list[Call]]]] = {
@@ -26,13 +27,12 @@ FORMS: dict[str, tuple[str | None, Callable[[str, Schemas], list[Call]]]] = {
     '<｜DSML｜invoke name="': ("</｜DSML｜invoke>", forms.dsml_calls),
     '<｜DSML｜ invoke name="': ("</｜DSML｜ invoke>", forms.dsml_calls),
 }
-THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 STOP_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "</s>", "<|eot_id|>", "<|eom_id|>", "<|call|>", "<|return|>"),
     *("<|tool_response>", "<turn|>", "<|observation|>", "<|user|>", "<｜end▁of▁sentence｜>"),
 )
 
-_MARKER = re.compile("|".join(map(re.escape, [*FORMS, *THINKING, *THINKING.values()])))
+_MARKER = re.compile("|".join(map(re.escape, [*FORMS, *TURN_THINKING, *TURN_THINKING.values()])))
 _WRAPPER = re.compile(r"</tool_call>|<｜tool▁calls▁(?:begin|end)｜>|</?｜DSML｜ ?(?:function_|tool_)?calls>")
 _JSON_BODY = re.compile(r'\s*+[\[{](?:[^"<\\]++|"(?:[^"\\\n]|\\.)*+")*+')
 _BARE_CALL = re.compile(
@@ -91,7 +91,7 @@ def _open_marker(context: str) -> str:
     context = context.rstrip()
     if channel := _HARMONY_OPENED.search(context):
         return channel[0]
-    return next((marker for marker in THINKING if context.endswith(marker)), "")
+    return next((marker for marker in TURN_THINKING if context.endswith(marker)), "")
 
 
 def _without_stop_token(text: str) -> str:
@@ -109,7 +109,7 @@ def _marked_reply(text: str, schemas: Schemas) -> Reply:
         if marker[0] in FORMS:
             found, position = _calls_at(text, marker, schemas)
             calls += found
-        elif closer := THINKING.get(marker[0]):
+        elif closer := TURN_THINKING.get(marker[0]):
             end = _find(text, closer, marker.end())
             thinking.append(text[marker.end() : end])
             position = thought_until = end + len(closer)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from offbeat.text.literals import (
+from offbeat.chat.literals import (
     UNREADABLE,
     deeper_than,
     gemma_as_json,

@@ -1,0 +1,1 @@
+"""This package turns messages into token ids and back: chat templates, thinking and tool calls."""

@@ -1,1 +1,0 @@
-"""This package holds the text parsing that the data readers, the rewards and the episodes share."""
