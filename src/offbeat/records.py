@@ -71,9 +71,12 @@ class Outcome:
     source: str  # the name under which `reward` is logged: "gym", "agent" or the environment's class
     reward: float | None = None  # its own
     is_final: bool = False  # no other reward is asked
-    failure: str | None = None  # why the user's code broke, which leaves the episode with no reward
+    failure: str | None = None  # why it broke or was cut off, so that no reward is asked
     environment: Any = None
     prompt_ids: list[int] = field(default_factory=list)  # of its first turn
+    turns: int = 0  # with none, the model had no part in a failure
+    limit: str | None = None  # the key under `rollout` that ended it before its own code gave a verdict
+    final_text: str | None = None  # what an agent returned, which is also the last of `messages`
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +99,7 @@ class Score:
     parts: Mapping[str, float | None] = field(default_factory=dict)  # each reward by name, unweighted
     extra: Mapping[str, Any] = field(default_factory=dict)  # what a user's function logged about it
     error: str | None = None  # why a reward failed
+    failed: tuple[str, ...] = ()  # the parts that gave no verdict because of what the model wrote
 
 
 @dataclass(frozen=True, slots=True)

@@ -84,9 +84,9 @@ def scores_of(model, folder, numbers, reward):
 
 def test_a_failed_reward_is_wrong_and_the_first_that_applies_judges(tiny_model, tmp_path):
     found = scores_of(tiny_model, tmp_path / "e", range(6), [by_row, fallback])
-    assert [found[key] for key in ("accuracy", "avg@2", "pass@2")] == [2 / 5] * 3
-    assert (found["problems"], found["errors"]) == (5, 2 * 3)
-    assert (found["reward"], found["reward/by_row"], found["reward/fallback"]) == (4 / 5, 1 / 4, 1)
+    assert [found[key] for key in ("accuracy", "avg@2", "pass@2")] == [2 / 6] * 3
+    assert (found["problems"], found["errors"], found["unscored"]) == (6, 2 * 3, 1)
+    assert (found["reward"], found["reward/by_row"], found["reward/fallback"]) == (4 / 6, 1 / 5, 5 / 6)
     saved = [json.loads(line) for line in (tmp_path / "e/s.jsonl").read_text().splitlines()]
     assert [row["correct"] for row in saved[:6]] == [True, False, False, False, True, None]
 

@@ -50,6 +50,19 @@ def test_no_signal_waits_for_evidence_and_tells_hard_from_easy(reward, advice):
     assert "no_signal" in diagnose(metrics[:2], Config(steps=2))
 
 
+def test_failures_are_not_taken_for_a_solved_task():
+    columns = {"reward": [1.0] * 8, "signal_fraction": [0.0] * 8}  # as under on_error=skip
+    found = diagnose(steps(**columns, reward_errors=[24] * 8), CONFIG)
+    assert "75%" in found["failures"] and "harder" not in found["no_signal"]
+    assert "failures" not in diagnose(steps(**columns, reward_errors=[1] * 8), CONFIG)
+
+
+@pytest.mark.parametrize(("calls", "errors", "warns"), [(2, 2, True), (2, 0.5, False), (0, 0, False)])
+def test_tools_that_hardly_work(calls, errors, warns):
+    metrics = steps(**{"tools/calls": [calls] * 3, "tools/errors": [errors] * 3})
+    assert ("tool_errors" in diagnose(metrics, CONFIG)) == warns
+
+
 def test_truncation():
     assert "rollout.max_tokens" in diagnose(steps(truncated_fraction=[1.0]), CONFIG)["truncation"]
     assert diagnose(steps(truncated_fraction=[0.6, 0.2]), CONFIG) == {}

@@ -24,6 +24,7 @@ from offbeat.config.limits import MAX_COMPLETIONS, MAX_MADE_PROBLEMS, refuse_ove
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.rewards import Reward, parse_rewards
 from offbeat.errors import InputError
+from offbeat.records import LARGEST_REWARD
 from offbeat.samples import Truncation
 
 EPISODE_KEYS = ("tools", "environment", "gym", "agent")  # each names the user's code
@@ -258,6 +259,14 @@ class Cluster(Section):
         return self.learners + (0 if self.colocate else self.samplers * self.tensor_parallel)
 
 
+def _parse_on_error(value: Any, key: str) -> Any:
+    if value in ("lowest", "skip"):
+        return value
+    if isinstance(value, bool) or (number := finite_number(value)) is None or abs(number) > LARGEST_REWARD:
+        raise InputError(f"{key} is {shown(value)}, but must be lowest, skip or a reward such as -1.")
+    return number
+
+
 def _parse_model(value: Any, key: str) -> str | None:
     """Lets a run's folder stand for its final model."""
     name = None if value is None else convert(value, str, key)
@@ -291,6 +300,12 @@ class Config(Section):
         None, "It is `run(row, base_url, api_key)`, a program that uses an OpenAI client.", parse=_parse_code
     )
     correct_at: float = setting(1.0, "An answer is right when the first reward is at least this.")
+    on_error: float | Literal["lowest", "skip"] = setting(
+        "lowest",
+        "A failed episode is worth this number. `lowest` is its group's lowest reward, and at most 0. "
+        "`skip` gives it none.",
+        parse=_parse_on_error,
+    )
     algorithm: Algorithm = setting(dict, "It is a preset's name, or its name and the fields to change.")
     schedule: Schedule = setting(Schedule, "These keys say which weights sample which step.")
     rollout: Rollout = setting(Rollout, "These keys control sampling.")

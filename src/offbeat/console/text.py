@@ -48,13 +48,20 @@ class Outlet:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
+_TROUBLES = {
+    "errors": "answers on which an episode or a reward failed count as wrong",
+    "unscored": "answers that no reward scored count as wrong",
+    "tools/errors": "calls per episode that got an error",
+}
+
+
 def describe_eval(metrics: dict[str, Any]) -> list[str]:
     return [
         f"{key.removeprefix('eval/')} {value:.1%} (95%: {metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
         for key, value in metrics.items()
         if key + "_low" in metrics and key + "_high" in metrics
     ] + [
-        f"{key.removeprefix('eval/')} {value} (answers on which a reward failed count as wrong)"
+        f"{key.removeprefix('eval/')} {value:g} ({_TROUBLES[name]})"
         for key, value in metrics.items()
-        if value and key.split("/")[2:] == ["errors"]
+        if value and (name := key.split("/", 2)[-1]) in _TROUBLES
     ]

@@ -1,11 +1,12 @@
 """An evaluation is an episode like any other. Its draws have their own names, so training's stay put."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from offbeat.config import Config
-from offbeat.evals.statistics import greedy_metrics, sampled_metrics
+from offbeat.evals.statistics import greedy_metrics, reward_floors, sampled_metrics
 from offbeat.records import Group, Prompt
 from offbeat.rollouts.metrics import by_source
 from offbeat.rollouts.runner import Episode
@@ -17,13 +18,18 @@ from offbeat.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Evaluation:
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
     answers: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by set
 
 
 def evaluate_sets(
-    sets: Mapping[str, Sequence[Prompt]], player: Player, config: Config, version: int
+    sets: Mapping[str, Sequence[Prompt]],
+    player: Player,
+    config: Config,
+    version: int,
+    earlier: Sequence[Mapping[str, Any]] = (),
 ) -> Episode[Evaluation]:
+    """Answer and score every set. `earlier` has the metrics of the run's evaluations so far."""
     samples, max_tokens = config.eval.samples, config.eval.max_tokens or config.rollout.max_tokens
 
     def solve(name: str, count: int, temperature: float) -> Episode[list[Group]]:
@@ -45,9 +51,15 @@ def evaluate_sets(
     result = Evaluation()
     for name in sets:
         greedy = yield from solve(name, 1, temperature=0.0)
-        metrics, rows = greedy_metrics(greedy), list(answer_rows(greedy, greedy=True))
+        prefix, latest = f"eval/{name}/floor/", earlier[-1] if earlier else {}
+        floors = reward_floors(
+            greedy, {k.removeprefix(prefix): latest[k] for k in latest if k.startswith(prefix)}
+        )
+        measure = functools.partial(greedy_metrics, floors=floors)
+        metrics = measure(greedy) | {f"floor/{key}": floor for key, floor in floors.items()}
+        rows = list(answer_rows(greedy, greedy=True))
         if name not in config.data.mix:
-            metrics |= by_source(greedy, greedy_metrics)
+            metrics |= by_source(greedy, measure)
         if samples > 1:
             sampled = yield from solve(name, samples, config.eval.temperature or config.rollout.temperature)
             metrics |= sampled_metrics(sampled, samples)

@@ -2,9 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from offbeat.records import Group, Score
+from offbeat.rewards.failures import lowest
+from offbeat.rollouts.metrics import episode_metrics
 
 _Z = 1.959964
 
@@ -34,28 +37,67 @@ def _estimate(name: str, scores: Sequence[float], samples: int = 1) -> dict[str,
     return {name: statistics.fmean(scores), f"{name}_low": low, f"{name}_high": high}
 
 
-def _graded(groups: Sequence[Group]) -> list[Group]:
-    """Leave out the problems to which no reward applies, such as those with no gold. A failure stays in."""
-    return [g for g in groups if any(c.score.reward is not None or c.score.error for c in g.completions)]
+def _graded(groups: Sequence[Group]) -> Sequence[Group]:
+    """Count every problem, unless no reward applies to any, as in a set with no gold."""
+    scores = (completion.score for group in groups for completion in group.completions)
+    return groups if any(score.reward is not None or score.error for score in scores) else []
 
 
-def _reward_means(scores: Sequence[Score]) -> dict[str, float]:
-    """Average the sum, and each reward where it applies. A failure counts as 0."""
-    values = {"reward": [score.reward or 0.0 for score in scores]}
-    for score in scores:
-        for name, value in score.parts.items():
-            if value is not None or f"; {name}: " in f"; {score.error}":
-                values.setdefault(f"reward/{name}", []).append(value or 0.0)
-    return {key: statistics.fmean(found) for key, found in values.items() if found}
+def _values(score: Score) -> dict[str, float | None]:
+    """Give the sum and each reward that applies, by key. None stands for a failure."""
+    parts = {
+        f"reward/{name}": None if name in score.failed else value
+        for name, value in score.parts.items()
+        if value is not None or f"; {name}: " in f"; {score.error}"
+    }
+    return {"reward": None if score.failed else score.reward} | parts
 
 
-def greedy_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    scores = [group.completions[0].score for group in _graded(groups)]
-    metrics = _estimate("accuracy", [float(score.correct) for score in scores]) | _reward_means(scores)
-    truncated = statistics.fmean(group.completions[0].sample.truncated for group in groups)
-    if turns := [one.turns for group in groups if (one := group.completions[0].transcript)]:
-        metrics["turns"] = statistics.fmean(turns)
-    return metrics | {"problems": len(scores), "truncated_fraction": truncated}
+def reward_floors(groups: Sequence[Group], earlier: Mapping[str, float]) -> dict[str, float]:
+    """Give the lowest value so far of each reward that has been negative, which is what a failure is worth.
+
+    Earlier evaluations count, or else a model could beat them by crashing on all but its best problems.
+    """
+    floors = dict(earlier)
+    for group in groups:
+        for key, value in _values(group.completions[0].score).items():
+            floors[key] = lowest([floors.get(key), value])
+    return {key: floor for key, floor in floors.items() if floor}
+
+
+def _reward_means(groups: Sequence[Group], floors: Mapping[str, float]) -> dict[str, float | None]:
+    """Average the sum and each reward. With no answer scored, a mean is None: any number might beat real ones."""
+    answers = [(group.prompt.problem.source, group.completions[0].score) for group in groups]
+    values = [(source, score, _values(score)) for source, score in answers]
+    means: dict[str, float | None] = {}
+    for key in dict.fromkeys(key for *_, own in values for key in own):
+        # An answer with no sum, such as a broken episode, also lacks the rewards that others of its source got.
+        sources = {source for source, _, own in values if key in own}
+        found = [
+            own.get(key)
+            for source, score, own in values
+            if key in own or (score.reward is None and source in sources)
+        ]
+        scored = any(
+            own.get(key) is not None or (key in own and score.reward is not None) for _, score, own in values
+        )
+        filled = [floors.get(key, 0.0) if value is None else value for value in found]
+        means[key] = statistics.fmean(filled) if scored else None
+    return means
+
+
+def greedy_metrics(groups: Sequence[Group], floors: Mapping[str, float]) -> dict[str, Any]:
+    completions, graded = [group.completions[0] for group in groups], _graded(groups)
+    scores = [group.completions[0].score for group in graded]
+    episodes = episode_metrics(completions)
+    return {
+        **_estimate("accuracy", [float(score.correct) for score in scores]),
+        **_reward_means(graded, floors),
+        **{key: episodes[key] for key in ("turns", "tools/calls", "tools/errors") if key in episodes},
+        "problems": len(scores),
+        "unscored": sum(score.reward is None and not score.error for score in scores),
+        "truncated_fraction": statistics.fmean(one.sample.truncated for one in completions),
+    }
 
 
 def pass_sizes(samples: int) -> list[int]:

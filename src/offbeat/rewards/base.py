@@ -16,6 +16,7 @@ class RewardResult:
     error: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     cause: BaseException | None = None  # what a user's function raised
+    blamed: bool = False  # it failed on what the model wrote, and not for a cause outside the model's reach
 
     @property
     def failed(self) -> bool:

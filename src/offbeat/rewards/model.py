@@ -46,7 +46,8 @@ class ModelReward(RewardFn):
         rows, text_model = list(map(self._encode, attempts)), self.architecture.get_text_config()
         room, pad = context_length(text_model) or 10**9, text_model.pad_token_id
         results = [
-            RewardResult(None, f"it has {len(row)} tokens, and the model takes 1 to {room}") for row in rows
+            RewardResult(None, f"it has {len(row)} tokens, and the model takes 1 to {room}", blamed=True)
+            for row in rows
         ]
         order = sorted(
             (at for at, row in enumerate(rows) if 0 < len(row) <= room), key=lambda at: -len(rows[at])

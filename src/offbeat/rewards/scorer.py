@@ -5,8 +5,9 @@ import functools
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
@@ -14,9 +15,10 @@ from offbeat.config.plugins import FROM_PYTHON, load_plugin
 from offbeat.config.process import users_code
 from offbeat.config.rewards import BUILT_IN_REWARDS, Reward
 from offbeat.errors import InputError, RunError
-from offbeat.records import STOP_REASONS, Attempt, Problem, Score
+from offbeat.records import STOP_REASONS, Attempt, Outcome, Problem, Score
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.builtin import BUILT_IN, OverlongReward
+from offbeat.rewards.failures import ErrorLog
 from offbeat.rewards.parallel import in_background
 from offbeat.rewards.user.conventions import as_result
 from offbeat.rewards.user.reward import UserReward
@@ -24,7 +26,6 @@ from offbeat.rewards.user.reward import UserReward
 logger = logging.getLogger("offbeat")
 
 SLOW_SECONDS = 0.25  # of waiting in a step, past which a reward is worth overlapping with sampling
-WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count doubles
 
 # The metrics that are ours to write, besides each reward's own. docs/metrics.md defines them.
 _OUR_METRICS = (
@@ -63,6 +64,7 @@ class Scorer:
         max_tokens: int | None = None,
         device: str = "auto",
         reserved: Sequence[str] = (),
+        on_error: float | str = "lowest",
     ) -> None:
         """`by_source` has the rewards that take the place of `rewards` on problems from those sources.
 
@@ -74,7 +76,8 @@ class Scorer:
         self._reward_fns = [_load(reward, device) for reward in rewards]
         self._correct_at, self._max_tokens = correct_at, max_tokens
         self.total_steps, self.steps_per_epoch = total_steps, math.inf
-        self._error_counts: Counter[str] = Counter()
+        self.on_error, self._errors = on_error, ErrorLog()
+        self._own_graders: set[str] = set()  # the agents that have returned a reward themselves
         self._working: set[str] = set()  # the rewards whose last batch was not all failures
         self._evaluating = False
         self._renamed: set[str] = set()
@@ -103,14 +106,16 @@ class Scorer:
         return [one for one in own if not (one.outcome and (one.outcome.failure or one.outcome.is_final))]
 
     def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
-        """Returns one score per attempt, and the mean of each metric that users' functions logged."""
-        own = [_own_result(attempt) for attempt in attempts]
-        if any(attempt.outcome for attempt in attempts):
-            results = [next(iter(named.values()), RewardResult(None)) for named in own]
-            source = next((name for named in own for name in named), "environment")
-            if not self._evaluating:
-                self._stop_if_broken("", attempts, results, f"{source} broke in every episode")
-            self._warn_of_errors(source, attempts, results, "Broken")
+        """Returns one score per attempt, and the mean of each metric that users' functions logged.
+
+        A failure has no reward yet, since `with_penalties` needs its group for that.
+        """
+        outcomes = [attempt.outcome for attempt in attempts if attempt.outcome]
+        self._own_graders.update(outcome.source for outcome in outcomes if outcome.is_final)
+        if outcomes and not self._evaluating:
+            # A limit shows what the model cannot do yet, and not that the code is broken.
+            results = [RewardResult(None) if one.limit else _own_result(one) for one in outcomes]
+            self._stop_if_broken("", attempts, results, f"{outcomes[0].source} broke in every episode")
         with users_code():
             columns, logged = self._ask_rewards(attempts, step)
         parts = (
@@ -121,7 +126,27 @@ class Scorer:
             }
             for one in attempts
         )
-        return [self._combine(named | more) for named, more in zip(parts, own, strict=True)], logged
+        named = [self._with_own(own, one.outcome) for own, one in zip(parts, attempts, strict=True)]
+        for source in dict.fromkeys(outcome.source for outcome in outcomes):
+            results = [own.get(source, RewardResult(None)) for own in named]
+            self._warn_of_errors(source, attempts, results, "An episode of")
+        return list(map(self._combine, named)), logged
+
+    def _with_own(self, named: dict[str, RewardResult], outcome: Outcome | None) -> dict[str, RewardResult]:
+        """Adds the reward that an environment, game or agent gave, or its failure, to the rewards' results."""
+        if outcome is None:
+            return named
+        values = [outcome.reward, *(result.value for result in named.values())]
+        if outcome.limit and not outcome.failure and not any(result.failed for result in named.values()):
+            # The rewards may score its last turn, but not in place of an agent that gives its own.
+            if outcome.source in self._own_graders or all(value is None for value in values):
+                error = f"it reached rollout.{outcome.limit} before it gave a reward"
+                return {outcome.source: RewardResult(None, error, blamed=outcome.turns > 0)}
+            if outcome.reward == 0 and not any(values):  # nothing broke, but stalling must not beat losing
+                return named | {outcome.source: RewardResult(0.0, blamed=True)}
+        if outcome.reward is None and outcome.failure is None:
+            return named
+        return named | {outcome.source: _own_result(outcome)}
 
     def _ask_rewards(
         self, everything: Sequence[Attempt], step: int
@@ -147,7 +172,7 @@ class Scorer:
             columns[name], results = found, [found[id(attempt)] for attempt in attempts]
             if not self._evaluating:
                 self._stop_if_broken(name, attempts, results, f"The reward {name} failed on every completion")
-            self._warn_of_errors(name, attempts, results, "Reward")
+            self._warn_of_errors(name, attempts, results, "The reward")
             for call in calls:
                 for key, values in call.metrics.items():
                     logged[self._metric_key(key, bool(attempts[0].outcome))] += [
@@ -210,6 +235,7 @@ class Scorer:
         return scorer
 
     def close(self) -> None:
+        self._errors.close()
         for reward_fn in self._reward_fns:
             reward_fn.close()
 
@@ -241,12 +267,14 @@ class Scorer:
         # Summing only the parts that worked would count the failed part as 0.
         whole = bool(terms) and not any(one.failed for one in results)
         first = next((one.value for one in results if one.value is not None), -math.inf)
+        failed = tuple(name for name, one in named.items() if one.blamed)
         return Score(
             reward=math.fsum(terms) if whole else None,
-            correct=whole and first >= self._correct_at,
+            correct=whole and not failed and first >= self._correct_at,
             parts={name: one.value for name, one in named.items()},
             extra={key: value for one in results for key, value in one.extra.items()},
             error="; ".join(f"{name}: {one.error}" for name, one in named.items() if one.error) or None,
+            failed=failed,
         )
 
     def _stop_if_broken(
@@ -264,18 +292,19 @@ class Scorer:
     def _warn_of_errors(
         self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult], kind: str
     ) -> None:
-        errors = {_row(attempts, index): one for index, one in enumerate(results) if one.error}
-        for row, result in errors.items():
-            self._error_counts[name] += 1
-            count = self._error_counts[name]
-            if count <= WARNINGS_IN_FULL or count.bit_count() == 1:
-                effect = "gets no reward" if result.failed and not self._evaluating else "counts as wrong"
-                tally = (
-                    f" That makes {count} such rows; not all are shown." if count > WARNINGS_IN_FULL else ""
-                )
-                logger.warning(
-                    "%s %s on %s: %s. The completion %s.%s", kind, name, row, result.error, effect, tally
-                )
+        def effect(result: RewardResult) -> str:
+            if self._evaluating or not result.failed:
+                return "counts as wrong"
+            if not result.blamed or self.on_error == "skip":
+                return "gets no reward"
+            return f"gets the reward for a failure (on_error={self.on_error})"
+
+        errors = [
+            f"{kind} {name} failed on {_row(attempts, index)}: {one.error}. The answer {effect(one)}."
+            for index, one in enumerate(results)
+            if one.error
+        ]
+        self._errors.add(name, errors)
 
 
 def _pooled(lists: Mapping[str | None, Sequence[Reward]]) -> tuple[list[Reward], dict[str | None, list[int]]]:
@@ -290,16 +319,9 @@ def _pooled(lists: Mapping[str | None, Sequence[Reward]]) -> tuple[list[Reward],
     return pool, places
 
 
-def _own_result(attempt: Attempt) -> dict[str, RewardResult]:
-    """Returns the reward that an environment, game or agent gave, or its failure, under its name."""
-    outcome = attempt.outcome
-    if outcome is None or (outcome.reward is None and outcome.failure is None):
-        return {}
-    return {
-        outcome.source: RewardResult(None, outcome.failure)
-        if outcome.failure
-        else as_result(outcome.reward, {})
-    }
+def _own_result(outcome: Outcome) -> RewardResult:
+    result = RewardResult(None, outcome.failure) if outcome.failure else as_result(outcome.reward, {})
+    return replace(result, blamed=result.failed and outcome.turns > 0)
 
 
 def _load(reward: Reward, device: str) -> RewardFn:

@@ -24,6 +24,7 @@ from offbeat.inference import Engine
 from offbeat.models.hardware import release_idle_threads
 from offbeat.records import Attempt
 from offbeat.rewards import Scorer
+from offbeat.rewards.failures import with_penalties
 from offbeat.rollouts.waiting import Waiting
 from offbeat.samples import Request, Sample
 
@@ -50,7 +51,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class Grade:
-    """Asks for scores. A quick reward gets all that is asked for one step in a single call."""
+    """Asks for a group's scores. A quick reward gets all that is asked for one step in a single call."""
 
     attempts: list[Attempt]
     step: int
@@ -218,6 +219,10 @@ class RolloutRunner:
             scores, logged = scorer.score([one for attempts, _ in parts for one in attempts], step)
             self.seconds["reward"] += time.perf_counter() - started
             in_turn = iter(scores)
-            answers += [(resume, ([next(in_turn) for _ in attempts], logged)) for attempts, resume in parts]
+            for attempts, resume in parts:
+                group = [next(in_turn) for _ in attempts]
+                # An evaluation values its failures over a whole set, and the same under any `on_error`.
+                group = group if evaluating else with_penalties(group, scorer.on_error, scores)
+                answers.append((resume, (group, logged)))
         for resume, answer in answers:
             resume(answer)

@@ -14,6 +14,7 @@ from offbeat.config import Config
 
 Rows = list[dict[str, Any]]
 
+_MANY_FAILURES = 0.25  # as a share of completions
 _COLLAPSE_ADVICE = (
     "Lower optim.lr, bring schedule.sync_interval and schedule.sync_offset down, "
     "or choose an algorithm with a mask, such as rec-oneside-nois."
@@ -35,6 +36,8 @@ def diagnose(metrics: Rows, config: Config) -> dict[str, str]:
     """Returns the warnings that hold after the last of these steps, by kind."""
     warnings = {
         "collapse": _collapse(metrics, config),
+        "failures": _failures(metrics, config),
+        "tool_errors": _tool_errors(metrics),
         "no_signal": _no_signal(metrics, config),
         "one_answer": _one_answer(metrics, config),
         "truncation": _truncation(metrics, config),
@@ -88,6 +91,31 @@ def accuracy_collapse(evals: Rows) -> Finding | None:
     return None
 
 
+def _failed_share(metrics: Rows, config: Config) -> float:
+    counts, size = _latest(metrics, "reward_errors", 10), config.rollout.prompts * config.rollout.group_size
+    return min(fmean(counts or [0]) / size, 1)  # refills can make a step larger
+
+
+def _failures(metrics: Rows, config: Config) -> str | None:
+    if len(metrics) < min(3, config.steps) or (share := _failed_share(metrics, config)) < _MANY_FAILURES:
+        return None
+    return (
+        f"Many failures: an episode or a reward failed on {share:.0%} of recent completions. `error` in the run's "
+        "rollouts has each cause. Have your code answer a bad move with a message or a reward, or raise the limit "
+        "that episodes reach."
+    )
+
+
+def _tool_errors(metrics: Rows) -> str | None:
+    calls, errors = (_latest(metrics, f"tools/{key}", 10) for key in ("calls", "errors"))
+    if sum(map(bool, calls)) < 3 or (share := sum(errors) / sum(calls)) < 0.8:
+        return None
+    return (
+        f"The tools hardly work: {share:.0%} of recent calls got an error, which only the model reads. "
+        "The results that start with `Error:` in the run's rollouts show whether the tool or the call is at fault."
+    )
+
+
 def _no_signal(metrics: Rows, config: Config) -> str | None:
     """Warns if hardly any group has rewards that differ, and sooner if no group ever had."""
     prompts = config.rollout.prompts
@@ -100,6 +128,8 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
         return None
     if config.rollout.group_size == 1:
         advice = "A group of one has nothing to compare with: raise rollout.group_size."
+    elif _failed_share(metrics, config) >= _MANY_FAILURES:
+        advice = "Many completions fail: read `error` in the run's rollouts, and mend that first."
     elif (rewards := _latest(metrics, "reward", width)) and fmean(rewards) >= 0.95 * config.correct_at:
         advice = "The model already solves these problems: give data.train harder ones, or lower steps."
     else:

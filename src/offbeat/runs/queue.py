@@ -46,7 +46,7 @@ class BatchQueue:
 
 
 def _rename_in_samples(plain: dict[str, Any], old: str, new: str) -> None:
-    for completion in (one for group in plain["groups"] for one in group["completions"]):
+    for completion in completions:
         for row in (completion, *(completion.get("transcript") or {}).get("other_rows", ())):
             row["sample"][new] = row["sample"].pop(old, None)
 
@@ -71,10 +71,13 @@ def _to_plain(batch: Batch) -> dict[str, Any]:
             del problem["source"]
         if not problem["images"]:
             del problem["images"]
+    completions = [one for group in plain["groups"] for one in group["completions"]]
+    for completion in completions:
+        del completion["score"]["failed"]  # the reward already allows for it
     version = max(version_of(group, completion) for group in groups for completion in group.completions)
     if version > SINGLE_TURN_VERSION:
         return {"format_version": version} | plain
-    for completion in (one for group in plain["groups"] for one in group["completions"]):
+    for completion in completions:
         del completion["transcript"], completion["sample"]["candidates"], completion["sample"]["likeliest"]
         if completion["sample"]["loss_mask"] is None:
             del completion["sample"]["loss_mask"]

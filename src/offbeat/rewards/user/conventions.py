@@ -88,9 +88,7 @@ def verl_keywords(attempt: Attempt, tokenizer: Any = None) -> dict[str, Any]:
     raw = reward_model if isinstance(reward_model, Mapping) else {}
     return {
         "data_source": columns.get("data_source", ""),
-        "solution_str": tokenizer.decode(_ids(attempt), skip_special_tokens=True)
-        if attempt.outcome
-        else attempt.text,
+        "solution_str": _response(attempt, lambda ids: tokenizer.decode(ids, skip_special_tokens=True)),
         "ground_truth": _copied(raw.get("ground_truth", attempt.problem.answer)),
         "extra_info": _copied(dict(extra_info if isinstance(extra_info, Mapping) else columns)),
     }
@@ -113,7 +111,7 @@ def openrlhf_keywords(attempts: Sequence[Attempt], tokenizer: Any = None) -> dic
         if not isinstance(given, str):
             given = "".join(f"{message['content']}\n" for message in given)
         prompts.append(decode(ids) if ids else given)
-        queries.append(prompts[-1] + (decode(_ids(attempt)) if attempt.outcome else attempt.text))
+        queries.append(prompts[-1] + _response(attempt, decode))
     labels = [_copied(one.problem.columns.get("label", one.problem.answer)) for one in attempts]
     return {"queries": queries, "prompts": prompts, "labels": labels}
 
@@ -153,6 +151,11 @@ def _copied(value: Any) -> Any:
 
 def _ids(attempt: Attempt) -> list[int]:
     return list((attempt.outcome or attempt).token_ids)  # a copy, since these are trained on
+
+
+def _response(attempt: Attempt, decode: Callable[[list[int]], str]) -> str:
+    """Gives a completion, the text that an agent returned, or else the text of a whole episode."""
+    return decode(_ids(attempt)) if attempt.outcome and attempt.outcome.final_text is None else attempt.text
 
 
 def _as_completion(attempt: Attempt) -> str | list[dict[str, Any]]:

@@ -6,6 +6,7 @@ import inspect
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, zip_longest
 from typing import Any
@@ -48,7 +49,7 @@ class UserReward(RewardFn):
         if self._signature.form == "verl":
             return self._call_in_parts(_single_rows(groups), attempts, context)
         try:
-            return self._call(attempts, context)
+            return _blamed(self._call(attempts, context))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -64,7 +65,9 @@ class UserReward(RewardFn):
             ):  # a wrong shape that no row explains is the function's fault
                 self._warn_of_retry(failure)
                 return results
-        return [RewardResult(None, self._describe(failure), cause=failure)] * len(attempts)
+        return [RewardResult(None, self._describe(failure), cause=failure, blamed=len(attempts) == 1)] * len(
+            attempts
+        )
 
     def takes(self, keyword: str) -> bool:
         return keyword in self._signature.named or (
@@ -103,11 +106,14 @@ class UserReward(RewardFn):
                 while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._caller.seconds):
                     rows = queue.popleft()
                     try:
-                        part, hangs = self._call([attempts[row] for row in rows], context), 0
+                        part, hangs = _blamed(self._call([attempts[row] for row in rows], context)), 0
                     except KeyboardInterrupt:
                         raise
                     except BaseException as error:
-                        part = [RewardResult(None, self._describe(error), cause=error)] * len(rows)
+                        alone = len(rows) == 1  # or else any of the others may be the cause
+                        part = [RewardResult(None, self._describe(error), cause=error, blamed=alone)] * len(
+                            rows
+                        )
                         hangs = hangs + 1 if isinstance(error, RewardTimeout) else 0
                         if len(rows) > 1:
                             queue.extend([row] for row in rows)
@@ -163,6 +169,10 @@ class UserReward(RewardFn):
             self._warned_of_retry = True
             cause = self._describe(failure)
             logger.warning("Reward %s failed on a whole batch but worked on its parts: %s.", self.name, cause)
+
+
+def _blamed(results: list[RewardResult]) -> list[RewardResult]:
+    return [replace(result, blamed=result.failed) for result in results]
 
 
 def _single_rows(groups: list[list[int]]) -> list[list[int]]:

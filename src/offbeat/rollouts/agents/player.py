@@ -12,13 +12,13 @@ from concurrent.futures import Future
 
 from offbeat.config import Config
 from offbeat.errors import InputError
-from offbeat.records import Attempt, Completion, Group, Outcome, Problem, Prompt
+from offbeat.records import Attempt, Completion, Group, Message, Outcome, Problem, Prompt
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.agents.draws import separate_draws
 from offbeat.rollouts.agents.task import Task
 from offbeat.rollouts.agents.threads import CallFailed, EpisodeThread, background_loop
 from offbeat.rollouts.agents.trajectory import Trajectory
-from offbeat.rollouts.agents.worlds import Change, Game, Tools, TurnTaking, World
+from offbeat.rollouts.agents.worlds import Change, Game, Tools, ToolWatch, TurnTaking, World
 from offbeat.rollouts.runner import Episode, Grade, Wait
 from offbeat.rollouts.single_turn import Replay, Scored
 from offbeat.samples import Request
@@ -80,10 +80,10 @@ class MultiTurn:
             yield from world.run(trajectory, change)
             failure = None
         except (CallFailed, InputError) as error:  # the template may refuse what that code gave
-            failure, trajectory.stop_reason = str(error), "error"
+            failure, trajectory.stop_reason = str(error), world.limit or "error"
         ids = [token for row in trajectory.rows for token in row.token_ids]
         outcome = Outcome(
-            trajectory.messages,
+            _ending_with(trajectory.messages, world.final_text),
             ids,
             world.name,
             world.reward,
@@ -91,6 +91,9 @@ class MultiTurn:
             failure,
             world.environment,
             trajectory.rows[0].prompt_ids if trajectory.rows else [],
+            trajectory.turns,
+            world.limit,
+            world.final_text,
         )
         if failure or not self.keep_for_rewards or world.environment is None:
             yield from self._close(world)
@@ -152,10 +155,22 @@ class MultiTurn:
         return trajectory.row.prompt_ids
 
 
+def _ending_with(messages: list[Message], text: str | None) -> list[Message]:
+    """Make the text that an agent returned the last message, which is where rewards look for the answer."""
+    if text is None:
+        return messages
+    last = messages[-1] if messages else {}
+    if last.get("role") == "assistant" and last["content"].strip() == text.strip():
+        return [*messages[:-1], last | {"content": text}]
+    return [*messages, {"role": "assistant", "content": text}]
+
+
 @contextlib.contextmanager
 def multi_turn(config: Config, task: Task, chat: Chat, keep_for_rewards: bool) -> Iterator[MultiTurn]:
     with contextlib.ExitStack() as stack:
-        make_world: Callable[..., World] = functools.partial(Game if task.gym else Tools, task)
+        make_world: Callable[..., World] = (
+            functools.partial(Game, task) if task.gym else functools.partial(Tools, task, watch=ToolWatch())
+        )
         if task.agent:
             from offbeat.rollouts.agents.endpoint import Endpoint
             from offbeat.rollouts.agents.program import Program

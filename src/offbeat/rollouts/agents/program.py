@@ -50,7 +50,7 @@ class Program(World):
         super().__init__(task, thread, seed)
         self.endpoint = endpoint
         self._answered: list[_Answered] = []
-        self._limit: str | None = None  # the one at which a request was refused
+        self._refused_at: str | None = None  # the limit at which a request was refused
 
     def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
         agent, row = self.task.agent, row_of(trajectory.problem)
@@ -64,10 +64,10 @@ class Program(World):
                 if not isinstance(exchange := inbox.take(), Exchange):
                     break
                 yield from self._answer(trajectory, exchange, change)
-        # A program that lets our refusal through has not broken, and `reward` scores its last turn.
+        # A program that lets our refusal through has not broken: it has hit a limit with no verdict.
         value = (
             None
-            if self._limit and trajectory.turns and ended.exception()
+            if self._refused_at and trajectory.turns and ended.exception()
             else self.thread.result("the agent", ended)
         )
         if isinstance(value, str):
@@ -75,12 +75,14 @@ class Program(World):
         elif value is not None:
             self.reward, self.reward_is_final = as_reward(value, "the agent"), True
         spent = trajectory.last_turn.truncated and trajectory.left < 1
-        trajectory.stop_reason = self._limit or ("max_tokens" if spent else "done")
+        trajectory.stop_reason = self._refused_at or ("max_tokens" if spent else "done")
+        if value is None:
+            self.note_limit(trajectory)
 
     def _answer(self, trajectory: Trajectory, exchange: Exchange, change: Change | None) -> Episode[None]:
         request, limits = exchange.request, trajectory.limits
         if trajectory.turns == limits.max_turns:
-            self._limit = "max_turns"
+            self._refused_at = "max_turns"
             return exchange.send(
                 Refusal(
                     400, "max_turns", f"The episode has had its {limits.max_turns} turns (rollout.max_turns)."
@@ -91,7 +93,7 @@ class Program(World):
             self._show(trajectory, request, change)
             answer = yield from _take_turn(trajectory, exchange)
         except NoRoom:
-            answer, self._limit = None, "max_tokens"
+            answer, self._refused_at = None, "max_tokens"
             exchange.send(
                 _no_room(
                     trajectory, f"the episode's {trajectory.request.max_tokens} tokens (rollout.max_tokens)"

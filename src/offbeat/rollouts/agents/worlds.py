@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import inspect
+import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,11 @@ from offbeat.rollouts.agents.trajectory import NoRoom, Trajectory
 from offbeat.rollouts.runner import Episode
 from offbeat.samples import Sample
 
+log = logging.getLogger("offbeat")
+
+_LIMITS = ("max_turns", "max_tokens", "turn_tokens")
+_ERRORS_IN_A_ROW = 8  # of one tool, before a warning
+
 Change = Callable[[Problem], Problem]  # of the prompt that the model is shown
 
 
@@ -25,6 +32,7 @@ class World(ABC):
     reward: float | None = None
     final_text: str | None = None  # what rewards read, if not the last turn
     reward_is_final = False
+    limit: str | None = None  # the one that ended the episode before the user's code gave its verdict
     environment: Any = None  # the user's object
 
     def __init__(self, task: Task, thread: EpisodeThread, seed: int) -> None:
@@ -33,6 +41,10 @@ class World(ABC):
     @abstractmethod
     def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
         """Play the episode, and set its stop reason. CallFailed says that the user's code broke."""
+
+    def note_limit(self, trajectory: Trajectory) -> None:
+        """Record the limit, if any, at which an episode that has no verdict of its own ended."""
+        self.limit = trajectory.stop_reason if trajectory.stop_reason in _LIMITS else None
 
     def close_environment(self) -> Any:
         environment, self.environment = self.environment, None
@@ -99,14 +111,36 @@ class TurnTaking(World):
                 return
 
 
+class ToolWatch:
+    """Warns once of each tool that keeps failing. Only the model reads a tool's error, so it would go unseen."""
+
+    def __init__(self) -> None:
+        self._in_a_row: Counter[str] = Counter()
+        self._warned: set[str] = set()
+
+    def note(self, tool: str, failure: CallFailed | None) -> None:
+        self._in_a_row[tool] = self._in_a_row[tool] + 1 if failure else 0
+        if self._in_a_row[tool] == _ERRORS_IN_A_ROW and tool not in self._warned:
+            self._warned.add(tool)
+            log.warning(
+                "The tool %s has failed %d calls in a row. In the last, %s", tool, _ERRORS_IN_A_ROW, failure
+            )
+
+
 class Tools(TurnTaking):
     """Runs the calls in each turn, of plain tools and of an environment's methods."""
+
+    def __init__(self, task: Task, thread: EpisodeThread, seed: int, watch: ToolWatch) -> None:
+        super().__init__(task, thread, seed)
+        self.watch = watch
 
     def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
         yield from super().run(trajectory, change)
         if hasattr(self.environment, "get_reward"):
             value = yield from self.thread.call("get_reward", self.environment.get_reward)
             self.reward = None if value is None else as_reward(value, "get_reward")
+            if value is None:
+                self.note_limit(trajectory)
 
     def reset(self, problem: Problem) -> Episode[str | None]:
         self.functions = dict(self.task.tools)
@@ -154,7 +188,12 @@ class Tools(TurnTaking):
                 f"there is no tool called {call.name}. The tools are: {', '.join(self.functions)}"
             )
         arguments = copy.deepcopy(call.arguments)  # the transcript keeps its own
-        result = yield from self.thread.call(call.name, lambda: function(**arguments))
+        try:
+            result = yield from self.thread.call(call.name, lambda: function(**arguments))
+        except CallFailed as failure:
+            self.watch.note(call.name, failure)
+            raise
+        self.watch.note(call.name, None)
         return (
             result
             if isinstance(result, str)
@@ -173,6 +212,14 @@ class Game(TurnTaking):
     """Plays a game that has Gymnasium's interface, with text for observations and actions."""
 
     name = "gym"
+    _over = False
+
+    def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
+        yield from super().run(trajectory, change)
+        if not self._over:
+            self.note_limit(trajectory)
+        if self.limit == "max_tokens":  # the rewards so far would pay the model to talk its way out of a loss
+            raise CallFailed("the game ran out of tokens before it was over (rollout.max_tokens)")
 
     def reset(self, problem: Problem) -> Episode[str | None]:
         assert self.task.gym is not None
@@ -190,10 +237,8 @@ class Game(TurnTaking):
         trajectory.messages.append({"role": "assistant", "content": action})
         match (yield from self.thread.call("step", lambda: self.environment.step(action))):
             case (str() | None as text, reward, terminated, truncated, _):
-                self.reward, done = (
-                    (self.reward or 0.0) + as_reward(reward, "step"),
-                    bool(terminated or truncated),
-                )
+                self.reward = (self.reward or 0.0) + as_reward(reward, "step")
+                self._over = done = bool(terminated or truncated)
                 return [{"role": "user", "content": _as_text(text or "")}] if text or not done else [], done
             case other:
                 raise CallFailed(

@@ -1,0 +1,67 @@
+"""This module says what a failure is worth, and warns of failures.
+
+A failure that stayed out of its group's baseline would have advantage 0, and so beat every finished answer below
+the mean. A model would then be paid to crash what it cannot solve.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from offbeat.records import Score
+
+logger = logging.getLogger("offbeat")
+
+WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count doubles
+
+
+def lowest(rewards: Iterable[float | None]) -> float:
+    """Gives the lowest of the rewards and 0."""
+    return min([0.0, *(reward for reward in rewards if reward is not None)])
+
+
+def with_penalties(group: Sequence[Score], on_error: float | str, step: Sequence[Score] = ()) -> list[Score]:
+    """Gives a group's failures a reward: under `lowest`, (1, failed) becomes (1, 0), and (−1, failed) (−1, −1).
+
+    A group that all failed has no signal at any value. It takes the step's lowest, so as not to lift the mean.
+    """
+    if on_error == "skip" or not any(score.failed for score in group):
+        return list(group)
+    finished = _finished(group) or _finished(step)
+
+    def worth(others: Iterable[float | None]) -> float:
+        return lowest(others) if on_error == "lowest" else float(on_error)
+
+    def penalised(score: Score) -> Score:
+        parts = {name: worth(one.parts.get(name) for one in finished) for name in score.failed}
+        return replace(score, reward=worth(one.reward for one in finished), parts={**score.parts, **parts})
+
+    return [penalised(score) if score.failed else score for score in group]
+
+
+def _finished(scores: Sequence[Score]) -> list[Score]:
+    return [score for score in scores if score.reward is not None and not score.failed]
+
+
+class ErrorLog:
+    """This counts every failure of each reward, and warns of the first few and then ever more rarely."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._warnings: Counter[str] = Counter()
+        self._told: Counter[str] = Counter()  # the count in the latest warning
+
+    def add(self, name: str, errors: Sequence[str]) -> None:
+        """Takes a sentence for each failure in a batch."""
+        before = self._counts[name]
+        self._counts[name] = count = before + len(errors)
+        doubled = count.bit_length() > before.bit_length()
+        for error in list(dict.fromkeys(errors))[: max(WARNINGS_IN_FULL - self._warnings[name], doubled)]:
+            logger.warning("%s%s", error, f" That makes {count} failures so far." if count > 1 else "")
+            self._warnings[name], self._told[name] = self._warnings[name] + 1, count
+
+    def close(self) -> None:
+        for name in self._counts - self._told:
+            logger.warning("In all, %s failed %d times.", name, self._counts[name])
+        self._told = self._counts.copy()
