@@ -46,7 +46,7 @@ class BatchQueue:
 
 
 def _rename_in_samples(plain: dict[str, Any], old: str, new: str) -> None:
-    for completion in completions:
+    for completion in (one for group in plain["groups"] for one in group["completions"]):
         for row in (completion, *(completion.get("transcript") or {}).get("other_rows", ())):
             row["sample"][new] = row["sample"].pop(old, None)
 

@@ -166,8 +166,8 @@ def test_no_more_environments_are_open_than_concurrency_allows(model):
     assert most == [1] * 8
 
 
-@pytest.mark.parametrize("method", ["reset", "get_reward"])
-def test_a_broken_environment_gives_no_reward_and_is_closed(model, method, caplog):
+@pytest.mark.parametrize(("method", "reward"), [("reset", None), ("get_reward", 0)])
+def test_a_broken_environment_is_reported_and_closed(model, method, reward, caplog):
     counter = itertools.count()
 
     def breaks(self, **row):
@@ -176,7 +176,7 @@ def test_a_broken_environment_gives_no_reward_and_is_closed(model, method, caplo
 
     kind, failing = type("Shop", (counted(Counter),), {method: breaks}), [3]
     batch, _ = play([ANSWER], model=model, environment=kind, **EIGHT, **ROWS)
-    assert sorted(batch.groups[0].rewards, key=str) == [0] * 7 + [None] and kind.closed == 8
+    assert sorted(batch.groups[0].rewards, key=str) == [0] * 7 + [reward] and kind.closed == 8
     assert (
         batch.metrics["stop/error"] == 1 / 8 and f"{method} raised OSError: the disk is gone" in caplog.text
     )
