@@ -12,12 +12,15 @@ import pytest
 
 import offbeat
 from offbeat.config import Data, load_config
+from offbeat.console.text import describe_eval
 from offbeat.data import load_data, write_rows
 from offbeat.errors import InputError
 from offbeat.records import Problem, Prompt
+from offbeat.report.report import write_report
 from offbeat.rollouts.order import Order
 from offbeat.trainer.check import check
 from offbeat.trainer.inputs import data_hash, open_inputs, prompts_to_see
+from offbeat.trainer.shipping import model_card
 
 SUMS = [{"id": n, "question": f"What is {n} + 1?", "answer": n + 1} for n in range(200)]
 TICKETS = [{"id": n, "subject": f"Order {n}", "urgent": n % 2 == 0, "category": "bug"} for n in range(200)]
@@ -131,6 +134,20 @@ def test_recorded_rollouts_of_an_eval_problem_are_left_out(tiny_model, tmp_path,
     with open_inputs(load_config({"model": tiny_model, "data": data})) as inputs:
         assert [group.problem.prompt for group in inputs.recorded] == ["What is 0 + 1?", "What is 1 + 1?"]
     assert "Left out 1 training problems" in caplog.text
+
+
+def test_scores_on_training_data_are_marked_wherever_they_are_shown(settings, tmp_path):
+    run = offbeat.train(
+        settings, data={"train": SUMS[:4], "eval": {"same": SUMS[:4], "new": SUMS[4:6]}}, steps=1
+    )
+    run = offbeat.resume(run.path, steps=2)  # from the run's copies of the rows
+    named = offbeat.evaluate(run, data={"eval": {"same": run.config.data.train}})
+    for metrics in (run.evals[-1], offbeat.evaluate(run), named):
+        assert all(("on training data" in line) == line.startswith("same") for line in describe_eval(metrics))
+    page, *_, curves, scores = write_report([run.path], tmp_path / "report.html")
+    for text in (page.read_text(), curves.read_text(), scores.read_text(), model_card(run, 2)):
+        marked = [line for line in text.splitlines() if "on training data" in line]
+        assert marked and not any("new/accuracy" in line or "new accuracy on" in line for line in marked)
 
 
 def test_a_stored_run_keeps_its_split(monkeypatch):

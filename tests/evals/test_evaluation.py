@@ -113,7 +113,7 @@ def answers(run, folder, **changes):
 def test_a_runs_holdout_never_holds_rows_that_it_trained_on(settings, tmp_path):
     run = offbeat.train(settings, data={"holdout": 0.3}, steps=1)
     held = [row["prompt"] for row in answers(run, tmp_path / "own")]
-    assert len(held) == 3
+    assert len(held) == 6
     for name, changes, expected in [
         ("seed", {"seed": 1}, held),
         ("less", {"seed": 2, "data.holdout": 0.2}, held[:2]),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, load_config, merge, parse_overrides
-from offbeat.console.text import describe_eval, printable
+from offbeat.console.text import describe_eval, printable, training_data_mark
 from offbeat.errors import InputError, RunError
 
 
@@ -27,6 +27,7 @@ def _report_finished_run(run: Any) -> None:
         print(
             printable(
                 f"Best:   {run.path / 'best'}, with {best.key} {best.value:.3g} after {best.version} steps"
+                + training_data_mark(best.key, run.evals[-1])
             )
         )
     print(printable(f"Model:  {run.path / 'model'}\nReport: {report}"))

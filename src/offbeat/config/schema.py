@@ -86,8 +86,11 @@ class Rollout(Section):
     KEY = "rollout."
     prompts: PositiveInt = setting(8, "Each step takes this many prompts.")
     group_size: PositiveInt = setting(8, "Each prompt gets this many completions.")
-    max_tokens: PositiveInt = setting(
-        512, "This caps all that follows the prompt, with the end token and any tools' results."
+    max_tokens: int = setting(  # `open_inputs` puts a number in the place of null, before anything samples
+        None,
+        "This caps all that follows the prompt, with the end token and any tools' results. "
+        "Null [follows the episode, the template and the context](data.md#the-token-budget).",
+        parse=lambda value, key: convert(value, PositiveInt | None, key),
     )
     temperature: PositiveFloat = setting(1.0, "It applies to sampling and to the trained log-probs.")
     top_k: Annotated[int, Meta(ge=1, le=4096)] | None = setting(

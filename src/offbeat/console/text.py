@@ -55,9 +55,15 @@ _TROUBLES = {
 }
 
 
+def training_data_mark(key: str, metrics: dict[str, Any]) -> str:
+    """Returns the words that follow a score if its eval set is the training data itself."""
+    return " on training data" if metrics.get("/".join([*key.split("/")[:2], "on_training_data"])) else ""
+
+
 def describe_eval(metrics: dict[str, Any]) -> list[str]:
     return [
         f"{key.removeprefix('eval/')} {value:.1%} (95%: {metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
+        + training_data_mark(key, metrics)
         for key, value in metrics.items()
         if key + "_low" in metrics and key + "_high" in metrics
     ] + [

@@ -74,7 +74,7 @@ class Scorer:
         lists: dict[str | None, Sequence[Reward]] = {None: rewards, **(by_source or {})}  # type: ignore[dict-item]
         rewards, places = _pooled(lists)
         self._reward_fns = [_load(reward, device) for reward in rewards]
-        self._correct_at, self._max_tokens = correct_at, max_tokens
+        self._correct_at, self.max_tokens = correct_at, max_tokens
         self.total_steps, self.steps_per_epoch = total_steps, math.inf
         self.on_error, self._errors = on_error, ErrorLog()
         self._own_graders: set[str] = set()  # the agents that have returned a reward themselves
@@ -221,7 +221,7 @@ class Scorer:
             self.total_steps,
             self.tokenizer,
             self._evaluating,
-            self._max_tokens,
+            self.max_tokens,
             step / self.steps_per_epoch,
         )
         started = time.perf_counter() - time.thread_time()

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from offbeat.config import Config, to_plain
+from offbeat.console.text import training_data_mark
 from offbeat.errors import InputError, RunError
 from offbeat.runs import Run
 
@@ -65,7 +66,8 @@ def _scores(run: Run, version: int) -> str:
         if re.fullmatch(r"eval/[^/]+/(accuracy|reward|loss|problems|(avg|pass)@\d+)", key)
     ]
     rows = (
-        f"| {_code(key.removeprefix('eval/'))} | {_number(before.get(key))} | {_number(after[key])} |\n"
+        f"| {_code(key.removeprefix('eval/'))}{training_data_mark(key, after)} "
+        f"| {_number(before.get(key))} | {_number(after[key])} |\n"
         for key in keys
     )
     return f"| Metric | Before training | These weights |\n|---|---|---|\n{''.join(rows)}"
