@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import offbeat
-from offbeat.config import load_config
-from offbeat.learner.policy import Policy
+from offbeat.config import ModelSettings, load_config
+from offbeat.learner.policy import PolicyModel
 from offbeat.models import load_model
 from offbeat.models.precision import dither
 from offbeat.runs.checkpoints import Checkpoints
@@ -48,7 +48,7 @@ for label, cast in CASTS.items():
     print(f"KL of {label}: {(exact.exp() * (exact - distributions())).sum(-1).mean():.5f}")
 
 config = load_config(run.config, {"dtype": "bfloat16"})
-policy, times = Policy(load_model(config, None), config), []
+policy, times = PolicyModel(load_model(ModelSettings.of(config), None)), []
 for _ in range(9):
     started = time.perf_counter()
     policy.cast()

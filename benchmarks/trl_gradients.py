@@ -20,10 +20,10 @@ import transformers
 import trl
 from trl.trainer import async_grpo_trainer
 
-from offbeat.algorithms import Method
-from offbeat.config import load_config
-from offbeat.inference import generate, load_engine
-from offbeat.learner import Learner
+from offbeat.algorithms import Objective
+from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings, load_config
+from offbeat.inference import generate, load_sampler
+from offbeat.learner import LocalLearner
 from offbeat.models import LanguageModel
 from offbeat.records import Completion, Group, Problem, Prompt, Score
 from offbeat.samples import Request, Sample
@@ -118,8 +118,9 @@ def compare_async(folder: str) -> tuple[float, int]:
     arguments = trl.AsyncGRPOConfig(folder, bf16=False, use_cpu=True, report_to=[])
     model, tokenizer = tiny_model_and_tokenizer()
     config = load_config(ON_A_CPU)
-    engine = load_engine(
-        LanguageModel(tiny_model_and_tokenizer()[0].eval(), tokenizer, config, False), config
+    engine = load_sampler(
+        LanguageModel(tiny_model_and_tokenizer()[0].eval(), tokenizer, ModelSettings.of(config), False),
+        SamplerSettings.of(config),
     )
     requests = [
         Request(
@@ -188,10 +189,14 @@ def beside_ours(model: Any, algorithm: dict[str, Any], groups: list[Group]) -> t
     config = load_config(ON_A_CPU, {"algorithm": algorithm})
     own_model, tokenizer = tiny_model_and_tokenizer()
     own_model.load_state_dict(model.state_dict())
-    method = Method(config.algorithm)
-    learner = Learner(LanguageModel(own_model.eval(), tokenizer, config), method, config)
+    objective = Objective(config.algorithm)
+    learner = LocalLearner(
+        LanguageModel(own_model.eval(), tokenizer, ModelSettings.of(config)), LearnerSettings.of(config)
+    )
     learner.tune()
-    update = learner.accumulate(method.train_samples(groups, MAX_TOKENS, TEMPERATURE, 0))
+    update = learner.forward_backward(
+        objective.train_samples(groups, MAX_TOKENS, TEMPERATURE, 0), objective.loss
+    )
     ours, theirs = (torch.cat([p.grad.flatten() for p in side.parameters()]) for side in (own_model, model))
     return float((ours - theirs).norm() / theirs.norm()), update.clipped_tokens
 

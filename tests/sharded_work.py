@@ -6,12 +6,13 @@ import random
 import tiny
 import torch
 
-from offbeat.algorithms import Method
-from offbeat.distributed import broadcast, shards
+from offbeat.algorithms import Objective
+from offbeat.config import LearnerSettings, ModelSettings
+from offbeat.distributed import broadcast
 from offbeat.distributed.balancing import balance_samples
 from offbeat.distributed.fsdp import ShardedLearner
 from offbeat.distributed.rendezvous import join_learners, join_store
-from offbeat.learner import Learner
+from offbeat.learner import LocalLearner
 from offbeat.models import gathered, load_model, memory
 from offbeat.runs import checkpoints
 from offbeat.samples import TrainSample
@@ -35,21 +36,23 @@ def targets_of(groups):
 def work(config, rank=None):
     """A gradient; then steps with uneven shares, with nothing for one learner, and with nothing for either."""
     memory.LOGITS_PER_CHUNK["cpu"], usual = 4000, memory.LOGITS_PER_CHUNK["cpu"]
-    kind = Learner if rank is None else ShardedLearner
-    learner = kind(load_model(config, tiny.tokenizer()), Method(config.algorithm), config)
+    kind = LocalLearner if rank is None else ShardedLearner
+    learner = kind(load_model(ModelSettings.of(config), tiny.tokenizer()), LearnerSettings.of(config))
     learner.tune()
-    policy = learner.policy
+    policy, objective = learner.policy, Objective(config.algorithm)
 
     def share(targets):
         return targets if rank is None else [targets[i] for i in balance_samples(targets, 2)[rank]]
 
     first = {name: weight.clone() for name, weight in policy.model.weights(merged=True)}
-    loss = learner.accumulate(share(targets_of(3))).loss
+    loss = learner.forward_backward(share(targets_of(3)), objective.loss).loss
     gradients = {name: gathered(p.grad).clone() for name, p in policy.parameters.items()}
     norms = []
-    for step, groups in enumerate((3, 1, 0)):
+    learner.zero_grad()
+    for groups in (3, 1, 0):
         learner.reference_stats(share(targets_of(1)))
-        norms.append(learner.step(share(targets_of(groups)), step).grad_norm)
+        learner.forward_backward(share(targets_of(groups)), objective.loss)
+        norms.append(learner.optim_step(config.optim.lr).grad_norm)
     kl = [value for drift in learner.reference_stats(share(targets_of(1))) for value in drift.kl]
     memory.LOGITS_PER_CHUNK["cpu"] = usual
     return (
@@ -65,9 +68,11 @@ def work(config, rank=None):
 def copy_checkpoint(config, source, target, shard_bytes):
     """Each learner reads its own rows, and writes them again. It gives its files' digests, or the error."""
     checkpoints.SHARD_BYTES = shard_bytes
-    learner = ShardedLearner(load_model(config, tiny.tokenizer()), Method(config.algorithm), config)
-    shards.read_own(source, learner.tensors())
-    return shards.write_own(target, learner.tensors())
+    learner = ShardedLearner(
+        load_model(ModelSettings.of(config), tiny.tokenizer()), LearnerSettings.of(config)
+    )
+    learner.load(source)
+    return learner.save(target)
 
 
 def odd_weights():

@@ -11,6 +11,7 @@ import torch
 from pretend_gpu import pretend_gpu
 from runs_support import relative_error
 
+from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings
 from offbeat.inference import generate, graphs
 from offbeat.inference.kv_cache import PagedPlan
 from offbeat.models import memory
@@ -193,7 +194,10 @@ def test_sampler_and_learner_each_get_what_the_weights_leave(billions, gib, lora
     lasting = 16 * counts.trained + 2 * (total - counts.trained)  # fp32, two moments, bf16 and the reference
     with pretend_gpu(gib):
         config = tiny.config(device="cuda", dtype="bfloat16", lora=lora)
-        per_token = memory._activation_bytes_per_token(config, architecture)
-        learning = memory.micro_batch_tokens(config, architecture, counts) * per_token + 4 * counts.trained
-        for phase in (memory.cache_bytes(config, counts), learning):
+        model, learner = ModelSettings.of(config), LearnerSettings.of(config)
+        per_token = memory.activation_bytes_per_token(model, learner, architecture)
+        learning = (
+            memory.micro_batch_tokens(model, learner, architecture, counts) * per_token + 4 * counts.trained
+        )
+        for phase in (memory.cache_bytes(model, SamplerSettings.of(config), counts), learning):
             assert 0.7 < (lasting + phase) / (gib * memory.GIB) < 0.9

@@ -8,25 +8,25 @@ import tiny
 import torch
 import transformers
 
-from offbeat.algorithms import Method
+from offbeat.config import ModelSettings, SamplerSettings
 from offbeat.data import encode_prompt
-from offbeat.inference import generate, load_engine
-from offbeat.learner import Learner
+from offbeat.inference import generate, load_sampler
 from offbeat.models import load_model, load_tokenizer
 from offbeat.records import Problem
 from offbeat.samples import Request, TrainSample
 
 CONFIG = tiny.config(model=tiny.SMOL, algorithm="reinforce")
+MODEL = ModelSettings.of(CONFIG)
 
 
 @pytest.fixture(scope="module")
 def learner():
-    return Learner(load_model(CONFIG, load_tokenizer(CONFIG)), Method(CONFIG.algorithm), CONFIG)
+    return tiny.Learner(load_model(MODEL, load_tokenizer(MODEL)), CONFIG)
 
 
 @pytest.fixture(scope="module")
 def engine(learner):
-    engine = load_engine(learner.policy.model, CONFIG)
+    engine = load_sampler(learner.policy.model, SamplerSettings.of(CONFIG))
     assert engine.tuned and learner.tune()
     return engine
 
@@ -49,7 +49,7 @@ def plain():
 @pytest.fixture(scope="module")
 def prompts():
     return [
-        encode_prompt(Problem(text), load_tokenizer(CONFIG), CONFIG.data)
+        encode_prompt(Problem(text), load_tokenizer(MODEL), CONFIG.data)
         for text in ("What is 34 + 8?", "Name a fruit.")
     ]
 
@@ -70,7 +70,7 @@ def test_logprobs_and_gradient(learner, engine, plain, prompts):
     ]
     exact = [tiny.reference_logprobs(plain, target.prompt_ids, target.token_ids) for target in targets]
     sum(
-        -t.advantage * t.scale * logprobs.sum() for t, logprobs in zip(targets, exact, strict=True)
+        -t.advantage * t.weight * logprobs.sum() for t, logprobs in zip(targets, exact, strict=True)
     ).backward()
     for learner.max_tokens in (50, 1000):
         update = learner.accumulate(targets)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import offbeat
 from offbeat.cli.parsing import run_command
-from offbeat.config import load_config, read_config
+from offbeat.config import ModelSettings, load_config, read_config
 from offbeat.errors import InputError
 from offbeat.models import load_tokenizer
 from offbeat.runs.stored_config import write_config
@@ -72,12 +72,12 @@ def test_a_sharded_checkpoint_resumes_as_its_unsharded_twin_does(v1, version):
 
 def from_checkpoint(run, step):
     stored = Weights(step, checkpoint=run.path / f"checkpoints/step-{step:06d}")
-    return stored.load(run.config, load_tokenizer(run.config))
+    return stored.load(run.config, load_tokenizer(ModelSettings.of(run.config)))
 
 
 def last_logits(model):
     config = load_config({"model": str(model), "device": "cpu", "dtype": "float32"})
-    module = Weights().load(config, load_tokenizer(config)).module
+    module = Weights().load(config, load_tokenizer(ModelSettings.of(config))).module
     return module(input_ids=torch.tensor([[1, 5, 9, 20, 30, 7]])).logits[0, -1]
 
 

@@ -6,10 +6,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from offbeat.algorithms import Method
-from offbeat.config import load_config
-from offbeat.inference import load_engine
-from offbeat.learner import Learner
+from offbeat.algorithms import Objective
+from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings, load_config
+from offbeat.inference import load_sampler
+from offbeat.learner import LocalLearner
 from offbeat.models import LanguageModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,14 +55,31 @@ def config(**settings):
     return load_config({"device": "cpu", "dtype": "float32"}, settings)
 
 
+def model_settings(**settings):
+    return ModelSettings.of(config(**settings))
+
+
+class Learner(LocalLearner):
+    """A learner that keeps the config that it was made from, and that config's objective."""
+
+    def __init__(self, model, config):
+        super().__init__(model, LearnerSettings.of(config))
+        self.config, self.objective = config, Objective(config.algorithm)
+
+    def accumulate(self, samples):
+        """Leave the gradient of these samples alone."""
+        self.zero_grad()
+        return self.forward_backward(samples, self.objective.loss)
+
+
 def wrapped(built, trainable=True, **settings):
-    return LanguageModel(built, tokenizer(), config(**settings), trainable)
+    return LanguageModel(built, tokenizer(), model_settings(**settings), trainable)
 
 
 def learner_of(built, **settings):
     """GRPO unless the settings say otherwise."""
     settings = {"algorithm": "grpo"} | settings
-    made = Learner(wrapped(built, **settings), Method(config(**settings).algorithm), config(**settings))
+    made = Learner(wrapped(built, **settings), config(**settings))
     made.tune()
     return made
 
@@ -72,7 +89,7 @@ def learner(kind="llama", changes=None, **settings):
 
 
 def engine(built, on_tokens=lambda _: None, **settings):
-    return load_engine(wrapped(built, False, **settings), config(**settings), on_tokens)
+    return load_sampler(wrapped(built, False, **settings), SamplerSettings.of(config(**settings)), on_tokens)
 
 
 def save(folder, kind="llama", **changes):

@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from benchmarks.speed.case import GROUP, Case, Result, serve
-from offbeat.config import load_config
-from offbeat.inference import load_engine
+from offbeat.config import ModelSettings, SamplerSettings, load_config
+from offbeat.inference import load_sampler
 from offbeat.models import load_model
 from offbeat.records import Batch
 from offbeat.rollouts.batches import SampledBatches
@@ -37,7 +37,10 @@ def measure(case: Case) -> Result:
     limits = {"turn_tokens": TURN_TOKENS, "max_tokens": 1024}
     config = load_config({"model": case.model, "dtype": case.dtype, "gym": Sleeper, "rollout": limits})
     with open_inputs(config) as inputs:
-        engine: Any = load_engine(load_model(config, inputs.codec.tokenizer, trainable=False), config)
+        engine: Any = load_sampler(
+            load_model(ModelSettings.of(config), inputs.codec.tokenizer, trainable=False),
+            SamplerSettings.of(config),
+        )
         forward, computed = engine.runner.forward, []
         engine.runner.forward = lambda step, *rest: computed.append(len(step.ids)) or forward(step, *rest)
 

@@ -25,12 +25,13 @@ def train(case: Case) -> Result:
     # The trainer is imported only after this, since it may import Numba.
     if not case.kernels:
         sys.modules["numba"] = None
-    from offbeat.trainer import backend, launch
+    from offbeat.policy import starting
+    from offbeat.trainer import launch
     from offbeat.trainer.progress import Progress
 
     stopwatch, progress = Stopwatch(case), Progress()
     progress.on_start, progress.on_step = stopwatch.start, stopwatch.lap
-    with patch.object(backend, "load_model", loader(backend.load_model, case.full_length)):
+    with patch.object(starting, "load_model", loader(starting.load_model, case.full_length)):
         return stopwatch.run(launch.start, progress)
 
 
@@ -59,12 +60,15 @@ def floor(model: Any, rows: int) -> Callable[[], None]:
 
 
 def decode(case: Case) -> Result:
-    from offbeat.inference import generate, load_engine
+    from offbeat.config import ModelSettings, SamplerSettings
+    from offbeat.inference import generate, load_sampler
     from offbeat.models import load_model, load_tokenizer
 
     config, rows, drawn = case.config(), GROUP * len(case.prompt_ids), []
-    model = loader(load_model, full_length=True)(config, load_tokenizer(config), trainable=False)
-    engine, products = load_engine(model, config, drawn.append), floor(model, rows)
+    model = loader(load_model, full_length=True)(
+        ModelSettings.of(config), load_tokenizer(ModelSettings.of(config)), trainable=False
+    )
+    engine, products = load_sampler(model, SamplerSettings.of(config), drawn.append), floor(model, rows)
     # Kernels are built on first sight of a shape, which is no part of a typical step.
     generate(engine, case.but(max_tokens=3).requests())
     products()

@@ -3,6 +3,7 @@
 import functools
 
 from benchmarks.speed.case import GROUP, Case
+from offbeat.config import ModelSettings
 from offbeat.data import load_data
 from offbeat.models import load_tokenizer
 
@@ -27,7 +28,7 @@ class _Gsm8k:
     def __init__(self, base: Case) -> None:
         config = base.config()
         self.unused = (problem.prompt for problem in load_data(config.data, config.seed).train)
-        self.tokenizer = load_tokenizer(config)
+        self.tokenizer = load_tokenizer(ModelSettings.of(config))
         self.encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
 
     def text(self, tokens: int) -> str:

@@ -9,9 +9,9 @@ import sys
 from typing import Any
 
 import offbeat
-from offbeat.algorithms import Method
+from offbeat.config import LearnerSettings, ModelSettings
 from offbeat.data import encode_prompt
-from offbeat.learner import Learner
+from offbeat.learner import LocalLearner
 from offbeat.models import load_model, load_tokenizer
 from offbeat.records import Problem
 from offbeat.rollouts.mel import load_prompts
@@ -26,10 +26,10 @@ def as_target(lesson: dict[str, Any], tokenizer: Any, config: offbeat.Config) ->
 
 if __name__ == "__main__":
     run = offbeat.Run(sys.argv[1])
-    tokenizer = load_tokenizer(run.config)
+    tokenizer = load_tokenizer(ModelSettings.of(run.config))
     for when, model in (("before", run.config.model), ("after", str(run.path / "model"))):
         config = dataclasses.replace(run.config, model=model)
-        learner = Learner(load_model(config, tokenizer), Method(config.algorithm), config)
+        learner = LocalLearner(load_model(ModelSettings.of(config), tokenizer), LearnerSettings())
         learner.tune()
         for verdict in ("kept", "failed_replay"):
             targets = [as_target(x, tokenizer, config) for x in run.lessons() if x["verdict"] == verdict]

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from offbeat.config import Data, load_config
+from offbeat.config import Data, ModelSettings, SamplerSettings, load_config
 from offbeat.data import encode_prompt, load_problems
-from offbeat.inference import generate, load_engine
+from offbeat.inference import generate, load_sampler
 from offbeat.models import load_model, load_tokenizer
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer, states_answer
@@ -47,8 +47,14 @@ Row = dict[str, Any]
 class Student:
     def __init__(self) -> None:
         self.config = load_config(SETTINGS)
-        self.tokenizer, self.scorer = load_tokenizer(self.config), Scorer(self.config.reward)
-        self.engine = load_engine(load_model(self.config, self.tokenizer, trainable=False), self.config)
+        self.tokenizer, self.scorer = (
+            load_tokenizer(ModelSettings.of(self.config)),
+            Scorer(self.config.reward),
+        )
+        self.engine = load_sampler(
+            load_model(ModelSettings.of(self.config), self.tokenizer, trainable=False),
+            SamplerSettings.of(self.config),
+        )
 
     def write(self, stage: str, problems: list[Problem], count: int, max_tokens: int) -> list[list[Row]]:
         requests = [

@@ -1,12 +1,12 @@
-"""offbeat does off-policy reinforcement learning for language models. These six names are its whole interface."""
+"""offbeat does off-policy reinforcement learning for language models. These seven names are its whole interface."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from offbeat.api import Config, Run, evaluate, generate, resume, train
+    from offbeat.api import Config, Run, evaluate, generate, load, resume, train
 
-__all__ = ["Config", "Run", "evaluate", "generate", "resume", "train"]
+__all__ = ["Config", "Run", "evaluate", "generate", "load", "resume", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,17 +3,22 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config, load_config, merge, to_plain
 from offbeat.config.plugins import fresh_plugins
 from offbeat.console.signals import Stop
+from offbeat.errors import InputError
 from offbeat.report.live import LiveReport
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
 from offbeat.trainer import generation, launch, loaded, standalone
 from offbeat.trainer.callbacks import Callbacks
+from offbeat.trainer.load import load as load_policy
 from offbeat.trainer.progress import Progress
+
+if TYPE_CHECKING:
+    from offbeat.policy import Policy
 
 
 def train(
@@ -78,6 +83,29 @@ def generate(model_or_run: Any, prompts: Any, *, step: int | str | None = None, 
     with fresh_plugins():
         functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
         return generation.generate(model_or_run, prompts, functions, settings, step)
+
+
+def load(model_or_run: Any, *, step: int | str | None = None, **settings: Any) -> "Policy":
+    """Load a model or a run for a training loop of your own. `settings` are config keys, such as `lora`.
+
+    >>> with load("HuggingFaceTB/SmolLM2-135M-Instruct") as policy:
+    ...     [samples] = policy.sample(["Name a fruit."], n=2, max_tokens=8)
+    ...     loss = policy.forward_backward(samples, [1.0, -1.0], loss="grpo")
+    ...     grad_norm = policy.optim_step(lr=1e-6)
+    """
+    with contextlib.ExitStack() as held:
+        if model := loaded.take_loaded(
+            given := {"model": model_or_run, "tokenizer": settings.pop("tokenizer", None)}
+        ):
+            if load_config(settings).lora:
+                raise InputError(
+                    "An adapter must name its base's folder. Save the model, and load that folder."
+                )
+            given["model"] = held.enter_context(loaded.in_temporary_folder(*model))
+        functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
+        policy = load_policy(given["model"], functions, settings, step)
+        policy.held.push(held.pop_all())
+        return policy
 
 
 def _finished(run: Run, config: Config, callbacks: Any) -> Run:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 T = TypeVar("T")
 # These are the ids and log-probs of the likeliest tokens at one position, in falling order.
 TopLogprobs = list[tuple[int, float]]
+PerToken = float | list[float]  # one value for all of a sequence's tokens, or one for each
 
 
 def written(per_token: Sequence[T], loss_mask: Sequence[bool] | None) -> Sequence[T]:
@@ -77,17 +78,18 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class TrainSample:
-    """A train sample is a sequence to learn from. Methods, normalisers and MEL are only numbers in it.
+    """A train sample is a sequence to learn from, or to score. It says all that the learner needs of a method.
 
-    Token t adds `scale · (−advantage · weight · mask · logp + regulariser) − likelihood · logp` to the loss.
+    Token t adds `weight[t] · loss[t]` to the sum that is minimised. Under "policy_gradient", its loss is what the
+    call's `Loss` makes of its log-prob, old log-prob and advantage. Under "nll" it is −logp.
     """
 
     prompt_ids: list[int]
     token_ids: list[int]
-    old_logprobs: list[float] | None = None
-    advantage: float = 0.0
-    scale: float = 0.0  # 1 / N
-    likelihood: float = 0.0
+    old_logprobs: list[float] | None = None  # under the weights that sampled each token
+    advantage: PerToken = 0.0
+    weight: PerToken = 1.0  # such as 1 / N, for a mean over N tokens
+    loss: Literal["policy_gradient", "nll"] = "policy_gradient"
     temperature: float = 1.0
     loss_mask: list[bool] | None = None  # False on tokens that the model did not write
     images: tuple[Picture, ...] = ()  # for the placeholders in the prompt

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from offbeat.algorithms import Method, Tokens, entropy, exact_kl
-from offbeat.algorithms.method import normalisers
-from offbeat.algorithms.objective import k3, ratio_of
+from offbeat.algorithms import Objective, Tokens, entropy, exact_kl
+from offbeat.algorithms.loss import k3, ratio_of
+from offbeat.algorithms.objective import normalisers
 from offbeat.config import Algorithm
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError
@@ -16,7 +16,7 @@ RATIOS = torch.tensor([0.3, 0.5, 0.9, 1.5, 3.5])
 
 
 def method(name="reinforce", **fields):
-    return Method(Algorithm.parse({"name": name, **fields}))
+    return Objective(Algorithm.parse({"name": name, **fields}))
 
 
 def group(rewards, lengths, truncated=()):
@@ -81,8 +81,8 @@ def test_no_reward_stays_out_of_the_baseline():
     ],
 )
 def test_worked_masks(mask, positive, negative):
-    assert method(mask=mask).mask(RATIOS, torch.ones(5)).tolist() == positive
-    assert method(mask=mask).mask(RATIOS, -torch.ones(5)).tolist() == negative
+    assert method(mask=mask).loss.mask(RATIOS, torch.ones(5)).tolist() == positive
+    assert method(mask=mask).loss.mask(RATIOS, -torch.ones(5)).tolist() == negative
 
 
 ONE, IS = [1] * 5, RATIOS.tolist()
@@ -119,8 +119,8 @@ def test_each_presets_gradient_on_a_positive_advantage(name, weights, kept):
 
 
 def test_the_bounds_of_dapo_and_cispo():
-    assert method("dapo").mask(torch.tensor([1.27, 1.29]), torch.ones(2)).tolist() == [True, False]
-    assert method("cispo").weight(torch.tensor([4.0, 9.0]), torch.ones(2)).tolist() == [4, 5]
+    assert method("dapo").loss.mask(torch.tensor([1.27, 1.29]), torch.ones(2)).tolist() == [True, False]
+    assert method("cispo").loss.importance(torch.tensor([4.0, 9.0]), torch.ones(2)).tolist() == [4, 5]
 
 
 def test_the_ratios_exponent_is_clamped():
@@ -142,14 +142,14 @@ def test_normalisers():
 
 def test_skipped_completions_still_count_in_n():
     targets = method().train_samples([group([1, 0], [1, 2]), group([1, 1], [3, 4])], 4, 1.0, 0)
-    assert [(target.advantage, target.scale) for target in targets] == [(0.5, 0.1), (-0.5, 0.1)]
+    assert [(target.advantage, target.weight) for target in targets] == [(0.5, 0.1), (-0.5, 0.1)]
 
 
 def test_truncated_completions_can_be_left_out():
     targets = method(skip_truncated=True).train_samples(
         [group([1, 0, 0, 0], [1, 2, 4, 4], {2, 3})], 4, 1.0, 0
     )
-    assert [(target.advantage, target.scale) for target in targets] == [(0.75, 1 / 3), (-0.25, 1 / 3)]
+    assert [(target.advantage, target.weight) for target in targets] == [(0.75, 1 / 3), (-0.25, 1 / 3)]
 
 
 def test_three_arms_converge_to_the_second_best():
@@ -168,7 +168,7 @@ def test_three_arms_converge_to_the_second_best():
 
 def test_the_shipped_example_plugs_in(pytestconfig):
     own = method(mask=f"{pytestconfig.rootpath}/examples/band.py:band", options={"width": 0.5})
-    assert own.mask(RATIOS, torch.ones(5)).tolist() == [0, 0, 1, 1, 0]
+    assert own.loss.mask(RATIOS, torch.ones(5)).tolist() == [0, 0, 1, 1, 0]
 
 
 def test_own_functions_share_the_options():
@@ -178,7 +178,7 @@ def test_own_functions_share_the_options():
         options={"shift": 0.25, "power": 2},
     )
     assert own.advantages([[1, None, 0]]) == [[0.75, 0, -0.25]]
-    assert own.weight(torch.tensor([3.0]), torch.ones(1)).item() == 9
+    assert own.loss.importance(torch.tensor([3.0]), torch.ones(1)).item() == 9
 
 
 @pytest.mark.parametrize(

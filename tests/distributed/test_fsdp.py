@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from runs_support import relative_error, stored
 from sharded_work import broadcast_weights, copy_checkpoint, join, odd_weights, work
 
-from offbeat.algorithms import Method
+from offbeat.config import ModelSettings
 from offbeat.distributed.balancing import balance, balance_samples, in_order
 from offbeat.distributed.broadcast import BroadcastError
-from offbeat.learner import Learner
 from offbeat.models import load_model
 from offbeat.runs.checkpoints import Checkpoints
 from offbeat.samples import TrainSample
@@ -60,7 +59,7 @@ def test_sharded_learners_equal_one(pair, tmp_path, case):
 
 
 def whole_tensors(config):
-    return Learner(load_model(config, tiny.tokenizer()), Method(config.algorithm), config).tensors()
+    return tiny.Learner(load_model(ModelSettings.of(config), tiny.tokenizer()), config).tensors()
 
 
 def on_both(pair, function, *arguments):

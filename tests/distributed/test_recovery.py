@@ -14,15 +14,16 @@ from offbeat.trainer import lifecycle
 # A mask is the one piece of a user's code that runs inside a learner, so it can bring a fault in with it.
 FAULT = """
 import os
-from offbeat.learner import Learner
+from offbeat.learner import LocalLearner as Learner
 
 def faulty(ratio, advantage):
-    if os.getpid() != {driver} and not hasattr(Learner, "sound_step"):
-        def step(self, samples, index):
+    if os.getpid() != {driver} and not hasattr(Learner, "sound"):
+        def forward_backward(self, samples, loss):
+            index = int(max(t for name, t in self.optimiser.state.items() if name.endswith("/step")))
             {fault}
-            return self.sound_step(samples, index)
+            return self.sound(samples, loss)
 
-        Learner.sound_step, Learner.step = Learner.step, step
+        Learner.sound, Learner.forward_backward = Learner.forward_backward, forward_backward
     return ratio > 0
 """
 

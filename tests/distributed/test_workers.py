@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from offbeat.algorithms import Method
+from offbeat.config import LearnerSettings, ModelSettings
 from offbeat.distributed import transfer
 from offbeat.distributed.learner_worker import LearnerWorker
 from offbeat.distributed.placement import worker_needs
@@ -15,7 +15,7 @@ from offbeat.errors import InputError
 
 def needs(gpus, **cluster):
     config = tiny.config(device="auto", cluster={"address": "auto"} | cluster, rollout={"engine": "vllm"})
-    return worker_needs(config, [{"CPU": 64, "GPU": count} for count in gpus])
+    return worker_needs(config.cluster, config.device, [{"CPU": 64, "GPU": count} for count in gpus])
 
 
 def test_eight_gpus_hold_eight_learners_and_their_samplers_only_if_they_share():
@@ -47,8 +47,8 @@ def test_an_adapter_names_its_base_as_the_run_does_though_the_base_was_sent(
                 worker.take_piece(config.model, file, transfer.read_piece(Path(tiny_model, file), start))
 
     send_model()
-    worker.load_model(config)
-    worker.start_learner("", 0, 1, transfer.pickled(Method(config.algorithm)))
+    worker.load_model(ModelSettings.of(config), False)
+    worker.start_learner("", 0, 1, LearnerSettings.of(config))
     send_model()
     for file, size in worker.save_model(None).items():
         for start in transfer.piece_starts(size):

@@ -15,6 +15,7 @@ from agents_support import add, call, chat_tokenizer
 from runs_support import train
 
 import offbeat
+from offbeat.config import ModelSettings, SamplerSettings
 from offbeat.errors import InputError, RunError
 from offbeat.inference import generate
 from offbeat.inference.vllm import VllmEngine
@@ -42,7 +43,7 @@ def started(folder, model, dtype="float32", cache_gib=0.02, **options):
     for part in (model, tiny.tokenizer()):
         part.save_pretrained(folder)
     config = tiny.config(model=str(folder), device=DEVICE, dtype=dtype, rollout={"cache_gib": cache_gib})
-    return contextlib.closing(VllmEngine(config, **options))
+    return contextlib.closing(VllmEngine(ModelSettings.of(config), SamplerSettings.of(config), **options))
 
 
 def weights_of(model):

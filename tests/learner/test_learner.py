@@ -62,7 +62,7 @@ def ppo_loss(model, groups):
 
 
 def accumulate(learner, groups):
-    return learner.accumulate(learner.method.train_samples(groups, 50, TEMPERATURE, 0))
+    return learner.accumulate(learner.objective.train_samples(groups, 50, TEMPERATURE, 0))
 
 
 def assert_same_gradient(learner, plain, tolerance=1e-5):
@@ -135,7 +135,7 @@ def test_the_kl_and_entropy_terms_and_their_metrics():
     accumulate(learner, groups)
     assert_same_gradient(learner, plain)
 
-    samples = learner.method.train_samples(groups, 50, TEMPERATURE, 0)
+    samples = learner.objective.train_samples(groups, 50, TEMPERATURE, 0)
     drift = reference_metrics(samples, learner.reference_stats(samples))
     kl = (distribution.exp() * (distribution - first)).sum(-1)
     assert [drift["kl"], drift["entropy"]] == pytest.approx(
@@ -149,8 +149,8 @@ def test_likelihood_targets_join_the_gradient_and_a_loss_mask_leaves_tokens_out(
     (
         ppo_loss(plain, groups) - 0.3 * tiny.reference_logprobs(plain, [9, 8], [7, 6, 5])[[0, 2]].sum()
     ).backward()
-    extra = TrainSample([9, 8], [7, 6, 5], likelihood=0.3, loss_mask=[True, False, True])
-    learner.accumulate([*learner.method.train_samples(groups, 50, TEMPERATURE, 0), extra])
+    extra = TrainSample([9, 8], [7, 6, 5], weight=0.3, loss="nll", loss_mask=[True, False, True])
+    learner.accumulate([*learner.objective.train_samples(groups, 50, TEMPERATURE, 0), extra])
     assert_same_gradient(learner, plain)
 
 
@@ -159,9 +159,8 @@ def test_tokens_that_the_model_did_not_write_count_in_no_loss_or_metric():
     learner, plain = tiny.learner(algorithm="rec-oneside-nois", log={"kl_share": 1}), tiny.model()
     mask = torch.tensor([True] * 5 + [False] * 20 + [True] * 3)
     long, short = list(range(3, 31)), [7, 8, 9, tiny.END]
-    learner.restore(
-        lambda tensors: [w.data.mul_(1.1) for w in [*tensors["weights"].values(), *plain.parameters()]]
-    )
+    for weight in [*learner.policy.parameters.values(), *plain.parameters()]:
+        weight.data.mul_(1.1)
     now, then = (
         torch.cat([model(torch.tensor([[4, *ids[:-1]]])).logits[0] for ids in (long, short)]).log_softmax(-1)
         for model in (plain, tiny.model())
@@ -178,7 +177,7 @@ def test_tokens_that_the_model_did_not_write_count_in_no_loss_or_metric():
     ]
 
     found = learn(
-        Batch(0, 0, groups, metrics=rollout_metrics(groups)), learner, learner.method, learner.config
+        Batch(0, 0, groups, metrics=rollout_metrics(groups)), learner, learner.objective, learner.config
     )
     expected = {
         "tokens": 12,
@@ -222,13 +221,13 @@ def test_steps_match_torchs_adamw_even_with_nothing_to_learn():
     plain = tiny.model()
     groups, learner = stale_groups(plain), tiny.learner(optim={"lr": 1e-3, "grad_clip": 0.5})
     adamw = torch.optim.AdamW(plain.parameters(), lr=1e-3, weight_decay=0.01)
-    for step, batch in enumerate([groups, groups[2:], groups]):
+    for batch in [groups, groups[2:], groups]:
         adamw.zero_grad()
         ppo_loss(plain, batch).backward()
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         adamw.step()
-        update = learner.step(learner.method.train_samples(batch, 50, TEMPERATURE, 0), step)
-        assert update.grad_norm == pytest.approx(norm.item(), rel=1e-4)
+        accumulate(learner, batch)
+        assert learner.optim_step(1e-3).grad_norm == pytest.approx(norm.item(), rel=1e-4)
     torch.testing.assert_close(
         learner.policy.model.module.state_dict(), plain.state_dict(), atol=2e-5, rtol=0
     )
@@ -237,7 +236,8 @@ def test_steps_match_torchs_adamw_even_with_nothing_to_learn():
 @pytest.mark.parametrize("advantage", [float("nan"), float("inf"), 1e38])
 def test_a_gradient_that_is_not_finite_reaches_nothing(advantage):
     learner = tiny.learner(optim={"lr": 1e-2})
-    assert not learner.step([TrainSample([4], [5, 6], [-4.0, -4.0], -advantage, 1.0)], 0).finite
+    learner.accumulate([TrainSample([4], [5, 6], [-4.0, -4.0], -advantage, 1.0)])
+    assert learner.optim_step(1e-2).skipped
     torch.testing.assert_close(
         learner.policy.model.module.state_dict(), tiny.model().state_dict(), atol=0, rtol=0
     )

@@ -44,7 +44,9 @@ def assert_sampled_by(run, model):
 def test_an_adapter_on_one_tied_end_is_merged_into_that_end_alone(tmp_path, end):
     trained = adapted(tiny.save(tmp_path / "base", "qwen2"), target_modules=[end])
     trained.save_pretrained(tmp_path / "adapter")
-    model = load_model(tiny.config(model=str(tmp_path / "adapter")), tiny.tokenizer(), trainable=False)
+    model = load_model(
+        tiny.model_settings(model=str(tmp_path / "adapter")), tiny.tokenizer(), trainable=False
+    )
     model.save(tmp_path / "merged", {})
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(IDS).logits, trained(IDS).logits, atol=1e-4, rtol=0)
@@ -86,7 +88,7 @@ def test_an_adapter_that_cannot_go_on_is_refused(own, lora, message, settings, t
 
 def test_an_adapter_of_the_text_only_class_fits_the_wrapper(tmp_path):
     (model := adapted(tiny_vision.save(tmp_path / "source", "qwen3_5"))).save_pretrained(tmp_path / "adapter")
-    ours = load_model(tiny.config(model=tmp_path / "adapter"), tiny.tokenizer()).module
+    ours = load_model(tiny.model_settings(model=tmp_path / "adapter"), tiny.tokenizer()).module
     assert type(ours) is not type(model.get_base_model())
     torch.testing.assert_close(ours(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
 
@@ -149,8 +151,8 @@ def test_the_experts_compute_with_the_weights_that_vllm_is_sent(dtype):
 
 
 def test_large_weights_that_are_left_out_are_named(caplog):
-    adapters.check_adapters(tiny.model("gpt_oss", **GPT_OSS), tiny.config(lora={"base_bits": 4}))
-    adapters.check_adapters(tiny.model("jetmoe", kv_channels=8), tiny.config(lora={}))
+    adapters.check_adapters(tiny.model("gpt_oss", **GPT_OSS), tiny.model_settings(lora={"base_bits": 4}))
+    adapters.check_adapters(tiny.model("jetmoe", kv_channels=8), tiny.model_settings(lora={}))
     unquantised, frozen = (record.message for record in caplog.records if record.name == "offbeat")
     assert "unquantised" in unquantised and "mlp.experts.gate_up_proj" in unquantised
     assert "frozen" in frozen and "mlp.input_linear.weight" in frozen

@@ -6,6 +6,7 @@ import pytest
 import tiny
 from runs_support import train
 
+from offbeat.config import ModelSettings
 from offbeat.models import load_model, load_tokenizer
 from offbeat.models.loading import load_end_tokens
 from offbeat.models.templates import turn_end_tokens
@@ -71,8 +72,12 @@ def test_an_end_that_no_config_lists_stops_sampling(settings, tmp_path):
     source = tiny.save(tmp_path / "source", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(source)
     config, end = tiny.config(model=source), tokenizer.convert_tokens_to_ids("<end>")
-    ends = load_end_tokens(config, load_tokenizer(config))
-    assert ends == load_model(config, load_tokenizer(config)).end_tokens == {tiny.END, end}
+    ends = load_end_tokens(ModelSettings.of(config), load_tokenizer(ModelSettings.of(config)))
+    assert (
+        ends
+        == load_model(ModelSettings.of(config), load_tokenizer(ModelSettings.of(config))).end_tokens
+        == {tiny.END, end}
+    )
     rows = list(train(settings, model=source, steps=1, **{"rollout.max_tokens": 60}).rollouts())
     ended = [row for row in rows if end in row["token_ids"]]
     assert ended and all(row["token_ids"].index(end) == len(row["token_ids"]) - 1 for row in ended)

@@ -88,7 +88,9 @@ def test_the_reference_model_is_kept_exactly(dtype, stored):
         [TrainSample([4, 5], [6, 7])],
     )
     before = learner.logprobs(samples)
-    learner.restore(lambda tensors: [weight.data.mul_(1.1) for weight in tensors["weights"].values()])
+    for weight in learner.policy.parameters.values():
+        weight.data.mul_(1.1)
+    learner.policy.cast()
     after = learner.logprobs(samples)
     assert learner.logprobs(samples, reference=True) == before != after
     assert learner.logprobs(samples) == after
@@ -98,7 +100,7 @@ def test_a_models_own_code_is_not_run_unless_asked_for(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}')
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(InputError, match="trust_remote_code=true"):
-        load_architecture(tiny.config(model=tmp_path))
+        load_architecture(tiny.model_settings(model=tmp_path))
     assert not (tmp_path / "ran").exists()
 
 
@@ -106,7 +108,7 @@ def test_pickled_weights_are_refused(tmp_path):
     tiny.model().config.save_pretrained(tmp_path)
     torch.save(tiny.model().state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="safetensors"):
-        load_model(tiny.config(model=tmp_path), tiny.tokenizer())
+        load_model(tiny.model_settings(model=tmp_path), tiny.tokenizer())
 
 
 def test_max_tokens_must_leave_room_for_a_prompt():

@@ -10,6 +10,7 @@ from runs_support import assert_same_run, train, weights
 from safetensors.torch import load_file, save_file
 
 import offbeat
+from offbeat.config import ModelSettings
 from offbeat.errors import InputError
 from offbeat.models import load_model
 from offbeat.models.precision import dither
@@ -157,8 +158,11 @@ def test_an_adapter_names_its_base_from_anywhere_and_must_be_whole(settings, tmp
     monkeypatch.chdir(tmp_path)
     config, file = tiny.config(model=run.path / "model"), run.path / "model" / "adapter_model.safetensors"
     assert not torch.equal(
-        *(m.model.layers[0].mlp.up_proj.weight for m in (load_model(config, None).module, tiny.model()))
+        *(
+            m.model.layers[0].mlp.up_proj.weight
+            for m in (load_model(ModelSettings.of(config), None).module, tiny.model())
+        )
     )
     save_file({name: t for name, t in load_file(file).items() if "1.mlp.up_proj.lora_A" not in name}, file)
     with pytest.raises(InputError, match=r"1\.mlp\.up_proj\.lora_A"):
-        load_model(config, None)
+        load_model(ModelSettings.of(config), None)

@@ -12,7 +12,7 @@ from runs_support import train
 from safetensors.torch import load_file, save_file
 
 from offbeat.cli.parsing import run_command
-from offbeat.config import load_config
+from offbeat.config import ModelSettings, load_config
 from offbeat.models import load_model, load_tokenizer
 from offbeat.models.precision import dither
 from offbeat.trainer import standalone
@@ -29,7 +29,7 @@ def logits(model):
 def trained_logits(run):
     """Those of the run's last checkpoint, which no saved model folder has a part in."""
     config = load_config(run.config, {"dtype": "float32"})
-    model = load_model(config, tiny.tokenizer())
+    model = load_model(ModelSettings.of(config), tiny.tokenizer())
     model.load_weights(load_file(max(run.path.glob("checkpoints/step-*")) / "weights.safetensors").items())
     return logits(model.module)
 
@@ -71,7 +71,7 @@ def test_weights_that_transformers_skips_are_handed_back(tmp_path):
     source = tiny_vision.save(tmp_path / "source", "qwen3_5")
     file, extra = tmp_path / "source" / "model.safetensors", {"mtp.fc.weight": torch.randn(4, 4)}
     save_file(load_file(file) | extra, file, {"format": "pt"})
-    load_model(tiny.config(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
+    load_model(tiny.model_settings(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
     assert torch.equal(load_file(tmp_path / "saved" / "model.safetensors")["mtp.fc.weight"], *extra.values())
 
 
@@ -92,8 +92,8 @@ def test_a_template_in_chat_template_json_is_used_and_kept(tmp_path):
     source = tiny_vision.save(tmp_path / "source", "idefics3")
     only_parts = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}:{% endfor %}"
     (tmp_path / "source" / "chat_template.json").write_text(json.dumps({"chat_template": only_parts}))
-    tokenizer = load_tokenizer(config := tiny.config(model=source))
+    tokenizer = load_tokenizer(settings := tiny.model_settings(model=source))
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi:"
-    load_model(config, tokenizer).save(tmp_path / "saved", {})
+    load_model(settings, tokenizer).save(tmp_path / "saved", {})
     assert json.loads((tmp_path / "saved" / "chat_template.json").read_text())["chat_template"] == only_parts
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == only_parts

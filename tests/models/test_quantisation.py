@@ -10,12 +10,13 @@ import transformers
 from runs_support import assert_same_run, relative_error, train
 from safetensors.torch import load_file, save_file
 
-from offbeat.config import Optim, load_config
+from offbeat.config import ModelSettings, Optim, load_config
 from offbeat.errors import InputError
 from offbeat.learner.optimiser import Optimiser
-from offbeat.models import estimate_memory, load_architecture, load_model, quantisation
+from offbeat.models import load_architecture, load_model, quantisation
 from offbeat.trainer import launch, standalone
 from offbeat.trainer.check import check
+from offbeat.trainer.estimate import estimate_memory
 
 IDS = torch.tensor([[4, 9, 5, 20, 7, 30, 8, 11]])
 CPU = torch.device("cpu")
@@ -53,12 +54,12 @@ def test_qlora_with_8_bit_adamw_samples_what_it_learns_resumes_and_exports(bits,
     moments = load_file(run.path / "checkpoints/step-000004/optimiser.safetensors")
     assert {tensor.dtype for name, tensor in moments.items() if name.endswith("_codes")} == {torch.uint8}
 
-    live = load_model(load_config(run.config, {"dtype": "float32"}), tiny.tokenizer())
+    live = load_model(ModelSettings.of(load_config(run.config, {"dtype": "float32"})), tiny.tokenizer())
     live.load_weights(load_file(run.path / "checkpoints/step-000004/weights.safetensors").items())
     standalone.export(run, tmp_path / "exported")
     for other in (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported"),
-        load_model(tiny.config(model=run.path), tiny.tokenizer()).module,
+        load_model(tiny.model_settings(model=run.path), tiny.tokenizer()).module,
     ):
         torch.testing.assert_close(other(IDS).logits, live.module(IDS).logits, atol=1e-4, rtol=0)
 
@@ -90,8 +91,8 @@ def test_the_memory_estimate_counts_the_bytes_that_are_held(tmp_path):
     source = tiny.save(tmp_path, hidden_size=128, intermediate_size=256)
     config = tiny.config(model=source, lora={"rank": 64, "base_bits": 4}, optim={"name": "adamw-8bit"})
     estimate, model = (
-        estimate_memory(config, load_architecture(config), 10),
-        load_model(config, tiny.tokenizer()),
+        estimate_memory(config, load_architecture(ModelSettings.of(config)), 10),
+        load_model(ModelSettings.of(config), tiny.tokenizer()),
     )
     trained = {name: model.module.get_parameter(name) for name in model.trained}
     for part, held in (
@@ -129,7 +130,7 @@ def test_a_checkpoint_in_mxfp4_is_unpacked(tmp_path):
         weights[f"{name}_scales"] = torch.full((experts, outputs, 1), 124, dtype=torch.uint8)
     save_file(weights, file, {"format": "pt"})
     mark_quantised(tmp_path / "source", quant_method="mxfp4")
-    load_model(tiny.config(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
+    load_model(tiny.model_settings(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     assert saved.model.layers[0].mlp.experts.down_proj[0, :4, 0].tolist() == [0.125, 0.375, 0.125, 0.375]
 
@@ -142,7 +143,7 @@ def test_a_checkpoint_in_fp8_is_unpacked(tmp_path):
         weights[name] = (4 * weights[name]).to(torch.float8_e4m3fn)
     save_file(weights, file, {"format": "pt"})
     mark_quantised(tmp_path / "source", quant_method="fp8", weight_block_size=[16, 16])
-    load_model(tiny.config(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
+    load_model(tiny.model_settings(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
     saved = load_file(tmp_path / "saved" / "model.safetensors")
     assert 0 < relative_error(saved, tiny.model().state_dict()) < 0.04
 
@@ -152,7 +153,7 @@ def test_a_checkpoint_from_bitsandbytes_is_unpacked(tiny_model, tmp_path):
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     packed = transformers.AutoModelForCausalLM.from_pretrained(tiny_model, quantization_config=four_bits)
     packed.save_pretrained(tmp_path / "source")
-    load_model(tiny.config(model=tmp_path / "source"), tiny.tokenizer()).save(tmp_path / "saved", {})
+    load_model(tiny.model_settings(model=tmp_path / "source"), tiny.tokenizer()).save(tmp_path / "saved", {})
     quantisation.quantise(ours := tiny.model(), 4, torch.float32, CPU)
     quantisation.dequantise(ours)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")

@@ -9,11 +9,10 @@ import torch
 import transformers
 from tiny_pictures import PLACEHOLDER, picture
 
-from offbeat.algorithms import Method
+from offbeat.config import ModelSettings, SamplerSettings
 from offbeat.data import encode_prompt, load_problems, render_prompt
-from offbeat.inference import load_engine
+from offbeat.inference import load_sampler
 from offbeat.inference.interface import generate
-from offbeat.learner import Learner
 from offbeat.models import load_model, load_tokenizer
 from offbeat.models.processor import add_processor
 from offbeat.samples import Request, TrainSample
@@ -67,9 +66,9 @@ def own_logprobs(model, inputs, token_ids):
 )
 def test_logprobs_and_gradients_are_the_models_own(folder_of, kind, dtype, path):
     config = tiny.config(model=folder_of(kind), dtype=dtype, speed={"path": path}, algorithm="reinforce")
-    add_processor(tokenizer := load_tokenizer(config), config, "row 1")
-    model = load_model(config, tokenizer)
-    learner, engine = Learner(model, Method(config.algorithm), config), load_engine(model, config)
+    add_processor(tokenizer := load_tokenizer(ModelSettings.of(config)), ModelSettings.of(config), "row 1")
+    model = load_model(ModelSettings.of(config), tokenizer)
+    learner, engine = tiny.Learner(model, config), load_sampler(model, SamplerSettings.of(config))
     assert engine.tuned == learner.tune() == (path == "auto" and kind != "gemma3")
     seen, tower = [], model.vision._run_tower
     model.vision._run_tower = lambda one: seen.append(one) or tower(one)
@@ -86,7 +85,7 @@ def test_logprobs_and_gradients_are_the_models_own(folder_of, kind, dtype, path)
     drawn = [(index, s) for index, group in enumerate(generate(engine, requests)) for s in group]
     completions = [(index, s.token_ids) for index, s in drawn] + [(i, [5, PLACEHOLDER, 6]) for i in (0, 1, 3)]
     samples = [
-        TrainSample(requests[i].prompt_ids, ids, None, 1.0, scale=0.1, images=requests[i].images)
+        TrainSample(requests[i].prompt_ids, ids, None, 1.0, weight=0.1, images=requests[i].images)
         for i, ids in completions
     ]
     update = learner.accumulate(samples)
@@ -112,7 +111,7 @@ def test_logprobs_and_gradients_are_the_models_own(folder_of, kind, dtype, path)
 
 def test_mistral_s_grid_of_tokens_is_written_line_by_line(folder_of):
     config = tiny.config(model=folder_of("mistral3"))
-    add_processor(tokenizer := load_tokenizer(config), config, "row 1")
+    add_processor(tokenizer := load_tokenizer(ModelSettings.of(config)), ModelSettings.of(config), "row 1")
     (problem,) = load_problems(ROWS[:1], config.data, "train")  # shrunk to 24 by 16 pixels, with 8 to a token
     grid = "[IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]"
     assert render_prompt(problem, tokenizer, config.data) == f"user:{grid}{ASKED}</s>assistant:"

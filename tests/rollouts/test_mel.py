@@ -119,7 +119,7 @@ def test_the_joint_gradient_equals_a_plain_implementations():
     (torch.stack(per_completion).mean() + 0.7 * ((nll[0] + nll[1]) / 2 + nll[2] + 0) / 3).backward()
 
     learner = tiny.learner(algorithm="mel")
-    targets = learner.method.train_samples(groups, 8, 1.0, 0) + lesson_samples(
+    targets = learner.objective.train_samples(groups, 8, 1.0, 0) + lesson_samples(
         Batch(0, 0, groups, lessons), 0.7
     )
     learner.accumulate(targets)

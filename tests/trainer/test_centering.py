@@ -8,7 +8,7 @@ import tiny
 import torch
 from runs_support import relative_error, train
 
-from offbeat.algorithms import Method, Tokens, Top
+from offbeat.algorithms import Objective, Tokens, Top
 from offbeat.config import Algorithm
 from offbeat.errors import InputError
 from offbeat.inference import generate
@@ -21,7 +21,7 @@ def expected_update(p, q, advantages, k, **fields):
     logp = logits.log_softmax(0)
     top = Top(logp[:k].expand(len(q), k), q[:k].log().expand(len(q), k)) if k else None
     tokens = Tokens(logp, q.log(), torch.tensor(advantages), q, torch.zeros(len(q)), top=top)
-    Method(Algorithm.parse({"name": "reinforce"} | fields)).loss(tokens)[0].backward()
+    Objective(Algorithm.parse({"name": "reinforce"} | fields)).loss(tokens)[0].backward()
     return (-logits.grad).tolist()
 
 
@@ -103,7 +103,7 @@ def test_the_learners_gradient_is_that_of_the_plain_sum(algorithm, c, dtype, pat
         )
         for s, advantage in zip(drawn, [1.0, -0.5, 2.0], strict=True)
     ]
-    plain, lesson = tiny.model(), TrainSample([3], [4, 9], likelihood=1)  # which has no record
+    plain, lesson = tiny.model(), TrainSample([3], [4, 9], weight=1, loss="nll")  # which has no record
     loss = sum(plain_loss(plain, sample, c, "ratio" in algorithm) for sample in samples)
     (loss - tiny.reference_logprobs(plain, [3], [4, 9]).sum()).backward()
     learner = tiny.learner(algorithm=algorithm | {"score_centering": 8}, dtype=dtype, speed={"path": path})

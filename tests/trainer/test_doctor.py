@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from offbeat.cli.parsing import run_command
 from offbeat.errors import RunError
 from offbeat.inference.engine import PagedEngine
-from offbeat.learner import Learner
+from offbeat.learner import LocalLearner
 from offbeat.trainer.doctor import checks as doctor
 from offbeat.trainer.doctor import timing
 
@@ -34,9 +35,7 @@ def test_a_fault_that_the_start_up_check_cannot_see_fails_its_row_alone(capsys, 
 
 
 def test_a_resume_that_forgets_the_optimiser_is_found(monkeypatch):
-    monkeypatch.setattr(
-        Learner, "restore", lambda self, read_into: read_into({"weights": self.policy.parameters})
-    )
+    monkeypatch.setattr(LocalLearner, "load", functools.partialmethod(LocalLearner.load, only_weights=True))
     check = dict(doctor.checks_for(torch.device("cpu")))
     name = next(name for name in check if name.startswith("exact resume"))
     assert doctor.verdict_of(check[name]) == (False, "the resumed run differs from the unbroken one")

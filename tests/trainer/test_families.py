@@ -39,7 +39,7 @@ def gradient_error(kind, dtype, **settings):
     )
     assert learner.policy.tuned
     with fixed_experts(learner.policy.model, plain.policy.model):
-        learner.accumulate([TrainSample(*pair, likelihood=1.0) for pair in PAIRS])
+        learner.accumulate([TrainSample(*pair, weight=1.0, loss="nll") for pair in PAIRS])
         plain.policy.zero_gradients()
         for pair in PAIRS:
             with plain.policy.model.autocast():

@@ -104,7 +104,7 @@ def test_the_files_give_the_type_that_the_config_lacks_and_wide_weights_stay_wid
     weights = load_file(source / "model.safetensors") | {"lm_head.weight": tiny.model().lm_head.weight.data}
     save_file({name: weight.clone() for name, weight in weights.items()}, source / "model.safetensors")
     weights = load_file(source / "model.safetensors")
-    load_model(tiny.config(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
+    load_model(tiny.model_settings(model=source), tiny.tokenizer()).save(tmp_path / "saved", {})
     torch.testing.assert_close(load_file(tmp_path / "saved/model.safetensors"), weights, atol=0, rtol=0)
     assert transformers.AutoConfig.from_pretrained(tmp_path / "saved").dtype == torch.bfloat16
 

@@ -21,10 +21,11 @@ from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError, RunError
 from offbeat.models import load_model
 from offbeat.models.precision import dither
+from offbeat.policy import starting
 from offbeat.records import Batch
 from offbeat.rollouts.order import problems_for
 from offbeat.samples import Sample, TrainSample
-from offbeat.trainer import backend, standalone
+from offbeat.trainer import standalone
 from offbeat.trainer.progress import Progress
 
 
@@ -32,7 +33,9 @@ from offbeat.trainer.progress import Progress
 def live(monkeypatch):
     """The models that runs load."""
     models = []
-    monkeypatch.setattr(backend, "load_model", lambda *given: models.append(load_model(*given)) or models[-1])
+    monkeypatch.setattr(
+        starting, "load_model", lambda *given: models.append(load_model(*given)) or models[-1]
+    )
     return models
 
 

@@ -49,8 +49,8 @@ def test_the_gradient_is_that_of_the_renormalised_logprob_beside_a_sample_with_n
     (-truncated - tiny.reference_logprobs(plain, [3], [4]).sum()).backward()
     learner.accumulate(
         [
-            TrainSample([9, 8], [7, 6], likelihood=1, candidates=[[7, 3], [4, 5, 6]]),
-            TrainSample([3], [4], likelihood=1),
+            TrainSample([9, 8], [7, 6], weight=1, loss="nll", candidates=[[7, 3], [4, 5, 6]]),
+            TrainSample([3], [4], weight=1, loss="nll"),
         ]
     )
     for name, weight in plain.named_parameters():

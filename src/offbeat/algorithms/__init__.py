@@ -1,4 +1,4 @@
 """This package holds the mathematics of every method, as pure functions of rewards and log-probs."""
 
-from offbeat.algorithms.method import Method
-from offbeat.algorithms.objective import Tokens, Top, entropy, exact_kl
+from offbeat.algorithms.loss import Loss, Tokens, Top, entropy, exact_kl
+from offbeat.algorithms.objective import Objective

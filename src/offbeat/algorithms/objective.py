@@ -1,118 +1,171 @@
-"""Defines the one loss that every method shares:
+"""Turns the `algorithm` section into its two halves: the advantages of rewards, and the loss of tokens."""
 
-loss = Σ_tokens [ −A · weight(r) · mask(r, A) · logp + regulariser ] / N
-
-Score centering takes from weight · mask · logp what the sampler would give it on average.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from offbeat.algorithms import advantages, masks
+from offbeat.algorithms.loss import Loss
+from offbeat.algorithms.own import bind, own_functions
 from offbeat.config import Algorithm
+from offbeat.records import Completion, Group
+from offbeat.samples import TrainSample
+from offbeat.seeds import derive_seed
 
-TokenFunction = Callable[[Tensor, Tensor], Tensor]  # of (ratio, advantage)
-
-_LEAST_REST = 1e-6  # float32 cannot tell a smaller 1 − Σp from 0
-
-
-@dataclass(frozen=True)
-class Top:
-    """These are the log-probs of the sampler's likeliest tokens, of shape [tokens, k]. Padding has an `old` of −∞."""
-
-    logp: Tensor
-    old: Tensor
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """These are the loss's inputs, each of shape [tokens]. Only `logp`, `entropy` and `top` carry a gradient."""
-
-    logp: Tensor
-    old: Tensor  # under the weights that sampled them
-    advantage: Tensor
-    scale: Tensor  # 1 / N
-    likelihood: Tensor  # the weight of a plain −logp, outside N
-    sequence_log_ratio: Tensor | None = None  # the completion's mean of logp − old, where the method uses it
-    reference: Tensor | None = None  # log-probs under the reference model, for `kl_coef`
-    entropy: Tensor | None = None  # for `entropy_coef`
-    top: Top | None = None  # for `score_centering`
+_MASKS: dict[str, Callable[..., Tensor]] = {
+    "none": masks.one,
+    "one-side": masks.one_side,
+    "two-side": masks.two_side,
+    "ring": masks.ring,
+}
+_WEIGHTS: dict[str, Callable[..., Tensor]] = {
+    "one": masks.one,
+    "ratio": masks.importance,
+    "capped-ratio": masks.capped_importance,
+}
 
 
-def ratio_of(tokens: Tokens) -> Tensor:
-    """Compute r = exp(logp − old) with no gradient and the exponent clamped to ±20: 2 for ½ over ¼."""
-    return _ratio(
-        tokens.logp - tokens.old if tokens.sequence_log_ratio is None else tokens.sequence_log_ratio
-    )
+Parts = Mapping[str, float | None]  # one completion's rewards by name
 
 
-def _ratio(log_ratio: Tensor) -> Tensor:
-    return log_ratio.detach().clamp(-20, 20).exp()
+class Objective:
+    """An objective is what a preset means: how rewards become `advantages`, and the `loss` that they go into."""
 
-
-def expected_score(top: Top, c: Callable[[Tensor], Tensor]) -> Tensor:
-    """Give a term whose gradient is the mean of c(r) · ∇logp over the tokens that the sampler q might have drawn.
-
-    Beyond its likeliest tokens, q is taken to be ρ · p. That part of the mean needs no sum, since Σ p · ∇logp = 0.
-    """
-    logp = top.logp.masked_fill(padding := top.old == -torch.inf, 0.0)
-    p, q = logp.detach().exp().masked_fill(padding, 0.0), top.old.exp()
-    rest_of_p, rest_of_q = ((1 - one.sum(-1, keepdim=True)).clamp(min=_LEAST_REST) for one in (p, q))
-    rho = rest_of_q / rest_of_p
-    ratios = _ratio((logp - top.old).masked_fill(padding, 0.0))
-    return ((q * c(ratios) - rho * c(1 / rho) * p) * logp).sum(-1)
-
-
-def _coefficient(tokens: Tokens, weight: TokenFunction, mask: TokenFunction, ratios: Tensor) -> Tensor:
-    """Compute weight · mask for other tokens in each one's place. A completion's ratio stands for theirs too."""
-    if tokens.sequence_log_ratio is not None:
-        ratios = ratio_of(tokens)[:, None].expand_as(ratios)
-    flat = ratios.flatten(), tokens.advantage.repeat_interleave(ratios.shape[1])
-    return (weight(*flat) * mask(*flat)).view_as(ratios)
-
-
-def k3(logp: Tensor, reference: Tensor) -> Tensor:
-    """Estimate the KL as exp(d) − d − 1 with d = reference − logp: 0.7183 at d = 1."""
-    difference = reference - logp
-    return torch.expm1(difference) - difference
-
-
-def regulariser(tokens: Tokens, algorithm: Algorithm) -> Tensor:
-    total = algorithm.drift_coef * (tokens.logp - tokens.old) ** 2 - algorithm.likelihood_coef * tokens.logp
-    if tokens.reference is not None:
-        total = total + algorithm.kl_coef * k3(tokens.logp, tokens.reference)
-    if tokens.entropy is not None:
-        total = total - algorithm.entropy_coef * tokens.entropy
-    return total
-
-
-def token_loss(
-    tokens: Tokens, algorithm: Algorithm, weight: TokenFunction, mask: TokenFunction
-) -> tuple[Tensor, Tensor]:
-    """Return the summed loss, and which of the tokens with an advantage the mask removed."""
-    ratio = ratio_of(tokens)
-    kept = mask(ratio, tokens.advantage)
-    policy = -tokens.advantage * weight(ratio, tokens.advantage) * kept * tokens.logp
-    if tokens.top is not None:
-        policy = policy + tokens.advantage * expected_score(
-            tokens.top, partial(_coefficient, tokens, weight, mask)
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.algorithm, self._own = algorithm, own_functions(algorithm)
+        same = ("drift_coef", "likelihood_coef", "kl_coef", "entropy_coef", "score_centering")
+        self.loss = Loss(
+            self._own.get("weight") or bind(_WEIGHTS[str(algorithm.weight)], vars(algorithm)),
+            self._own.get("mask") or bind(_MASKS[str(algorithm.mask)], vars(algorithm)),
+            algorithm.ratio == "sequence",
+            **{key: getattr(algorithm, key) for key in same},
         )
-    loss = tokens.scale * (policy + regulariser(tokens, algorithm)) - tokens.likelihood * tokens.logp
-    return loss.sum(), (kept == 0) & (tokens.advantage != 0)
+
+    @property
+    def uses_old_logprobs(self) -> bool:
+        return (
+            self.algorithm.mask != "none" or self.algorithm.weight != "one" or self.algorithm.drift_coef > 0
+        )
+
+    def advantages(
+        self,
+        rewards: Sequence[Sequence[float | None]],
+        seed: int = 0,
+        lengths: Sequence[Sequence[int]] = (),
+        parts: Sequence[Sequence[Parts]] = (),
+    ) -> list[list[float]]:
+        """Compute a step's advantages. A reward of None gets 0 and stays out of the baseline.
+
+        All are [groups][completions]. `lengths` and `parts` come together, for a user's own advantage.
+        """
+        by_group = []
+        for index, group in enumerate(rewards):
+            scored = [place for place, reward in enumerate(group) if reward is not None]
+            values = torch.tensor([group[place] for place in scored], dtype=torch.float64)
+            details = _details(lengths[index], parts[index], scored) if lengths and self._own else {}
+            by_group.append(self._advantage(values, derive_seed(seed, index), details) if scored else values)
+        flat = torch.cat(by_group)
+        if self.algorithm.advantage == "batch-standardised":
+            flat = self._over_std(flat)
+        found = iter(flat.tolist())
+        return [[0.0 if reward is None else next(found) for reward in group] for group in rewards]
+
+    def _advantage(self, rewards: Tensor, seed: int, details: dict[str, Any]) -> Tensor:
+        match self.algorithm.advantage:
+            case "mean" | "batch-standardised":
+                return advantages.centred(rewards)
+            case "standardised":
+                return self._over_std(advantages.centred(rewards))
+            case "leave-one-out":
+                return advantages.leave_one_out(rewards)
+            case "red-weight":
+                return advantages.red_weight(rewards, self.algorithm.tau)
+            case "red-drop":
+                return advantages.red_drop(rewards, seed)
+            case _:
+                return self._own["advantage"](rewards, **details).double()
+
+    def _over_std(self, values: Tensor) -> Tensor:
+        return advantages.over_std(values, self.algorithm.std == "sample", self.algorithm.std_eps)
+
+    def train_samples(
+        self, groups: Sequence[Group], max_tokens: int, temperature: float, seed: int
+    ) -> list[TrainSample]:
+        """List what the learner must compute for a step. N also counts the completions that it can skip."""
+        if self.algorithm.is_supervised:
+            return supervised_samples(groups)
+        found = self.advantages(
+            [group.rewards for group in groups],
+            seed,
+            [[one.length for one in group.completions] for group in groups],
+            [[one.score.parts for one in group.completions] for group in groups],
+        )
+        counted: list[tuple[Group, Completion, float]] = [
+            (group, completion, advantage)
+            for group, values in zip(groups, found, strict=True)
+            for completion, advantage in zip(group.completions, values, strict=True)
+            if not (self.algorithm.skip_truncated and completion.sample.truncated)
+        ]
+        lengths = [completion.length for _, completion, _ in counted]
+        return [
+            TrainSample(
+                row.prompt_ids,
+                row.sample.token_ids,
+                row.sample.logprobs,
+                advantage,
+                weight=1 / max(divisor, 1),
+                temperature=temperature,
+                loss_mask=row.sample.loss_mask,
+                images=group.prompt.problem.images,
+                candidates=row.sample.candidates,
+                top_logprobs=row.sample.top_logprobs,
+            )
+            for (group, completion, advantage), divisor in zip(
+                counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True
+            )
+            if advantage != 0 or not self.loss.needs_advantage
+            for row in completion.rows(group.prompt)
+        ]
 
 
-def entropy(log_distribution: Tensor) -> Tensor:
-    """Compute each row's entropy: 0.6931 for two equal choices."""
-    return -(log_distribution.exp() * _finite(log_distribution)).sum(-1)
+def _details(lengths: Sequence[int], parts: Sequence[Parts], scored: list[int]) -> dict[str, Any]:
+    """Give what a user's advantage may ask for beside a group's rewards. A part that does not apply is NaN."""
+
+    def column(values: Sequence[float | None]) -> Tensor:
+        return torch.tensor(
+            [torch.nan if values[i] is None else values[i] for i in scored], dtype=torch.float64
+        )
+
+    names = dict.fromkeys(name for place in scored for name in parts[place])
+    return {"lengths": column(lengths), "parts": {n: column([one.get(n) for one in parts]) for n in names}}
 
 
-def exact_kl(log_distribution: Tensor, log_reference: Tensor) -> Tensor:
-    """Compute each row's KL(distribution ‖ reference): 0.1438 for (½, ½) from (¼, ¾)."""
-    return (log_distribution.exp() * (_finite(log_distribution) - _finite(log_reference))).sum(-1)
+def supervised_samples(groups: Sequence[Group]) -> list[TrainSample]:
+    """Make the loss the mean −logp of the given tokens: answers of 1 and 3 tokens weigh each by 1/4."""
+    rows = [
+        (row, group.prompt.problem.images)
+        for group in groups
+        for completion in group.completions
+        for row in completion.rows(group.prompt)
+    ]
+    weight = 1 / sum(row.sample.length for row, _ in rows)
+    return [
+        TrainSample(
+            row.prompt_ids,
+            row.sample.token_ids,
+            weight=weight,
+            loss="nll",
+            loss_mask=row.sample.loss_mask,
+            images=images,
+        )
+        for row, images in rows
+    ]
 
 
-def _finite(log_distribution: Tensor) -> Tensor:
-    return log_distribution.clamp(min=-1e4)  # a token of probability 0 would give 0 · ∞
+def normalisers(kind: str, lengths: Sequence[int], max_tokens: int) -> list[int]:
+    """Give N for each completion. Lengths [1, 3] and `max_tokens` 5 give [4, 4], [2, 6] or [10, 10]."""
+    if kind == "completions":
+        return [len(lengths) * length for length in lengths]
+    return [sum(lengths) if kind == "tokens" else len(lengths) * max_tokens] * len(lengths)

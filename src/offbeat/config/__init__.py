@@ -11,6 +11,7 @@ from offbeat.config.loading import (
     read_yaml,
     to_plain,
 )
+from offbeat.config.parts import LearnerSettings, ModelSettings, SamplerSettings
 from offbeat.config.rewards import Reward
 from offbeat.config.schema import Config, Lora, Mel, Optim, Schedule
 from offbeat.config.sources import Source

@@ -18,8 +18,8 @@ class BroadcastError(ConnectionError):
     """A broadcast broke off, because of some other member or of the network."""
 
 
-class Layout(NamedTuple):
-    """A layout says what a bucket's bytes mean."""
+class BucketLayout(NamedTuple):
+    """A bucket's layout says what its bytes mean."""
 
     size: int
     tensors: dict[str, tuple[int, torch.dtype, torch.Size]]  # each one's first byte, type and shape
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
             yield name, bucket[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def to_buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Layout, Tensor]]:
+def to_buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[BucketLayout, Tensor]]:
     """Copy weights to main memory, in buckets of at most BUCKET_BYTES. A larger tensor gets one to itself."""
     held: dict[str, tuple[int, Tensor]] = {}
     size = 0
@@ -43,8 +43,8 @@ def to_buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Layout, 
         yield _bucket_of(held, size)
 
 
-def _bucket_of(held: dict[str, tuple[int, Tensor]], size: int) -> tuple[Layout, Tensor]:
-    layout = Layout(size, {name: (start, t.dtype, t.shape) for name, (start, t) in held.items()})
+def _bucket_of(held: dict[str, tuple[int, Tensor]], size: int) -> tuple[BucketLayout, Tensor]:
+    layout = BucketLayout(size, {name: (start, t.dtype, t.shape) for name, (start, t) in held.items()})
     bucket = torch.empty(size, dtype=torch.uint8, pin_memory=any(t.is_cuda for _, t in held.values()))
     for name, view in layout.views(bucket):
         view.copy_(held[name][1])
@@ -63,7 +63,7 @@ class Channel:
         for bucket in buckets:
             self._broadcast(bucket.to(self.device))
 
-    def receive(self, layouts: Sequence[Layout]) -> Iterator[tuple[str, Tensor]]:
+    def receive(self, layouts: Sequence[BucketLayout]) -> Iterator[tuple[str, Tensor]]:
         for layout in layouts:
             bucket = torch.empty(layout.size, dtype=torch.uint8, device=self.device)
             self._broadcast(bucket)

@@ -1,4 +1,4 @@
-"""An engine worker is the remote process around the policy's engine, and any analyst's."""
+"""An engine worker is the remote process around the policy's engine, and those of any frozen models."""
 
 import time
 from collections import defaultdict
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from offbeat.config import Config
-from offbeat.distributed.broadcast import Layout
+from offbeat.config import ModelSettings, SamplerSettings
+from offbeat.config.schema import Cluster
+from offbeat.distributed.broadcast import BucketLayout
 from offbeat.distributed.workers import Route, Worker, load_on_worker
-from offbeat.inference import Engine, analyst_config, generate, load_engine
+from offbeat.inference import Sampler, generate, load_sampler
 from offbeat.inference.engine import PagedEngine
 from offbeat.inference.vllm import VllmEngine
 from offbeat.samples import Request, Sample
@@ -23,23 +24,24 @@ Progress = tuple[dict[int, list[Sample]], dict[int, list[int]]]
 class EngineWorker(Worker):
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self.engines: dict[str, Engine] = {}
+        self.engines: dict[str, Sampler] = {}
         self._unfinished: dict[str, set[int]] = defaultdict(set)
 
-    def load(self, role: str, config: Config) -> bool:
-        """Load a model, and return whether its engine is on the tuned path."""
-        assert config.cluster is not None
-        with self.opened(config) as local:
-            if config.rollout.engine == "vllm":
-                share = None if config.cluster.colocate else 0.5 if analyst_config(config) else 0.85
-                self.engines[role] = VllmEngine(local, share, tensor_parallel=config.cluster.tensor_parallel)
+    def load(self, role: str, model: ModelSettings, settings: SamplerSettings, cluster: Cluster) -> bool:
+        """Load a model, and return False if it is the policy and its engine takes the plain path."""
+        with self.opened(model) as local:
+            if settings.engine == "vllm":
+                share = None if cluster.colocate else 0.5 if settings.memory.other_models else 0.85
+                self.engines[role] = VllmEngine(
+                    local, settings, share, tensor_parallel=cluster.tensor_parallel
+                )
             else:
-                self.engines[role] = load_engine(load_on_worker(local, trainable=False), local)
-        if config.cluster.colocate:
+                self.engines[role] = load_sampler(load_on_worker(local, trainable=False), settings)
+        if cluster.colocate:
             self.sleep(role)
-        return role == "analyst" or self.engines[role].tuned
+        return role != "policy" or self.engines[role].tuned
 
-    def receive_weights(self, route: Route, rank: int, layouts: Sequence[Layout]) -> None:
+    def receive_weights(self, route: Route, rank: int, layouts: Sequence[BucketLayout]) -> None:
         with self.channel(route, rank) as channel:
             self.engines["policy"].load_weights(channel.receive(layouts))
 

@@ -1,4 +1,4 @@
-"""Lets the loop use the cluster's samplers as one engine.
+"""Lets a caller use the cluster's sampling workers as one sampler.
 
 Single turns go out in shares, each of which runs alone on an empty cache, so that no result depends on a clock.
 Requests with a `cache_key` are streamed: each joins the worker that has its key, and comes back when it ends.
@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from offbeat.distributed.balancing import balance
-from offbeat.distributed.broadcast import Layout
+from offbeat.distributed.broadcast import BucketLayout
 from offbeat.distributed.pool import REPLACEMENTS, EnginePool
 from offbeat.distributed.workers import last_line
 from offbeat.errors import RunError
@@ -25,7 +25,7 @@ _SLICES_AHEAD = 2  # so that a worker has its next call while the answer to the 
 
 
 @dataclass
-class _Sampler:
+class _WorkerState:
     """This is what the driver knows of one worker's engine. Requests are known there by their tickets."""
 
     worker: Any
@@ -39,12 +39,12 @@ def _cost(request: Request) -> int:
     return len(request.prompt_ids) + len(request.seeds) * request.max_tokens
 
 
-class RemoteEngine:
-    """Offers one role of a pool's workers as one engine."""
+class RemoteSampler:
+    """This is the `Sampler` for one role of a pool's workers."""
 
     def __init__(self, pool: EnginePool, role: str, on_tokens: Callable[[int], None]) -> None:
         self.pool, self.role, self.on_tokens, self.tuned = pool, role, on_tokens, pool.tuned
-        self._samplers = [_Sampler(worker) for worker in pool.workers]
+        self._samplers = [_WorkerState(worker) for worker in pool.workers]
         # A key may be used again as soon as it is aborted, while its old answer is on the way. A ticket is not.
         self._tickets = itertools.count()
         self._keys: dict[int, int] = {}  # by ticket
@@ -53,7 +53,7 @@ class RemoteEngine:
         self._drawn: dict[int, list[int]] = {}  # of the requests that someone has asked about
         self._homes: dict[int, int] = {}  # the sampler of each cache key
 
-    def load_weights(self, weights: Sequence[Layout]) -> None:
+    def load_weights(self, weights: Sequence[BucketLayout]) -> None:
         """Take the weights that the first learner keeps. The driver holds only their layout."""
         self.pool.load_weights(weights)
 
@@ -65,7 +65,8 @@ class RemoteEngine:
         return self._drawn.setdefault(self._ticket_of[key], [])
 
     def abort(self, key: int) -> None:
-        ticket = self._ticket_of[key]
+        if (ticket := self._ticket_of.get(key)) is None:
+            return
         self._retire(ticket)
         self._waiting.pop(ticket, None)
         for sampler in self._samplers:
@@ -124,7 +125,7 @@ class RemoteEngine:
             if requests or (sampler.requests and len(sampler.replies) < _SLICES_AHEAD):
                 self._send(sampler, requests, in_share=False)
 
-    def _send(self, sampler: _Sampler, requests: dict[int, Request], in_share: bool) -> None:
+    def _send(self, sampler: _WorkerState, requests: dict[int, Request], in_share: bool) -> None:
         sampler.in_share = in_share
         sampler.requests |= requests
         if in_share:
@@ -132,7 +133,7 @@ class RemoteEngine:
         else:
             self._call(sampler, "advance", requests, set(self._drawn))
 
-    def _call(self, sampler: _Sampler, method: str, *arguments: Any) -> None:
+    def _call(self, sampler: _WorkerState, method: str, *arguments: Any) -> None:
         sampler.replies.append(sampler.worker.call.remote(method, self.role, *arguments))
 
     def _receive(self, index: int) -> dict[int, list[Sample]]:
@@ -162,6 +163,6 @@ class RemoteEngine:
         if self.pool.workers[index] is lost.worker:  # unless the other role or a sync has noticed first
             self.pool.replace(index)
             self.pool.send_weights([index])
-        self._samplers[index] = _Sampler(self.pool.workers[index], lost.losses + 1)
+        self._samplers[index] = _WorkerState(self.pool.workers[index], lost.losses + 1)
         if lost.requests:
             self._send(self._samplers[index], lost.requests, lost.in_share)

@@ -7,6 +7,7 @@ the output layer, whose chunks differ in number, belongs to the root: that stays
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,10 +17,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from offbeat.learner import Learner, Update
+from offbeat.distributed import shards
+from offbeat.learner import LocalLearner, LossOutput
 from offbeat.learner.linear import tune_linears
-from offbeat.learner.logprobs import micro_batches
-from offbeat.learner.policy import HiddenStates, Policy
+from offbeat.learner.policy import HiddenStates, PolicyModel
 from offbeat.samples import TrainSample
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
     return nn.functional.layer_norm(inputs.float(), norm.normalized_shape, weight, bias, norm.eps)
 
 
-class ShardedPolicy(Policy):
+class ShardedPolicy(PolicyModel):
     def _place(self) -> None:
         """Shard layer by layer, so that no device ever holds the whole model."""
         model = self.model.module
@@ -61,7 +62,7 @@ class ShardedPolicy(Policy):
             for layer in reversed(layers)
         ]
         for sharded in [*units, fully_shard(self.root, mesh=mesh, reshard_after_forward=False)]:
-            # Each sample's scale holds the global 1 / N already, so gradients must add up, not average.
+            # Each sample's weight holds the global 1 / N already, so gradients must add up, not average.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
 
@@ -74,7 +75,7 @@ class ShardedPolicy(Policy):
         tune_linears(self.model.module, undo)
 
     def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
-        return HiddenStates(*self.root(lambda: Policy.forward(self, samples)))
+        return HiddenStates(*self.root(lambda: PolicyModel.forward(self, samples)))
 
     def release(self) -> None:
         """Shard again what a pass with no backward left gathered, since that copy would miss the next update."""
@@ -83,24 +84,35 @@ class ShardedPolicy(Policy):
                 module.reshard()
 
 
-class ShardedLearner(Learner):
+class ShardedLearner(LocalLearner):
+    """This is one of several learners that each hold a part of every weight. All must make the same calls."""
+
     policy_type = ShardedPolicy
+    _read = staticmethod(shards.read_own)  # type: ignore[assignment]
 
-    def accumulate(self, samples: Sequence[TrainSample]) -> Update:
-        """Accumulate, and report the loss of all the learners, so that they agree on whether to skip the update."""
-        update = super().accumulate(samples)
-        update.loss = self._across_learners(update.loss, distributed.ReduceOp.SUM)
-        return update
+    def _add_gradient(self, call: Any) -> LossOutput:
+        """Report the loss of all the learners, so that they agree on whether to skip the step."""
+        output = super()._add_gradient(call)
+        output.loss = self._across_learners(output.loss, distributed.ReduceOp.SUM)
+        return output
 
-    def _within_memory(self, samples: Sequence[TrainSample], work: Callable[[list[list[int]]], T]) -> T:
-        """Make as many passes as the other learners. Running out of memory is left to the driver."""
-        batches = micro_batches(self.policy, samples, self.max_tokens)
-        passes = int(self._across_learners(len(batches), distributed.ReduceOp.MAX))
-        result = work(batches + [[]] * (passes - len(batches)))
+    def _split(self, samples: Sequence[TrainSample]) -> list[list[int]]:
+        """Make as many passes as the other learners."""
+        batches = super()._split(samples)
+        return batches + [[]] * (
+            int(self._across_learners(len(batches), distributed.ReduceOp.MAX)) - len(batches)
+        )
+
+    def _within_memory(self, attempt: Callable[[], T]) -> T:
+        """Leave running out of memory to the driver, since the others would wait for this one for ever."""
+        result = attempt()
         self.policy.release()
-        if self.config.needs_reference_model:
+        if self.settings.reference:
             self.reference.policy.release()
         return result
+
+    def save(self, folder: Path) -> dict[str, str]:
+        return shards.write_own(folder, self.tensors())
 
     def _across_learners(self, value: float, reduction: Any) -> float:
         shared = torch.tensor(value, dtype=torch.float64, device=self.policy.model.device)

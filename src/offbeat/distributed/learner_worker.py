@@ -1,10 +1,11 @@
-"""A learner worker is the remote process around a `Learner`, which is sharded if there are several."""
+"""A learner worker is the remote process around a `LocalLearner`, which is sharded if there are several."""
 
+import dataclasses
 import json
 import os
 import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,15 +14,15 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from offbeat.config import Config, load_config
-from offbeat.distributed import shards
-from offbeat.distributed.broadcast import Layout, to_buckets
+from offbeat.config import LearnerSettings, ModelSettings
+from offbeat.distributed.broadcast import BucketLayout, to_buckets
 from offbeat.distributed.fsdp import ShardedLearner, copy_into
 from offbeat.distributed.rendezvous import Place, host_store, join_learners
 from offbeat.distributed.transfer import Packed, pack, read_piece, unpack
 from offbeat.distributed.workers import Route, Worker, load_on_worker
-from offbeat.learner import Learner
+from offbeat.learner import LocalLearner, LossOutput
 from offbeat.models import gathered, load_model, load_tokenizer
+from offbeat.samples import TrainSample
 
 T = TypeVar("T")
 
@@ -29,48 +30,55 @@ T = TypeVar("T")
 class LearnerWorker(Worker):
     rank = 0
 
-    def load_model(self, config: Config) -> None:
+    def load_model(self, settings: ModelSettings, colocated: bool) -> None:
         """Read the model into main memory. However long that takes, no other learner is waiting for it."""
-        self.config = config
-        with self.opened(config) as local:
+        self.settings, self.colocated = settings, colocated
+        with self.opened(settings) as local:
             self.model = load_on_worker(local)
 
     def open_store(self, file: str | None) -> Place:
         self.store, place = host_store(file)
         return place
 
-    def start_learner(self, place: Place, rank: int, count: int, method: bytes) -> tuple[dict[str, Any], int]:
+    def start_learner(
+        self, place: Place, rank: int, count: int, settings: LearnerSettings
+    ) -> tuple[dict[str, Any], int]:
         """Join the other learners, and return the hardware and the tokens in a micro-batch."""
         self.rank = rank
         if count > 1:
-            join_learners(self.store_at(place), rank, count, self.config.device)
-        kind = ShardedLearner if count > 1 else Learner
-        self.learner = kind(self.model, ray.cloudpickle.loads(method), self.config)
+            join_learners(self.store_at(place), rank, count, self.settings.device)
+        self.learner = (ShardedLearner if count > 1 else LocalLearner)(self.model, settings)
         self.tensors = self.learner.tensors()
-        path = "tuned" if self.learner.tune() else "plain"
-        self._make_room()
+        path = "tuned" if self.learn("tune") else "plain"
         return self.model.hardware() | {"path": path}, self.learner.max_tokens
 
     def learn(self, method: str, *arguments: Any) -> Any:
+        """Call one of the learner's own methods."""
         result = getattr(self.learner, method)(*arguments)
         self._make_room()
         return result
 
+    def forward_backward(self, samples: Sequence[TrainSample], loss: bytes | None) -> LossOutput:
+        """Without a pickled loss, the last one serves again."""
+        if loss:
+            self.loss = ray.cloudpickle.loads(loss)
+        return self.learn("forward_backward", samples, self.loss)
+
     def _make_room(self) -> None:
         """Give torch's spare GPU memory back, if a sampler's process shares the GPU."""
-        if self.config.cluster and self.config.cluster.colocate and self.config.device == "cuda":
+        if self.colocated and self.settings.device == "cuda":
             torch.cuda.empty_cache()
 
     def cast(self) -> None:
         self.learner.policy.cast()
 
-    def keep_weights(self, reference: bool) -> list[Layout]:
+    def keep_weights(self, reference: bool, merged: bool) -> list[BucketLayout]:
         """Gather the weights. The first learner keeps them, since a new sampler may need them after later steps."""
-        self.buckets: list[tuple[Layout, Tensor]] = []  # the last version goes first
+        self.buckets: list[tuple[BucketLayout, Tensor]] = []  # the last version goes first
         if self.rank == 0:
-            self.buckets = list(to_buckets(self.learner.weights(reference)))
+            self.buckets = list(to_buckets(self.learner.weights(reference, merged)))
         else:
-            deque(self.learner.weights(reference), maxlen=0)
+            deque(self.learner.weights(reference, merged), maxlen=0)
         self._make_room()
         return [layout for layout, _ in self.buckets]
 
@@ -93,11 +101,8 @@ class LearnerWorker(Worker):
     def sees(self, file: Path) -> bool:
         return os.access(file, os.F_OK) and os.access(file.parent, os.W_OK)
 
-    def write_checkpoint(self, folder: Path) -> dict[str, str] | OSError:
-        return _or_disk_error(lambda: shards.write_own(folder, self.tensors))
-
-    def read_checkpoint(self, folder: Path) -> None:
-        shards.read_own(folder, self.tensors)
+    def save(self, folder: Path) -> dict[str, str] | OSError:
+        return _or_disk_error(lambda: self.learner.save(folder))
 
     @torch.no_grad()
     def save_model(self, folder: Path | None) -> dict[str, int] | OSError:
@@ -113,13 +118,13 @@ class LearnerWorker(Worker):
             self._outbox = tempfile.TemporaryDirectory(prefix="offbeat-")
             folder = Path(self._outbox.name)
         # bf16 halves the base under adapters, and leaves every trained weight in fp32.
-        with self.opened(load_config(self.config, {"device": "cpu", "dtype": "bfloat16"})) as local:
+        with self.opened(dataclasses.replace(self.settings, device="cpu", dtype="bfloat16")) as local:
             model = load_model(local, load_tokenizer(local))
             for name, weight in weights:
                 model.module.get_parameter(name).data = weight.detach().cpu()
             if error := _or_disk_error(lambda: model.save(folder, {})):
                 return error
-        _rename_base(folder, str(local.model), str(self.config.model))
+        _rename_base(folder, str(local.model), str(self.settings.model))
         return {
             str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()
         }

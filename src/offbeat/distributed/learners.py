@@ -1,4 +1,4 @@
-"""Lets the loop use the cluster's learners as if they were one."""
+"""Lets a caller use the cluster's learners as if they were one."""
 
 import dataclasses
 import tempfile
@@ -10,15 +10,16 @@ import ray
 import torch
 from torch import Tensor
 
-from offbeat.algorithms import Method
-from offbeat.config import Config
+from offbeat.algorithms import Loss
+from offbeat.config import LearnerSettings, ModelSettings
+from offbeat.config.schema import Cluster
 from offbeat.distributed.balancing import balance_samples, in_order
-from offbeat.distributed.broadcast import Layout
+from offbeat.distributed.broadcast import BucketLayout
 from offbeat.distributed.learner_worker import LearnerWorker
 from offbeat.distributed.transfer import append_piece, pack, pickled, piece_starts, unpack
 from offbeat.distributed.workers import WorkerGroup, last_line
 from offbeat.errors import InputError, LearnerLost, RunError
-from offbeat.learner import ReferenceStats, Update
+from offbeat.learner import LossOutput, ReferenceStats, StepOutput
 from offbeat.models import is_out_of_memory
 from offbeat.pictures import portable
 from offbeat.runs import checkpoints
@@ -28,63 +29,73 @@ T = TypeVar("T")
 
 
 class RemoteLearner:
-    def __init__(self, group: WorkerGroup, config: Config, on_pass: Callable[[], None]) -> None:
-        assert config.cluster is not None
-        self.group, self.config, self.on_pass = group, config, on_pass
-        together = config.cluster.tensor_parallel if config.cluster.colocate else 1
-        self.workers = group.start(LearnerWorker, "learner", config.cluster.learners, together=together)
-        self._latest: list[ray.ObjectRef] = []  # the replies to the last call, which may be under way
-        self.max_tokens = 0
-        self._failure: Exception | None = None
-        self.on_wait: Callable[[], None] = lambda: None  # called while the workers are busy
+    """This is the `Learner` whose work is done by one or more workers, each on its share of the samples."""
 
-    def load(self, method: Method, meeting_file: str | None) -> dict[str, Any]:
+    def __init__(
+        self, group: WorkerGroup, cluster: Cluster, model: ModelSettings, on_pass: Callable[[], None]
+    ) -> None:
+        self.group, self.cluster, self.model, self.on_pass = group, cluster, model, on_pass
+        together = cluster.tensor_parallel if cluster.colocate else 1
+        self.workers = group.start(LearnerWorker, "learner", cluster.learners, together=together)
+        self.max_tokens = 0
+        self.on_wait: Callable[[], None] = lambda: None
+        self._latest: list[ray.ObjectRef] = []  # the replies to the last call, which may be under way
+        self._failure: Exception | None = None
+        self._loss: Loss | None = None  # the one that the workers hold
+
+    def start(self, settings: LearnerSettings, meeting_file: str | None) -> dict[str, Any]:
         """Load the model on every learner, and return the first learner's hardware."""
         group, workers = self.group, self.workers
         group.check_installed(workers)
-        group.send_model(workers, str(self.config.model))
-        group.ask_all(workers, "load_model", self.config)
-        self.place, payload = group.ask_all(workers[:1], "open_store", meeting_file)[0], pickled(method)
+        group.send_model(workers, str(self.model.model))
+        group.ask_all(workers, "load_model", self.model, self.cluster.colocate)
+        self.place = group.ask_all(workers[:1], "open_store", meeting_file)[0]
         replies = [
-            worker.call.remote("start_learner", self.place, rank, len(workers), payload)
+            worker.call.remote("start_learner", self.place, rank, len(workers), settings)
             for rank, worker in enumerate(workers)
         ]
         hardware, self.max_tokens = group.results(replies)[0]
         return hardware
 
-    def step(self, samples: Sequence[TrainSample], step: int) -> Update:
-        shares, updates = self._share("step", samples, step)
-        return dataclasses.replace(
-            updates[0],  # the loss and the gradient's norm are already those of all
-            clipped_tokens=sum(update.clipped_tokens for update in updates),
-            logprobs=in_order(shares, [update.logprobs for update in updates]),
+    def forward_backward(self, samples: Sequence[TrainSample], loss: Loss) -> LossOutput:
+        payload, self._loss = None if loss is self._loss else pickled(loss), None
+        shares, outputs = self._share(("forward_backward",), samples, payload)
+        self._loss = loss
+        return LossOutput(
+            outputs[0].loss,  # which is already that of all
+            sum(output.clipped_tokens for output in outputs),
+            in_order(shares, [output.logprobs for output in outputs]),
         )
 
+    def optim_step(self, lr: float) -> StepOutput:
+        # `on_wait` could raise, and then the caller would not know that the weights had changed.
+        return self._call([("learn", "optim_step", lr)] * len(self.workers), on_wait=lambda: None)[0]
+
     def logprobs(self, samples: Sequence[TrainSample], reference: bool = False) -> list[list[float]]:
-        return in_order(*self._share("logprobs", samples, reference))
+        return in_order(*self._share(("learn", "logprobs"), samples, reference))
 
     def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
-        return in_order(*self._share("reference_stats", samples))
+        return in_order(*self._share(("learn", "reference_stats"), samples))
 
     def _share(
-        self, method: str, samples: Sequence[TrainSample], *arguments: Any
+        self, method: tuple[str, ...], samples: Sequence[TrainSample], *arguments: Any
     ) -> tuple[list[list[int]], list[Any]]:
         self.on_pass()
         shares = balance_samples(samples, len(self.workers))
         return shares, self._call(
-            [("learn", method, portable([samples[i] for i in share]), *arguments) for share in shares]
+            [(*method, portable([samples[i] for i in one]), *arguments) for one in shares]
         )
 
     def ask(self, *call: Any) -> Any:
         """Call all the learners, and return the first one's answer."""
         return self._call([call] * len(self.workers))[0]
 
-    def _call(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _call(self, calls: Sequence[tuple[Any, ...]], on_wait: Callable[[], None] | None = None) -> list[Any]:
         """Make one call on each learner, or on as many of the first ones as there are calls."""
         if self._failure:
             raise self._failure
         self._latest = [worker.call.remote(*call) for worker, call in zip(self.workers, calls, strict=False)]
-        return self._results(self._latest, self.on_wait)
+        return self._results(self._latest, on_wait or self.on_wait)
 
     def wait_until_idle(self) -> None:
         """Wait for any step under way, and raise if it fails or a learner is gone. `on_wait` may call this."""
@@ -110,35 +121,36 @@ class RemoteLearner:
             for file, shapes in self.ask("shapes").items()
         }
 
-    def weights(self, reference: bool = False) -> list[Layout]:
+    def weights(self, reference: bool = False, merged: bool = False) -> list[BucketLayout]:
         """Have the first learner keep the weights for samplers, and give their layout."""
-        return self.ask("keep_weights", reference)
+        return self.ask("keep_weights", reference, merged)
 
     def _see(self, folder: Path) -> list[bool]:
         """Find which learners share a folder with the driver, and not only its name."""
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
             return self._call([("sees", Path(probe.name).resolve())] * len(self.workers))
 
-    def write_checkpoint(self, folder: Path, tensors: checkpoints.Tensors) -> dict[str, str]:
+    def save(self, folder: Path) -> dict[str, str]:
         """Have each learner write its own share or, if they cannot see the folder, write the tensors here."""
         if not all(self._see(folder)):
-            return checkpoints.write_whole(folder, tensors)
-        written = self._call([("write_checkpoint", folder.resolve())] * len(self.workers))
+            return checkpoints.write_whole(folder, self.tensors())
+        written = self._call([("save", folder.resolve())] * len(self.workers))
         return {file: digest for own in written for file, digest in _raising(own).items()}
 
-    def read_checkpoint(self, folder: Path) -> None:
+    def load(self, folder: Path, only_weights: bool = False) -> None:
         if all(self._see(folder)):
-            self.ask("read_checkpoint", folder.resolve())
+            self.ask("learn", "load", folder.resolve(), only_weights)
         else:
-            checkpoints.read_into(folder, self.tensors())
-        self.ask("cast")
+            tensors = self.tensors()
+            checkpoints.read_into(folder, {"weights": tensors["weights"]} if only_weights else tensors)
+            self.ask("cast")
 
     def save_model(self, folder: Path) -> None:
         """Have the first learner save the model. If it cannot see the folder, its files come here in pieces."""
         folder.mkdir()
         shared = self._see(folder)[0]
         try:
-            self.group.send_model(self.workers[:1], str(self.config.model))
+            self.group.send_model(self.workers[:1], str(self.model.model))
         except ray.exceptions.RayActorError as error:
             raise lost_to(error, self.max_tokens) from error
         sizes = _raising(self.ask("save_model", folder.resolve() if shared else None))

@@ -6,25 +6,22 @@ from collections.abc import Mapping, Sequence
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from offbeat.config import Config
+from offbeat.config.schema import Cluster
 from offbeat.errors import InputError, RunError
 
 PATIENCE = 120  # seconds to wait for room that is in use, or for Ray to notice that a machine is gone
 
 
-def local_cpus(config: Config) -> int:
+def local_cpus(cluster: Cluster) -> int:
     """Returns the CPUs for each local slot. It is at least one, so that a laptop can slowly try any config."""
-    assert config.cluster is not None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return config.cluster.cpus or max(cores // config.cluster.slots, 1)
+    return cluster.cpus or max(cores // cluster.slots, 1)
 
 
-def worker_needs(config: Config, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def worker_needs(cluster: Cluster, device: str, nodes: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Returns the resources of one slot, after checking that the nodes have room for all workers."""
-    cluster = config.cluster
-    assert cluster is not None
-    on_gpus = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node in nodes))
-    cpus = local_cpus(config) if cluster.address == "local" else cluster.cpus or 1
+    on_gpus = device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes))
+    cpus = local_cpus(cluster) if cluster.address == "local" else cluster.cpus or 1
     needs = {"CPU": float(cpus)} | ({"GPU": 1.0} if on_gpus else {})
     rooms = [int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes]
     if sum(rooms) < cluster.slots:

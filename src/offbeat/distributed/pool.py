@@ -2,18 +2,18 @@
 
 import logging
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 
-from offbeat.config import Config
-from offbeat.distributed.broadcast import BroadcastError, Layout
+from offbeat.config import ModelSettings, SamplerSettings
+from offbeat.config.schema import Cluster
+from offbeat.distributed.broadcast import BroadcastError, BucketLayout
 from offbeat.distributed.engine_worker import EngineWorker
 from offbeat.distributed.learners import RemoteLearner, lost_to
 from offbeat.distributed.workers import Route, WorkerGroup, last_line
 from offbeat.errors import LearnerLost, RunError
-from offbeat.inference import analyst_config
 
 log = logging.getLogger("offbeat")
 
@@ -22,16 +22,16 @@ _CLOSING_SECONDS = 10
 _STRAGGLING_SECONDS = 300  # after a broadcast has ended for one member
 
 
-class EnginePool:
-    """Each of a pool's workers holds an engine for the policy, and one for any analyst."""
+Roles = Mapping[str, tuple[ModelSettings, SamplerSettings]]  # "policy", and any frozen models
 
-    def __init__(self, group: WorkerGroup, config: Config, learner: RemoteLearner) -> None:
-        assert config.cluster is not None
-        self.group, self.config, self.cluster, self.learner = group, config, config.cluster, learner
-        self.tuned, analyst = False, analyst_config(config)
-        self.models = {"policy": config} | ({"analyst": analyst} if analyst else {})
+
+class EnginePool:
+    """Each of a pool's workers holds an engine for every role."""
+
+    def __init__(self, group: WorkerGroup, cluster: Cluster, roles: Roles, learner: RemoteLearner) -> None:
+        self.group, self.cluster, self.roles, self.learner, self.tuned = group, cluster, roles, learner, False
         self.workers = [self._start(index) for index in range(self.cluster.samplers)]
-        self._layouts: Sequence[Layout] = ()
+        self._layouts: Sequence[BucketLayout] = ()
         self._routes: dict[str, tuple[list[Any], Route]] = {}  # by lane, with the samplers on each
 
     def _start(self, index: int) -> Any:
@@ -45,9 +45,9 @@ class EnginePool:
     def load(self, workers: Sequence[Any]) -> list[ray.ObjectRef]:
         self.group.check_installed(workers)
         replies = []
-        for role, config in self.models.items():
-            self.group.send_model(workers, str(config.model))
-            replies += [worker.call.remote("load", role, config) for worker in workers]
+        for role, (model, settings) in self.roles.items():
+            self.group.send_model(workers, str(model.model))
+            replies += [worker.call.remote("load", role, model, settings, self.cluster) for worker in workers]
         return replies
 
     def replace(self, index: int) -> None:
@@ -63,7 +63,7 @@ class EnginePool:
         except ray.exceptions.RayActorError as error:
             raise RunError(f"The new sampler was lost too: {last_line(error)}") from error
 
-    def load_weights(self, layouts: Sequence[Layout]) -> None:
+    def load_weights(self, layouts: Sequence[BucketLayout]) -> None:
         self._layouts = layouts
         self.send_weights(range(len(self.workers)))
 
@@ -72,7 +72,7 @@ class EnginePool:
         # NCCL refuses two members on one GPU, so a sampler beside the sender has a lane through main memory.
         beside = [index for index in indices if index == 0 and self.cluster.colocate]
         apart = [index for index in indices if index not in beside]
-        for lane, members, device in (("apart", apart, self.config.device), ("beside", beside, "cpu")):
+        for lane, members, device in (("apart", apart, self.learner.model.device), ("beside", beside, "cpu")):
             if members and self._layouts:
                 self._send_surely(lane, members, device)
 

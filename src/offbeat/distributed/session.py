@@ -14,7 +14,7 @@ import ray
 import torch
 from ray._private import node, ray_constants
 
-from offbeat.config import Config
+from offbeat.config.schema import Cluster
 from offbeat.distributed.placement import local_cpus
 from offbeat.errors import InputError
 
@@ -60,16 +60,15 @@ def private_ray(cpus: int, gpus: int) -> Iterator[str]:
         yield context.address_info["gcs_address"]
 
 
-def connected(config: Config) -> contextlib.AbstractContextManager[Any]:
+def connected(cluster: Cluster) -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which this process is connected to the Ray that `cluster.address` names."""
-    assert config.cluster is not None
-    address = config.cluster.address
+    address = cluster.address
     if ray.is_initialized():
         if address == "local":
             raise InputError("cluster.address is local, but this process already uses Ray. Set it to auto.")
         return contextlib.nullcontext()
     if address == "local":
-        return private_ray(local_cpus(config) * config.cluster.slots, torch.cuda.device_count())
+        return private_ray(local_cpus(cluster) * cluster.slots, torch.cuda.device_count())
     check_reachable(address)
     return _session(address=address)
 

@@ -17,8 +17,6 @@ Tensors = Mapping[str, Mapping[str, Tensor]]  # by the stem of their files, and 
 
 def write_own(folder: Path, tensors: Tensors) -> dict[str, str]:
     """Write this learner's share, and return its files' SHA-256. If one learner fails, all raise OSError."""
-    if not distributed.is_initialized():
-        return checkpoints.write_whole(folder, tensors)
     for stem, named in tensors.items():
         groups = checkpoints.grouped(named, checkpoints.SHARD_BYTES * distributed.get_world_size())
         files = {name: number for number, group in enumerate(groups, 1) for name in group}

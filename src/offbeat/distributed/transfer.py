@@ -9,7 +9,8 @@ import ray
 import torch
 from torch import Tensor
 
-from offbeat.algorithms import Method
+from offbeat.algorithms import Loss
+from offbeat.algorithms.own import OwnFunction
 
 PIECE_BYTES = 2**24
 _NEVER_READ = (".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")  # other copies of the weights
@@ -55,15 +56,15 @@ def append_piece(path: Path, piece: bytes) -> None:
         file.write(piece)
 
 
-def pickled(method: Method) -> bytes:
-    """Pickle a method with the code of its own functions, which other machines could not import."""
-    # A partial belongs to functools, so look at the function inside it.
-    functions = (getattr(function, "func", function) for function in method.own_functions.values())
+def pickled(loss: Loss) -> bytes:
+    """Pickle a loss with the code of a user's own functions, which other machines could not import."""
+    own = (one.function.func for one in vars(loss).values() if isinstance(one, OwnFunction))
+    functions = (getattr(function, "func", function) for function in own)  # a partial belongs to functools
     modules: set[Any] = {sys.modules.get(function.__module__) for function in functions} - {None}
     for module in modules:
         ray.cloudpickle.register_pickle_by_value(module)
     try:
-        return ray.cloudpickle.dumps(method)
+        return ray.cloudpickle.dumps(loss)
     finally:
         for module in modules:
             ray.cloudpickle.unregister_pickle_by_value(module)

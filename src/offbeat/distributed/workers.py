@@ -18,7 +18,7 @@ import torch
 from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from offbeat.config import Config
+from offbeat.config import ModelSettings
 from offbeat.distributed.broadcast import Channel
 from offbeat.distributed.placement import reserve
 from offbeat.distributed.rendezvous import Place, join_store
@@ -72,10 +72,10 @@ class Worker:
         append_piece(Path(self._inboxes[model].name, file), piece)
 
     @contextlib.contextmanager
-    def opened(self, config: Config) -> Iterator[Config]:
-        """Point a config at its model's files, if they were sent here, and delete those afterwards."""
-        with self._inboxes.pop(str(config.model), contextlib.nullcontext(config.model)) as name:
-            yield dataclasses.replace(config, model=name)
+    def opened(self, settings: ModelSettings) -> Iterator[ModelSettings]:
+        """Point the settings at their model's files, if they were sent here, and delete those afterwards."""
+        with self._inboxes.pop(str(settings.model), contextlib.nullcontext(settings.model)) as name:
+            yield dataclasses.replace(settings, model=name)
 
     def store_at(self, place: Place) -> Any:
         self.store = self.store or join_store(place)
@@ -211,8 +211,8 @@ def last_line(error: BaseException) -> str:
     return lines[-1].strip().rstrip(".")[:300] + "."
 
 
-def load_on_worker(config: Config, trainable: bool = True) -> LanguageModel:
-    tokenizer = load_tokenizer(config)
-    if config.data.processor_kwargs is not None:
-        add_processor(tokenizer, config, "The data")
-    return load_model(config, tokenizer, trainable)
+def load_on_worker(settings: ModelSettings, trainable: bool = True) -> LanguageModel:
+    tokenizer = load_tokenizer(settings)
+    if settings.processor_kwargs is not None:
+        add_processor(tokenizer, settings, "The data")
+    return load_model(settings, tokenizer, trainable)

@@ -1,4 +1,4 @@
-"""Engines take token ids and give back ids with their log-probs. They know nothing of chat, rewards or steps."""
+"""A sampler takes token ids and gives back ids with their log-probs. It knows nothing of chat, rewards or steps."""
 
-from offbeat.inference.interface import Engine, generate
-from offbeat.inference.loading import analyst_config, load_engine
+from offbeat.inference.interface import Sampler, generate
+from offbeat.inference.loading import load_sampler

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.config import Config
+from offbeat.config import SamplerSettings
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens, sample_truncated, top_logprobs
@@ -16,7 +16,7 @@ from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import upload
 from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, count_weights, kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
-from offbeat.models.vision import Layout, Vision
+from offbeat.models.vision import PromptPictures, Vision
 from offbeat.samples import Request, Sample, TopLogprobs
 
 
@@ -33,17 +33,20 @@ class _Drawn:
 class PagedEngine:
     tuned = True
 
-    def __init__(self, model: LanguageModel, config: Config, on_tokens: Callable[[int], None]) -> None:
+    def __init__(
+        self, model: LanguageModel, settings: SamplerSettings, on_tokens: Callable[[int], None]
+    ) -> None:
         self.model, self.on_tokens = model, on_tokens
-        budget, state = cache_bytes(config, count_weights(model)), state_bytes(model.architecture)
+        budget = cache_bytes(model.settings, settings, count_weights(model))
+        state = state_bytes(model.architecture)
         slots = min(max(budget // (2 * state), 1), MAX_ROWS) if state else 0  # in up to half of the cache
         block = BLOCK * max(kv_bytes_per_token(model.architecture, model.dtype), 1)
         self.scheduler = Scheduler(max(budget - slots * state, 0) // block, slots)
-        self.runner = ModelRunner(model, config.speed)
+        self.runner = ModelRunner(model, settings.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
         self._by_rule = False  # whether any of those may have a truncation, or ask for the likeliest tokens
-        self._layouts: dict[int, Layout] = {}  # of their prompts, if the data has pictures
+        self._pictures: dict[int, PromptPictures] = {}  # of their prompts, if the data has pictures
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.sleep()
@@ -58,8 +61,8 @@ class PagedEngine:
 
     def add(self, key: int, request: Request) -> None:
         if self.model.vision:  # the cache must tell pictures apart, though their placeholders are the same
-            self._layouts[key] = self.model.vision.layout(request)
-            request = dataclasses.replace(request, prompt_ids=self._layouts[key].keys)
+            self._pictures[key] = self.model.vision.locate(request)
+            request = dataclasses.replace(request, prompt_ids=self._pictures[key].keys)
         self._by_rule = bool(request.truncation or request.top_logprobs or (self._by_rule and self._samples))
         self.scheduler.add(key, request)
         self._samples[key] = {}
@@ -74,7 +77,7 @@ class PagedEngine:
     def abort(self, key: int) -> None:
         self.scheduler.abort(key)
         self._samples.pop(key, None)
-        self._layouts.pop(key, None)
+        self._pictures.pop(key, None)
 
     def step(self) -> dict[int, list[Sample]]:
         if not self._samples:
@@ -136,10 +139,10 @@ class PagedEngine:
         return drawn
 
     def _with_pictures(self, vision: Vision, step: Step, rows: np.ndarray) -> Step:
-        layouts = [self._layouts[self.scheduler.table.sequences[row].key] for row in rows.tolist()]
+        prompts = [self._pictures[self.scheduler.table.sequences[row].key] for row in rows.tolist()]
         owners = np.repeat(np.arange(len(rows)), step.counts)
         return dataclasses.replace(
-            step, pictures=vision.for_tuned_pass(layouts, owners, step.ids, step.positions)
+            step, pictures=vision.for_tuned_pass(prompts, owners, step.ids, step.positions)
         )
 
     def _retire(self, rows: np.ndarray, tokens: np.ndarray) -> dict[int, list[Sample]]:
@@ -160,7 +163,7 @@ class PagedEngine:
                 top_logprobs=sequence.top_logprobs or None,
             )
             if len(samples) == len(sequence.request.seeds):
-                self._layouts.pop(sequence.key, None)
+                self._pictures.pop(sequence.key, None)
                 finished[sequence.key] = [
                     sample for _, sample in sorted(self._samples.pop(sequence.key).items())
                 ]

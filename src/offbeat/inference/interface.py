@@ -1,4 +1,4 @@
-"""Defines what every engine offers: ours, the plain one, vLLM, and a group of remote workers."""
+"""Defines what a sampler offers, be it our engine, the plain one, vLLM, or a group of remote workers."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -6,7 +6,9 @@ from typing import Any, Protocol
 from offbeat.samples import Request, Sample
 
 
-class Engine(Protocol):
+class Sampler(Protocol):
+    """A sampler works on many requests at once, a step at a time, and takes new ones between any two steps."""
+
     tuned: bool  # False on the plain path
 
     def load_weights(self, weights: Any) -> None:
@@ -28,14 +30,19 @@ class Engine(Protocol):
         """Forget the cache, and give back until the next step whatever memory a learner could use."""
 
     def close(self) -> None:
-        """Give back everything that the engine holds. It cannot be used again."""
+        """Give back everything that the sampler holds. It cannot be used again."""
 
 
-def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Sample]]:
-    """Run requests to their end on an idle engine."""
-    for key, request in enumerate(requests):
-        engine.add(key, request)
+def generate(sampler: Sampler, requests: Sequence[Request]) -> list[list[Sample]]:
+    """Run requests to their end on an idle sampler, which is left idle even if that is interrupted."""
     finished: dict[int, list[Sample]] = {}
-    while len(finished) < len(requests):
-        finished |= engine.step()
+    try:
+        for key, request in enumerate(requests):
+            sampler.add(key, request)
+        while len(finished) < len(requests):
+            finished |= sampler.step()
+    except BaseException:
+        for key in set(range(len(requests))) - finished.keys():
+            sampler.abort(key)
+        raise
     return [finished[key] for key in range(len(requests))]

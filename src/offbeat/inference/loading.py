@@ -1,4 +1,4 @@
-"""Builds the engine that a config asks for, and checks it against the model's own forward pass."""
+"""Builds the engine that the settings ask for, and checks it against the model's own forward pass."""
 
 import dataclasses
 import functools
@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from offbeat.config import Config
+from offbeat.config import SamplerSettings
 from offbeat.errors import InputError
 from offbeat.inference.engine import PagedEngine
-from offbeat.inference.interface import Engine, generate
+from offbeat.inference.interface import Sampler, generate
 from offbeat.inference.plain import PlainEngine
 from offbeat.inference.vllm import VllmEngine
 from offbeat.models import LanguageModel
@@ -30,18 +30,18 @@ from offbeat.samples import Request, TrainSample
 _GPU_PATHS = {"cuda_graphs": "CUDA graphs", "varlen_attention": "the GPU kernels"}
 
 
-def load_engine(
-    model: LanguageModel, config: Config, on_tokens: Callable[[int], None] = lambda _: None
-) -> Engine:
-    """Build an engine on a model's present weights. `on_tokens` hears of new tokens, and may raise to stop it."""
-    if config.rollout.engine == "vllm":
-        vllm = VllmEngine(config, on_tokens=on_tokens)
+def load_sampler(
+    model: LanguageModel, settings: SamplerSettings, on_tokens: Callable[[int], None] = lambda _: None
+) -> Sampler:
+    """Build a sampler on a model's present weights. `on_tokens` hears of new tokens, and may raise to stop it."""
+    if settings.engine == "vllm":
+        vllm = VllmEngine(model.settings, settings, on_tokens=on_tokens)
         vllm.load_weights(model.weights(merged=True))
         vllm.sleep()  # the learner's start-up check comes next
         return vllm
-    if config.speed.path == "auto":
+    if settings.speed.path == "auto":
         reason = fault_of(lambda: why_not_tuned(model, model.plain_logits))
-        paged = reason or _fastest_that_passes(model, config, on_tokens)
+        paged = reason or _fastest_that_passes(model, settings, on_tokens)
         if isinstance(paged, PagedEngine):
             return paged
         warn_of_plain_path(paged)
@@ -52,15 +52,15 @@ def load_engine(
 
 
 def _fastest_that_passes(
-    model: LanguageModel, config: Config, on_tokens: Callable[[int], None]
+    model: LanguageModel, settings: SamplerSettings, on_tokens: Callable[[int], None]
 ) -> PagedEngine | str:
     """Give our engine with all the GPU's fast paths that pass the check, or else the fault that it has without them."""
     gpu, reason = model.device.type == "cuda", ""
-    wanted = [key for key in _GPU_PATHS if gpu and getattr(config.speed, key)]
+    wanted = [key for key in _GPU_PATHS if gpu and getattr(settings.speed, key)]
     for count in range(len(wanted) + 1):
         for dropped in itertools.combinations(wanted, count):
-            speed = dataclasses.replace(config.speed, **dict.fromkeys(dropped, False))  # type: ignore[arg-type]
-            engine = PagedEngine(model.frozen_copy(), dataclasses.replace(config, speed=speed), on_tokens)
+            speed = dataclasses.replace(settings.speed, **dict.fromkeys(dropped, False))  # type: ignore[arg-type]
+            engine = PagedEngine(model.frozen_copy(), dataclasses.replace(settings, speed=speed), on_tokens)
             if fault := fault_of(functools.partial(decoding_fault, engine, model)):
                 reason = fault
                 engine.sleep()
@@ -99,11 +99,3 @@ def decoding_fault(engine: PagedEngine | PlainEngine, model: LanguageModel) -> s
         if is_rounding(model, gap, tolerance, noise):
             return None
     return f"its log-probs differ by {gap:.2g} a token between sampling and learning"
-
-
-def analyst_config(config: Config) -> Config | None:
-    """Give the config under which `mel.analyst` is loaded, if there is one."""
-    if not (config.mel and config.mel.analyst):
-        return None
-    rollout = dataclasses.replace(config.rollout, engine="offbeat")  # a process has room for one vLLM
-    return dataclasses.replace(config, model=config.mel.analyst, lora=None, rollout=rollout)

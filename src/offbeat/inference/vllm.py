@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offbeat.config import Config
+from offbeat.config import ModelSettings, SamplerSettings
 from offbeat.errors import InputError, RunError
 from offbeat.inference.sampling import reached_stop
 from offbeat.inference.vllm_weights import send_weights
@@ -63,16 +63,17 @@ class VllmEngine:
 
     def __init__(
         self,
-        config: Config,
+        model: ModelSettings,
+        settings: SamplerSettings,
         gpu_share: float | None = None,
         on_tokens: Callable[[int], None] = lambda _: None,
         tensor_parallel: int = 1,
     ) -> None:
         """With a `gpu_share`, vLLM keeps that much of each GPU. Without one, it takes turns with a learner."""
         vllm, self.on_tokens = _import_vllm(), on_tokens
-        options = _options(config, tensor_parallel) | _memory_options(config, gpu_share)
-        self._tokenizer, self._skeleton = load_tokenizer(config), skeleton(config)
-        self._ends, self._offloads = load_end_tokens(config, self._tokenizer), options["enable_sleep_mode"]
+        options = _options(model, tensor_parallel) | _memory_options(model, settings, gpu_share)
+        self._tokenizer, self._skeleton = load_tokenizer(model), skeleton(model)
+        self._ends, self._offloads = load_end_tokens(model, self._tokenizer), options["enable_sleep_mode"]
         self._requests: dict[int, dict[str, _Sequence]] = {}  # the unfinished ones, by key and vLLM's id
         self._running: dict[str, _Sequence] = {}
         self._finished: dict[int, list[Sample]] = {}
@@ -81,7 +82,7 @@ class VllmEngine:
         except Exception as error:
             cause = " ".join(str(error).split())[:400]
             raise InputError(
-                f"vLLM cannot start with the model {config.model}: {cause} Try rollout.engine=offbeat."
+                f"vLLM cannot start with the model {model.model}: {cause} Try rollout.engine=offbeat."
             ) from error
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -204,25 +205,19 @@ def _import_vllm() -> Any:
     return vllm
 
 
-def _options(config: Config, tensor_parallel: int) -> dict[str, Any]:
-    for key in ("rollout", "eval"):
-        if not 0.01 <= (temperature := getattr(config, key).temperature or 1.0) <= 2:
-            raise InputError(
-                f"{key}.temperature is {temperature:g}, but vLLM samples only from 0.01 to 2. "
-                "Change it, or use rollout.engine=offbeat."
-            )
-    published = load_published_config(config)
+def _options(model: ModelSettings, tensor_parallel: int) -> dict[str, Any]:
+    published = load_published_config(model)
     if getattr(published, "quantization_config", None):
         raise InputError(
-            f"The model {config.model} is stored quantised, so vLLM could not take its trained weights. "
+            f"The model {model.model} is stored quantised, so vLLM could not take its trained weights. "
             "Use rollout.engine=offbeat, or the model that it was made from."
         )
-    with opening(config) as name:
-        model, device = base_of(name), choose_device(config.device)
+    with opening(model) as name:
+        source, device = base_of(name), choose_device(model.device)
     return (_ON_A_CPU if device.type == "cpu" else {}) | {
-        "model": model,
-        "trust_remote_code": config.trust_remote_code,
-        "dtype": str(choose_dtype(config.dtype, device)).removeprefix("torch."),
+        "model": source,
+        "trust_remote_code": model.trust_remote_code,
+        "dtype": str(choose_dtype(model.dtype, device)).removeprefix("torch."),
         "load_format": "safetensors",  # never a pickle
         "use_tqdm_on_load": False,
         "language_model_only": True,  # a vision tower would only take memory
@@ -237,13 +232,15 @@ def _options(config: Config, tensor_parallel: int) -> dict[str, Any]:
     }
 
 
-def _memory_options(config: Config, gpu_share: float | None) -> dict[str, Any]:
+def _memory_options(
+    model: ModelSettings, settings: SamplerSettings, gpu_share: float | None
+) -> dict[str, Any]:
     """Beside a learner, whose optimiser and gradients are yet to come, the cache is as large as our engine's."""
-    on_gpu = choose_device(config.device).type == "cuda"
-    sized = gpu_share is None or config.rollout.cache_gib or not on_gpu
+    on_gpu = choose_device(model.device).type == "cuda"
+    sized = gpu_share is None or settings.cache_gib or not on_gpu
     return {
         "enable_sleep_mode": on_gpu and gpu_share is None,
-        "kv_cache_memory_bytes": cache_bytes(config) if sized else None,
+        "kv_cache_memory_bytes": cache_bytes(model, settings) if sized else None,
         # Once the cache has a size, this is only the share that must be free at the start.
         "gpu_memory_utilization": 0.01 if sized else gpu_share,
     }

@@ -1,3 +1,5 @@
-"""Turns train samples into one optimiser step."""
+"""A learner turns train samples into a gradient, and the gradient into new weights."""
 
-from offbeat.learner.learner import Learner, ReferenceStats, Update
+from offbeat.learner.interface import Learner, LossOutput, ReferenceStats, StepOutput
+from offbeat.learner.learner import LocalLearner
+from offbeat.learner.optimiser import learning_rate

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from offbeat.kernels import ops
 from offbeat.learner.linear import TunedLinear, linear_backward
-from offbeat.learner.packing import Row
+from offbeat.learner.packing import PackedRow
 from offbeat.learner.row_attention import RowPlan
 from offbeat.models import LanguageModel
 from offbeat.models.architectures import is_gated_mlp, is_llama_like, is_rms_norm
@@ -99,7 +99,7 @@ class TokenLogprobs(torch.autograd.Function):
 class KernelRowPlan:
     """Attends over a packed row where it lies, with nothing gathered or padded."""
 
-    def __init__(self, row: Row, device: torch.device) -> None:
+    def __init__(self, row: PackedRow, device: torch.device) -> None:
         ends, padding = np.zeros(len(row.ids), np.int32), -len(row.ids) % ops.LANES
         for path in row.paths:
             ends[path.places] = np.maximum(ends[path.places], path.places[-1] + 1)

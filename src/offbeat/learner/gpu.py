@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offbeat.kernels.gpu import ops
-from offbeat.learner.packing import Row
+from offbeat.learner.packing import PackedRow
 from offbeat.learner.row_attention import RowPlan
 from offbeat.models.attention import Layer
 from offbeat.models.hardware import upload
@@ -18,7 +18,7 @@ _WIDEST_HEAD = 256  # beyond this, the backward kernels' tiles fit in neither re
 class GpuRowPlan:
     """Attends over sequences of any lengths where they lie, with nothing gathered or padded."""
 
-    def __init__(self, row: Row, device: torch.device) -> None:
+    def __init__(self, row: PackedRow, device: torch.device) -> None:
         self.tiles = functools.cache(lambda *sizes: ops.RowTiles(*upload(device, *tiles_of(row, *sizes))))
         self.gathering = functools.cache(lambda: RowPlan(row, device))
 
@@ -29,7 +29,7 @@ class GpuRowPlan:
         return ops.attend_row(query, key, value, tiles, layer.numbers, layer.sinks)
 
 
-def tiles_of(row: Row, size: int, window: int) -> list[np.ndarray]:
+def tiles_of(row: PackedRow, size: int, window: int) -> list[np.ndarray]:
     """Give the fields of `RowTiles`. A pair of tiles is left out only if no query of one sees a key of the other."""
     padding, ends = -len(row.ids) % size, np.zeros(len(row.ids), np.int32)
     for path in row.paths:

@@ -10,14 +10,14 @@ from torch import Tensor
 from offbeat import kernels
 from offbeat.algorithms import Top
 from offbeat.learner.packing import split
-from offbeat.learner.policy import HiddenStates, Policy, own_tokens
+from offbeat.learner.policy import HiddenStates, PolicyModel, own_tokens
 from offbeat.models.memory import LOGITS_PER_CHUNK
-from offbeat.samples import TrainSample, written
+from offbeat.samples import PerToken, TrainSample, written
 
 T = TypeVar("T")
 
 
-def micro_batches(policy: Policy, samples: Sequence[TrainSample], max_tokens: int) -> list[list[int]]:
+def micro_batches(policy: PolicyModel, samples: Sequence[TrainSample], max_tokens: int) -> list[list[int]]:
     """Split the samples, by index, into passes."""
     sequences = list(map(policy.model.keys, samples))
     if policy.tuned:
@@ -34,37 +34,33 @@ def _end_to_end(samples: Sequence[TrainSample], records: Sequence[list[list[T]] 
     ]
 
 
-class Layout:
-    """Lays the model's own tokens in a micro-batch end to end, and cuts them into chunks for the output layer."""
+class MicroBatch:
+    """Holds one pass's samples, with the model's own tokens end to end, in chunks for the output layer."""
 
-    def __init__(self, policy: Policy, samples: Sequence[TrainSample]) -> None:
-        self.device, self.fused = policy.model.device, policy.tuned
+    def __init__(self, policy: PolicyModel, samples: Sequence[TrainSample]) -> None:
+        self.samples, self.device, self.fused = samples, policy.model.device, policy.tuned
         self._own, self._all_lengths = own_tokens(samples), [len(sample.token_ids) for sample in samples]
         self.lengths = [len(written(sample.token_ids, sample.loss_mask)) for sample in samples]
         ids = np.concatenate([sample.token_ids for sample in samples], dtype=np.int64)
         self.ids = torch.from_numpy(ids[self._own]).to(self.device)
         self._candidates = _end_to_end(samples, [one.candidates for one in samples])
         self._top_logprobs = _end_to_end(samples, [one.top_logprobs for one in samples])
-        self.temperatures = self.spread([sample.temperature for sample in samples])
+        self.temperatures = self.by_token([sample.temperature for sample in samples])
         self._rescaled = any(sample.temperature != 1 for sample in samples)
         width = policy.model.architecture.vocab_size
-        if (
-            self.device.type == "cpu"
-        ):  # each chunk adds to the whole output layer's gradient, so none may be thin
+        # Each chunk adds to the whole output layer's gradient, so on a CPU none may be thin.
+        if self.device.type == "cpu":
             width = min(width, 100_000)
         count = -(-len(self.ids) * width // LOGITS_PER_CHUNK[self.device.type])
         size = -(-len(self.ids) // count)
         self.chunks = [slice(start, start + size) for start in range(0, len(self.ids), size)]
 
-    def spread(self, per_sample: Sequence[float]) -> Tensor:
-        return torch.from_numpy(np.repeat(np.array(per_sample, dtype=np.float32), self.lengths)).to(
-            self.device
-        )
+    def by_token(self, values: Sequence[PerToken]) -> Tensor:
+        """Turn each sample's value, or list of values, into a tensor of shape [tokens]."""
+        parts = [np.full(size, one, np.float32) for one, size in zip(values, self._all_lengths, strict=True)]
+        return torch.from_numpy(np.concatenate(parts)[self._own]).to(self.device)
 
-    def join(self, per_token: Sequence[Sequence[float]]) -> Tensor:
-        return torch.from_numpy(np.concatenate(per_token, dtype=np.float32)[self._own]).to(self.device)
-
-    def apart(self, values: Tensor) -> list[list[float]]:
+    def by_sample(self, values: Tensor) -> list[list[float]]:
         """Give each sample a value for each of its tokens, with 0 where the model did not write."""
         every = torch.zeros(len(self._own)).masked_scatter_(torch.from_numpy(self._own), values.float().cpu())
         return [part.tolist() for part in every.split(self._all_lengths)]

@@ -25,7 +25,9 @@ class Path:
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
+    """A packed row holds several sequences end to end, with each prefix that they share only once."""
+
     ids: np.ndarray
     positions: np.ndarray
     paths: list[Path]  # one per sequence, in the order given
@@ -47,7 +49,7 @@ def _in_order(sequences: Sequence[list[int]]) -> list[tuple[int, int]]:
     ]
 
 
-def pack(sequences: Sequence[list[int]]) -> Row:
+def pack(sequences: Sequence[list[int]]) -> PackedRow:
     """Pack sequences into a row: [[5, 6, 7], [5, 6, 8]] gives ids [5, 6, 7, 8] at positions [0, 1, 2, 2]."""
     ids: list[int] = []
     positions: list[int] = []
@@ -59,7 +61,7 @@ def pack(sequences: Sequence[list[int]]) -> Row:
         paths[index] = Path(places, shared)
         ids += own
         positions += range(shared, shared + len(own))
-    return Row(np.array(ids), np.array(positions), [paths[index] for index in range(len(sequences))])
+    return PackedRow(np.array(ids), np.array(positions), [paths[index] for index in range(len(sequences))])
 
 
 def split(sequences: Sequence[list[int]], max_tokens: int) -> list[list[int]]:

@@ -12,9 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offbeat import kernels
-from offbeat.config import Config
 from offbeat.learner.linear import make_embeddings_sparse, tune_linears
-from offbeat.learner.packing import Row, pack
+from offbeat.learner.packing import PackedRow, pack
 from offbeat.learner.row_attention import RowPlan
 from offbeat.learner.row_recurrence import RowRecurrence
 from offbeat.models import LanguageModel, attention, precision
@@ -37,26 +36,29 @@ def own_tokens(samples: Sequence[TrainSample]) -> np.ndarray:
     return np.concatenate([one.loss_mask or [True] * len(one.token_ids) for one in samples]).astype(bool)
 
 
-def _gpu_plan(row: Row, device: torch.device) -> attention.Plan:
+def _gpu_plan(row: PackedRow, device: torch.device) -> attention.Plan:
     from offbeat.learner.gpu import GpuRowPlan  # without Triton this raises, within the start-up check
 
     return GpuRowPlan(row, device)
 
 
-def _pictures_in(row: Row, samples: Sequence[TrainSample], vision: Vision | None) -> PictureInputs | None:
+def _pictures_in(
+    row: PackedRow, samples: Sequence[TrainSample], vision: Vision | None
+) -> PictureInputs | None:
     if vision is None:
         return None
     owners = np.empty(len(row.ids), np.int64)
     for index, path in enumerate(row.paths):  # a shared token follows the same pictures in all its samples
         owners[path.places] = index
-    return vision.for_tuned_pass(list(map(vision.layout, samples)), owners, row.ids, row.positions)
+    return vision.for_tuned_pass(list(map(vision.locate, samples)), owners, row.ids, row.positions)
 
 
-class Policy:
-    def __init__(self, model: LanguageModel, config: Config) -> None:
-        self.model, self.tuned = model, False
-        self.gpu_kernels = config.speed.varlen_attention and model.device.type == "cuda"
-        self._plan: Callable[[Row, torch.device], attention.Plan] = RowPlan
+class PolicyModel:
+    """Runs a model's forward pass on either path, and keeps the fp32 weights and gradients that it learns with."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model, self.tuned, self.gpu_kernels, self.has_gradients = model, False, False, False
+        self._plan: Callable[[PackedRow, torch.device], attention.Plan] = RowPlan
         self._place()
         # The model computes with `_copies`. In bf16 they are dithered from the fp32 `parameters`, which learn.
         self.parameters = self._copies = {n: p for n, p in model.module.named_parameters() if p.requires_grad}
@@ -82,8 +84,10 @@ class Policy:
         """Set zeros rather than None, so that a step with nothing to learn still applies momentum and decay."""
         for name, master in self.parameters.items():
             self._copies[name].grad = master.grad = torch.zeros_like(master)
+        self.has_gradients = True
 
     def drop_gradients(self) -> None:
+        self.has_gradients = False
         for name, master in self.parameters.items():
             self._copies[name].grad = master.grad = None
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.learner.packing import Path, Row
+from offbeat.learner.packing import PackedRow, Path
 from offbeat.models.attention import Layer, additive_mask, attend
 
 # What one more kernel call costs, in (query, key) pairs. Padding that wastes less is the better deal.
@@ -16,7 +16,7 @@ _CALL_COST = 8192
 class RowPlan:
     """Gathers sequences of similar length into padded batches, for the attention alone."""
 
-    def __init__(self, row: Row, device: torch.device) -> None:
+    def __init__(self, row: PackedRow, device: torch.device) -> None:
         self.buckets = [_Bucket(paths, device) for paths in _similar([p for p in row.paths if p.own])]
         places = np.concatenate([bucket.places for bucket in self.buckets])
         sources = np.empty(len(row.ids), dtype=np.int64)

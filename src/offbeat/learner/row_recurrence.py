@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from offbeat.learner.packing import Row
+from offbeat.learner.packing import PackedRow
 from offbeat.models.recurrence import DeltaInputs, Forest, convolve, delta_rule
 
 
 class RowRecurrence:
-    def __init__(self, row: Row, device: torch.device) -> None:
+    def __init__(self, row: PackedRow, device: torch.device) -> None:
         parents = np.full(len(row.ids), -1)
         for path in row.paths:
             parents[path.places[1:]] = path.places[:-1]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from offbeat.errors import InputError
 from offbeat.learner.logprobs import token_logprobs
-from offbeat.learner.policy import Policy
+from offbeat.learner.policy import PolicyModel
 from offbeat.models import gathered
 from offbeat.models.self_check import (
     TOLERANCE,
@@ -23,7 +23,7 @@ from offbeat.models.self_check import (
 Trial = tuple[Tensor, list[Tensor]]  # the logits, and some of each parameter's gradient
 
 
-def try_tuned_path(policy: Policy) -> str | None:
+def try_tuned_path(policy: PolicyModel) -> str | None:
     """Leave the policy on the tuned path if that gives the model's own numbers, and otherwise say why not."""
     model, tolerance = policy.model, TOLERANCE[policy.model.dtype]
 
@@ -54,13 +54,14 @@ def try_tuned_path(policy: Policy) -> str | None:
     return reason
 
 
-def require_gradient(policy: Policy) -> None:
+def require_gradient(policy: PolicyModel) -> None:
     """Refuse a model whose own backward pass fails, before anything is sampled for it."""
 
     def attempt() -> None:
         logits_and_gradient(policy)
 
     reason = fault_of(attempt)
+    policy.release()
     policy.drop_gradients()
     if reason:
         raise InputError(
@@ -79,7 +80,7 @@ def errors(found: Trial, expected: Trial) -> tuple[float, float]:
 
 
 @torch.enable_grad()
-def logits_and_gradient(policy: Policy) -> Trial:
+def logits_and_gradient(policy: PolicyModel) -> Trial:
     """Run a trial pass. The gradient is a few thousand entries of each parameter, so that two fit in memory."""
     samples = trial_samples(policy.model)
     policy.zero_gradients()

@@ -15,7 +15,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from offbeat.config import Config, Lora
+from offbeat.config import Lora, ModelSettings
 from offbeat.errors import InputError
 from offbeat.models import precision, quantisation
 from offbeat.models.hardware import gathered
@@ -47,17 +47,17 @@ def _peft() -> Any:
     return peft
 
 
-def add_adapters(model: Any, config: Config) -> Any:
+def add_adapters(model: Any, settings: ModelSettings) -> Any:
     """Put fp32 adapters into `model` and freeze the rest. It returns the wrapper that saves them.
 
-    They are the config's model if that is an adapter, and otherwise new.
+    They are the saved ones if the settings name an adapter's folder, and otherwise new.
     """
-    assert config.lora is not None
-    if adapter_of(config):
-        with opening(config) as folder:
+    assert settings.lora is not None
+    if adapter_of(settings):
+        with opening(settings) as folder:
             adapted = load_adapter(model, folder)
     else:
-        adapted = _new_adapters(model, config.lora, config.seed)
+        adapted = _new_adapters(model, settings.lora, settings.seed)
     for name, layer in adapted_weights(model).items():
         if hasattr(layer, "parameter_name"):
             layer.forward = functools.partial(_with_merged_weight, layer, name)
@@ -170,21 +170,21 @@ def merge_adapters(adapted: Any) -> Any:
     return adapted.merge_and_unload()
 
 
-def check_adapters(model: Any, config: Config) -> None:
+def check_adapters(model: Any, settings: ModelSettings) -> None:
     """Try `lora` on a model without weights. Refuse what cannot train, and say what large part it misses."""
-    assert config.lora is not None
+    assert settings.lora is not None
     ends = {id(getattr(model.get_output_embeddings(), "weight", None))}
     ends |= {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     matrices = {n: p for n, p in text_parameters(model).items() if p.ndim > 1 and id(p) not in ends}
-    if config.lora.base_bits:
+    if settings.lora.base_bits:
         quantised = {id(layer.weight) for layer in quantisation.quantisable(model)}
         left = {name for name, weight in matrices.items() if id(weight) not in quantised}
         _warn_if_large("lora.base_bits leaves these unquantised", left, matrices)
-    if folder := adapter_of(config):
-        _check_saved(folder, config.lora)
+    if folder := adapter_of(settings):
+        _check_saved(folder, settings.lora)
         return
-    add_adapters(model, config)
-    if config.lora.targets == ("all-linear",):
+    add_adapters(model, settings)
+    if settings.lora.targets == ("all-linear",):
         _warn_if_large("LoRA leaves these frozen", set(matrices) - set(adapted_weights(model)), matrices)
 
 
@@ -195,14 +195,14 @@ def _warn_if_large(what: str, names: set[str], matrices: dict[str, nn.Parameter]
         log.warning("%s, which are %.0f%% of the layers' weights: %s.", what, 100 * share, kinds)
 
 
-def count_adapter_weights(model: Any, config: Config) -> int:
+def count_adapter_weights(model: Any, settings: ModelSettings) -> int:
     """Count the weights that `lora` would train, given a model without weights."""
-    if folder := adapter_of(config):
+    if folder := adapter_of(settings):
         with safe_open(Path(folder, "adapter_model.safetensors"), "pt") as file:
             return sum(
                 math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys() if ".lora_" in name
             )
-    return add_adapters(model, config).get_nb_trainable_parameters()[0]
+    return add_adapters(model, settings).get_nb_trainable_parameters()[0]
 
 
 def _check_saved(folder: str, lora: Lora) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from offbeat.config import Config
+from offbeat.config import ModelSettings
 from offbeat.errors import InputError
 from offbeat.models import architectures, quantisation, templates
 from offbeat.models.adapters import load_adapter, merge_adapters, seeded
@@ -19,40 +19,40 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _DEQUANTISED = ("mxfp4", "fp8", "bitsandbytes")  # transformers can turn these into plain weights
 
 
-def load_published_config(config: Config) -> Any:
+def load_published_config(settings: ModelSettings) -> Any:
     """Read the whole transformers config, which for a vision model holds the text model's."""
-    with opening(config) as name:
+    with opening(settings) as name:
         published = transformers.AutoConfig.from_pretrained(
-            base_of(name), trust_remote_code=config.trust_remote_code
+            base_of(name), trust_remote_code=settings.trust_remote_code
         )
     if getattr(published, "is_encoder_decoder", False):
         raise InputError(
-            f"The model {config.model} is an encoder-decoder. offbeat trains causal language models."
+            f"The model {settings.model} is an encoder-decoder. offbeat trains causal language models."
         )
     if (method := _quantised_with(published)) not in (None, *_DEQUANTISED):
         raise InputError(
-            f"The model {config.model} is stored quantised with {method}, which offbeat cannot train. "
+            f"The model {settings.model} is stored quantised with {method}, which offbeat cannot train. "
             "Use the model that it was made from, with lora.base_bits=4 if memory is short."
         )
     return published
 
 
 def _quantised_with(published: Any) -> str | None:
-    settings = getattr(published, "quantization_config", None)
-    return settings.get("quant_method", "bitsandbytes") if settings else None
+    stored = getattr(published, "quantization_config", None)
+    return stored.get("quant_method", "bitsandbytes") if stored else None
 
 
-def load_architecture(config: Config) -> Any:
+def load_architecture(settings: ModelSettings) -> Any:
     """Read the transformers config of the text model, and none of its weights."""
-    return load_published_config(config).get_text_config()
+    return load_published_config(settings).get_text_config()
 
 
-def load_tokenizer(config: Config) -> Any:
+def load_tokenizer(settings: ModelSettings) -> Any:
     """Load the model's tokenizer. An adapter that has none of its own takes its base's."""
-    with opening(config) as name:
+    with opening(settings) as name:
         source = name if any(any(Path(name).glob(files)) for files in _TOKENIZER_FILES) else base_of(name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, trust_remote_code=config.trust_remote_code
+            source, trust_remote_code=settings.trust_remote_code
         )
         if not tokenizer.chat_template and (file := find_file(source, "chat_template.json")):
             tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
@@ -60,34 +60,34 @@ def load_tokenizer(config: Config) -> Any:
     return tokenizer
 
 
-def end_tokens_of(config: Config, tokenizer: Any, published: Any, generation: Any) -> frozenset[int]:
+def end_tokens_of(settings: ModelSettings, tokenizer: Any, published: Any, generation: Any) -> frozenset[int]:
     """Collect the end tokens that the tokenizer and the configs list, and those that the chat template writes."""
     listed = architectures.end_tokens(tokenizer, published, published.get_text_config(), generation)
-    return listed | templates.turn_end_tokens(tokenizer, config.data.chat_template_kwargs)
+    return listed | templates.turn_end_tokens(tokenizer, settings.chat_template_kwargs)
 
 
-def load_end_tokens(config: Config, tokenizer: Any) -> frozenset[int]:
+def load_end_tokens(settings: ModelSettings, tokenizer: Any) -> frozenset[int]:
     """Find the tokens that stop sampling, without loading any weights."""
     generation = None
-    with opening(config) as name, contextlib.suppress(OSError):  # many models have no generation config
+    with opening(settings) as name, contextlib.suppress(OSError):  # many models have no generation config
         generation = transformers.GenerationConfig.from_pretrained(base_of(name))
-    return end_tokens_of(config, tokenizer, load_published_config(config), generation)
+    return end_tokens_of(settings, tokenizer, load_published_config(settings), generation)
 
 
-def load_module(config: Config, dtype: torch.dtype) -> Any:
+def load_module(settings: ModelSettings, dtype: torch.dtype) -> Any:
     """Load a model in evaluation mode, since dropout would make the learner disagree with the sampler.
 
     It comes in bf16 only if it was stored so. Anything else comes in fp32, for the caller to dither.
     An adapter is merged in, unless `lora` is set, under which it goes on training.
     """
-    published = load_published_config(config)
-    with opening(config) as name, seeded(config.seed):
-        merging = base_of(name) != name and not config.lora
+    published = load_published_config(settings)
+    with opening(settings) as name, seeded(settings.seed):
+        merging = base_of(name) != name and not settings.lora
         stored = published.dtype or published.get_text_config().dtype
-        if config.lora and config.lora.base_bits and stored in (torch.bfloat16, torch.float16):
+        if settings.lora and settings.lora.base_bits and stored in (torch.bfloat16, torch.float16):
             dtype = stored  # so that they stay on the disk until each is quantised
         model = _read_weights(
-            base_of(name), published, config, dtype if stored == dtype and not merging else torch.float32
+            base_of(name), published, settings, dtype if stored == dtype and not merging else torch.float32
         )
         if merging and (bits := quantisation.recorded_bits(name)):
             quantisation.quantise(model, bits, torch.float32, torch.device("cpu"))
@@ -97,7 +97,7 @@ def load_module(config: Config, dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_()
 
 
-def _read_weights(name: str, published: Any, config: Config, dtype: torch.dtype) -> Any:
+def _read_weights(name: str, published: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
     # The default attention silently ignores a soft cap.
     capped = getattr(published.get_text_config(), "attn_logit_softcapping", None)
     options, method = {}, _quantised_with(published)
@@ -110,7 +110,7 @@ def _read_weights(name: str, published: Any, config: Config, dtype: torch.dtype)
         name,
         dtype=dtype,
         use_safetensors=True,
-        trust_remote_code=config.trust_remote_code,
+        trust_remote_code=settings.trust_remote_code,
         attn_implementation="eager" if capped else None,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are named below
@@ -124,10 +124,10 @@ def _read_weights(name: str, published: Any, config: Config, dtype: torch.dtype)
     return model
 
 
-def skeleton(config: Config) -> Any:
+def skeleton(settings: ModelSettings) -> Any:
     """Build the model's modules with no weights."""
-    published = load_published_config(config)
-    with opening(config), torch.device("meta"):
+    published = load_published_config(settings)
+    with opening(settings), torch.device("meta"):
         if not hasattr(kind := auto_class(published), "from_config"):
             return kind(published)
-        return kind.from_config(published, trust_remote_code=config.trust_remote_code)
+        return kind.from_config(published, trust_remote_code=settings.trust_remote_code)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offbeat.config import Config, Lora
+from offbeat.config import Lora, ModelSettings
 from offbeat.models import (
     adapters,
     architectures,
@@ -27,17 +27,17 @@ from offbeat.samples import TrainSample
 
 
 class LanguageModel:
-    def __init__(self, module: Any, tokenizer: Any, config: Config, trainable: bool = True) -> None:
+    def __init__(self, module: Any, tokenizer: Any, settings: ModelSettings, trainable: bool = True) -> None:
         """A trainable model is left in main memory with its trained weights in fp32, for the learner to place."""
-        self.device = choose_device(config.device)
-        self.dtype = choose_dtype(config.dtype, self.device)
-        self.adapters = adapters.add_adapters(module, config) if config.lora else None
-        if config.lora and config.lora.base_bits:
-            quantisation.quantise(module, config.lora.base_bits, self.dtype, self.device)
-        self.module, self.tokenizer, self.name, self.trainable = module, tokenizer, config.model, trainable
+        self.settings, self.device = settings, choose_device(settings.device)
+        self.dtype = choose_dtype(settings.dtype, self.device)
+        self.adapters = adapters.add_adapters(module, settings) if settings.lora else None
+        if settings.lora and settings.lora.base_bits:
+            quantisation.quantise(module, settings.lora.base_bits, self.dtype, self.device)
+        self.module, self.tokenizer, self.name, self.trainable = module, tokenizer, settings.model, trainable
         self.architecture = module.config.get_text_config()
         self.decoder_name, self.published = wrappers.decoder_name(module), saving.Published()
-        self.end_tokens = loading.end_tokens_of(config, tokenizer, module.config, module.generation_config)
+        self.end_tokens = loading.end_tokens_of(settings, tokenizer, module.config, module.generation_config)
         text = wrappers.text_parameters(module)
         for name, weight in module.named_parameters():
             weight.requires_grad_(weight.requires_grad and name in text)
@@ -167,17 +167,16 @@ class LanguageModel:
         saving.save_companions(self.tokenizer, folder, self.published)
 
 
-def load_model(config: Config, tokenizer: Any, trainable: bool = True) -> LanguageModel:
-    device = choose_device(config.device)
+def load_model(settings: ModelSettings, tokenizer: Any, trainable: bool = True) -> LanguageModel:
+    device = choose_device(settings.device)
     # QLoRA is chosen for its memory, and the matrices that it unpacks would leave the heap full of holes.
-    if device.type == "cpu" and not (config.lora and config.lora.base_bits):
+    if device.type == "cpu" and not (settings.lora and settings.lora.base_bits):
         keep_freed_memory()
-    bits = quantisation.recorded_bits(adapter_of(config))
-    # A QLoRA adapter stays on its quantised base, unless a learner will send weights with it merged in.
-    if bits and not (trainable or config.lora or config.cluster) and config.rollout.engine != "vllm":
-        config = dataclasses.replace(config, lora=Lora(base_bits=bits))
+    bits = quantisation.recorded_bits(adapter_of(settings))
+    if bits and settings.keep_quantised and not (trainable or settings.lora):
+        settings = dataclasses.replace(settings, lora=Lora(base_bits=bits))
     # Weights that learn stay fp32: at lr 1e-6, bf16 would round every update away.
-    dtype = torch.float32 if trainable and not config.lora else choose_dtype(config.dtype, device)
-    model = LanguageModel(loading.load_module(config, dtype), tokenizer, config, trainable)
-    model.published = saving.read_published(config, model.module, loading.load_published_config(config))
+    dtype = torch.float32 if trainable and not settings.lora else choose_dtype(settings.dtype, device)
+    model = LanguageModel(loading.load_module(settings, dtype), tokenizer, settings, trainable)
+    model.published = saving.read_published(settings, model.module, loading.load_published_config(settings))
     return model

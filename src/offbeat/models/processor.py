@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from offbeat.config import Config
+from offbeat.config import ModelSettings
 from offbeat.config.fields import suggest
 from offbeat.errors import InputError
 from offbeat.models import templates
@@ -58,16 +58,16 @@ class Processor:
         return "".join(itertools.chain(*zip(pieces, [*tokens, ""], strict=True)))
 
 
-def add_processor(tokenizer: Any, config: Config, origin: str) -> None:
+def add_processor(tokenizer: Any, settings: ModelSettings, origin: str) -> None:
     """Set `tokenizer.processor`, so that whatever encodes prompts or loads the model can take pictures too.
 
     `origin` names a row that has a picture.
     """
-    published = load_published_config(config)
+    published = load_published_config(settings)
     kind, is_vision = type(published), getattr(published, "vision_config", None) is not None
     if not is_vision:
         raise InputError(
-            f"{origin} has a picture, but {config.model} is a text model. Use a vision model, such as "
+            f"{origin} has a picture, but {settings.model} is a text model. Use a vision model, such as "
             "HuggingFaceTB/SmolVLM-256M-Instruct, or remove the pictures."
         )
     if not _takes_encoded_pictures(published) or kind not in transformers.PROCESSOR_MAPPING:
@@ -75,10 +75,13 @@ def add_processor(tokenizer: Any, config: Config, origin: str) -> None:
             f"{origin} has a picture, but offbeat cannot show pictures to a model of type {published.model_type} "
             f"with transformers {transformers.__version__}. Upgrade transformers, or use another model."
         )
-    with opening(config) as name:
+    with opening(settings) as name:
         is_pixtral = published.vision_config.model_type == "pixtral"
         own, options = _load(
-            PixtralProcessor if is_pixtral else transformers.PROCESSOR_MAPPING[kind], name, tokenizer, config
+            PixtralProcessor if is_pixtral else transformers.PROCESSOR_MAPPING[kind],
+            name,
+            tokenizer,
+            settings,
         )
         tokenizer.processor = Processor(own, options, published.image_token_id)
 
@@ -93,7 +96,7 @@ def _takes_encoded_pictures(published: Any) -> bool:
     )
 
 
-def _load(kind: Any, name: str, tokenizer: Any, config: Config) -> tuple[Any, dict[str, Any]]:
+def _load(kind: Any, name: str, tokenizer: Any, settings: ModelSettings) -> tuple[Any, dict[str, Any]]:
     """Build the processor without its parts for video and sound, which would need torchvision."""
 
     class ForPictures(kind):
@@ -102,17 +105,17 @@ def _load(kind: Any, name: str, tokenizer: Any, config: Config) -> tuple[Any, di
 
     if not (find_file(name, "preprocessor_config.json") or find_file(name, "processor_config.json")):
         name = base_of(name)
-    given, arguments = config.data.processor_kwargs or {}, inspect.signature(kind.__init__).parameters
-    settings = kind.get_processor_dict(name)[0] | given | dict.fromkeys(kind.get_attributes())
-    settings["tokenizer"] = copy.deepcopy(tokenizer)  # some processors change theirs
+    given, arguments = settings.processor_kwargs or {}, inspect.signature(kind.__init__).parameters
+    parts = kind.get_processor_dict(name)[0] | given | dict.fromkeys(kind.get_attributes())
+    parts["tokenizer"] = copy.deepcopy(tokenizer)  # some processors change theirs
     # With PIL, a machine that has torchvision makes the same pixel values as one that lacks it.
-    settings["image_processor"] = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-    own = ForPictures(**{key: value for key, value in settings.items() if key in arguments})
+    parts["image_processor"] = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    own = ForPictures(**{key: value for key, value in parts.items() if key in arguments})
     options = {key: value for key, value in given.items() if key not in arguments}
     known = own.image_processor.valid_kwargs.__annotations__
     if unknown := options.keys() - known.keys():
         raise InputError(
-            f"data.processor_kwargs.{min(unknown)} is no option of the processor of {config.model}. "
+            f"data.processor_kwargs.{min(unknown)} is no option of the processor of {settings.model}. "
             + suggest(min(unknown), known)
         )
     return own, options

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from offbeat.config import Config, read_config
+from offbeat.config import ModelSettings, read_config
 from offbeat.errors import InputError
 from offbeat.models import precision
 from offbeat.models.sources import base_of, find_file, opening
@@ -33,9 +33,9 @@ class Published:
     in_fp32: frozenset[str] = frozenset()  # weights that a 16-bit model keeps wide, such as decay rates
 
 
-def read_published(config: Config, model: Any, published: Any) -> Published:
+def read_published(settings: ModelSettings, model: Any, published: Any) -> Published:
     """Read them now, since the source may be gone by the end of a run. `published` is its transformers config."""
-    with opening(config) as name:
+    with opening(settings) as name:
         wanted = ["generation_config.json"]
         if published.get_text_config() is not published:
             wanted += _PROCESSOR_FILES
@@ -57,7 +57,7 @@ def stored_dtype(name: str) -> torch.dtype:
     settings = json.loads(file.read_bytes()) if (file := find_file(name, "config.json")) else {}
     for part in (settings, settings.get("text_config") or {}):
         dtype = getattr(torch, str(part.get("dtype") or part.get("torch_dtype")), None)
-        if dtype in _DTYPES.values():
+        if isinstance(dtype, torch.dtype) and dtype in _DTYPES.values():
             return dtype
     return max(_DTYPES.values(), key=list(_tensor_types(name).values()).count)
 

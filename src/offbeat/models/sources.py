@@ -8,14 +8,14 @@ from pathlib import Path
 
 import transformers
 
-from offbeat.config import Config
+from offbeat.config import ModelSettings
 from offbeat.errors import InputError
 
 
 @contextlib.contextmanager
-def opening(config: Config) -> Iterator[str]:
-    """Give the hub id or the absolute folder of the config's model, and explain whatever is raised meanwhile."""
-    name = config.model
+def opening(settings: ModelSettings) -> Iterator[str]:
+    """Give the hub id or the absolute folder of the model, and explain whatever is raised meanwhile."""
+    name = settings.model
     if not name:
         raise InputError("No model is named. Add model=HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     folder = Path(name).expanduser()
@@ -71,11 +71,11 @@ def base_of(name: str) -> str:
     return base
 
 
-def adapter_of(config: Config) -> str | None:
-    """Return the folder of the config's model if it is an adapter."""
-    if config.model is None:
+def adapter_of(settings: ModelSettings) -> str | None:
+    """Return the folder of the model if it is an adapter."""
+    if settings.model is None:
         return None
-    with opening(config) as name:
+    with opening(settings) as name:
         return name if base_of(name) != name else None
 
 

@@ -38,8 +38,8 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A layout says where a prompt's pictures lie."""
+class PromptPictures:
+    """This says where a prompt's pictures lie."""
 
     keys: list[int]  # its ids, with a negative hash of the picture for each placeholder
     images: tuple[Picture, ...]
@@ -109,31 +109,31 @@ class Vision:
         keys[self.places(prompt)] = np.repeat(hashes, list(map(self.processor.count, prompt.images)))
         return keys.tolist()
 
-    def layout(self, prompt: Request | TrainSample) -> Layout:
+    def locate(self, prompt: Request | TrainSample) -> PromptPictures:
         keys, places = self.keys(prompt), self.places(prompt)
         if not (prompt.images and hasattr(self.wrapper, "get_rope_index")):
-            return Layout(keys, prompt.images, places)
+            return PromptPictures(keys, prompt.images, places)
         ids, grids = torch.tensor([keys]), [self.encode(picture).grid for picture in prompt.images]
         rotary, shift = self.wrapper.get_rope_index(
             ids, mm_token_type_ids=(ids < 0).int(), image_grid_thw=_joined(grids).cpu()
         )
-        return Layout(keys, prompt.images, places, rotary[:, 0].numpy(), int(shift))
+        return PromptPictures(keys, prompt.images, places, rotary[:, 0].numpy(), int(shift))
 
     def for_tuned_pass(
-        self, layouts: Sequence[Layout], owners: np.ndarray, keys: np.ndarray, positions: np.ndarray
+        self, prompts: Sequence[PromptPictures], owners: np.ndarray, keys: np.ndarray, positions: np.ndarray
     ) -> PictureInputs | None:
-        """Gather what a pass needs for its tokens, each of which follows the prompt `layouts[owner]`."""
+        """Gather what a pass needs for its tokens, each of which follows the prompt `prompts[owner]`."""
         places, states, rotary = [], [], None
         for owner in np.unique(owners[keys < 0]):
-            layout, at = layouts[owner], np.flatnonzero((owners == owner) & (keys < 0))
-            whole = torch.cat([self.encode(picture).states for picture in layout.images])
-            states.append(whole[self._tensor(layout.places.searchsorted(positions[at]))])
+            prompt, at = prompts[owner], np.flatnonzero((owners == owner) & (keys < 0))
+            whole = torch.cat([self.encode(picture).states for picture in prompt.images])
+            states.append(whole[self._tensor(prompt.places.searchsorted(positions[at]))])
             places += at.tolist()
-        if any(layout.rotary is not None for layout in layouts):
-            shifts, lengths = np.array([(layout.shift, len(layout.keys)) for layout in layouts]).T
+        if any(prompt.rotary is not None for prompt in prompts):
+            shifts, lengths = np.array([(prompt.shift, len(prompt.keys)) for prompt in prompts]).T
             rotary, in_prompt = np.tile(positions + shifts[owners], (3, 1)), positions < lengths[owners]
             for owner in np.unique(owners[in_prompt]):
-                if (own := layouts[owner].rotary) is not None:
+                if (own := prompts[owner].rotary) is not None:
                     at = np.flatnonzero((owners == owner) & in_prompt)
                     rotary[:, at] = own[:, positions[at]]
         elif not places:
@@ -201,7 +201,7 @@ def plain_inputs(
 def tuned_inputs(
     decoder: Any, ids: Tensor, positions: Tensor, added: PictureInputs | None
 ) -> dict[str, Tensor]:
-    """Give the arguments that carry [tokens] into a decoder. `ids` may be a layout's keys."""
+    """Give the arguments that carry [tokens] into a decoder. `ids` may be `keys`."""
     if added is None:
         return {"input_ids": ids[None], "position_ids": positions[None]}
     embedded = decoder.get_input_embeddings()(ids.clamp(min=0))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from offbeat.config import Config
+from offbeat.config import ModelSettings
 from offbeat.errors import InputError
 from offbeat.models import context_length, hardware, load_tokenizer
 from offbeat.models.sources import opening
@@ -21,22 +21,22 @@ _BATCH_TOKENS = 4096
 
 class ModelReward(RewardFn):
     def __init__(self, model: str, device: str) -> None:
-        self.name, self.config = PurePath(model).name, Config.parse({"model": model, "device": device})
-        with opening(self.config) as name:
+        self.name, self.settings = PurePath(model).name, ModelSettings(model, device=device)
+        with opening(self.settings) as name:
             self.architecture = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         classes = self.architecture.architectures or ["ForSequenceClassification"]
         if self.architecture.num_labels != 1 or not classes[0].endswith("ForSequenceClassification"):
             raise InputError(
                 f"reward.model: {model} is no sequence classifier with one label. Name a reward model."
             )
-        self.tokenizer = load_tokenizer(self.config)
+        self.tokenizer = load_tokenizer(self.settings)
 
     @functools.cached_property
     def _model(self) -> Any:
         """The weights load on first use, so that `offbeat check` needs none."""
-        device = hardware.choose_device(self.config.device)
+        device = hardware.choose_device(self.settings.device)
         dtype = hardware.choose_dtype("auto" if device.type == "cuda" else "float32", device)
-        with opening(self.config) as name:
+        with opening(self.settings) as name:
             model = transformers.AutoModelForSequenceClassification.from_pretrained(
                 name, dtype=dtype, use_safetensors=True, trust_remote_code=False
             )

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from offbeat.config.process import users_folder
-from offbeat.inference import Engine
+from offbeat.inference import Sampler
 from offbeat.models.hardware import release_idle_threads
 from offbeat.records import Attempt
 from offbeat.rewards import Scorer
@@ -64,7 +64,7 @@ Place = tuple[int, ...]  # an episode's index among its siblings, after those of
 
 
 class RolloutRunner:
-    def __init__(self, engines: Mapping[str, Engine], scorer: Scorer) -> None:
+    def __init__(self, engines: Mapping[str, Sampler], scorer: Scorer) -> None:
         self.engines, self.scorer = engines, scorer
         self.seconds: dict[str, float] = defaultdict(float)  # by activity, until someone takes them out
         self._generating: dict[int, Resume] = {}

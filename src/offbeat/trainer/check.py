@@ -12,7 +12,7 @@ from typing import Any
 from offbeat import data as datasets
 from offbeat import rewards
 from offbeat.chat.template import ChatTemplate
-from offbeat.config import Config
+from offbeat.config import Config, ModelSettings
 from offbeat.config.fields import shown
 from offbeat.console.text import printable
 from offbeat.data.prompts import control_token_warning, encode_if_needed, token_counts
@@ -104,10 +104,10 @@ def _rehearse(config: Config) -> tuple[Config, datasets.Dataset, Callable[[Probl
             dataset = read_data(config, task)
             apart_from_eval(config, dataset, [])
             # These load torch, which a refusal of the data should not wait for.
-            from offbeat.algorithms import Method
+            from offbeat.algorithms import Objective
             from offbeat.rollouts.mel import load_prompts
 
-            Method(config.algorithm)
+            Objective(config.algorithm)
             load_prompts(config.mel.prompts if config.mel else None)
             if not config.data.rollouts:
                 train = with_gold(dataset.train, scorer, config)
@@ -137,8 +137,12 @@ def _with_model(
     report: dict[str, Any], config: Config, sets: Mapping[str, list[Problem]], example: Problem
 ) -> dict[str, Any]:
     from offbeat import models
+    from offbeat.trainer.estimate import estimate_memory
 
-    tokenizer, architecture = models.load_tokenizer(config), models.load_architecture(config)
+    tokenizer, architecture = (
+        models.load_tokenizer(ModelSettings.of(config)),
+        models.load_architecture(ModelSettings.of(config)),
+    )
     allow_pictures(tokenizer, config, itertools.chain(*sets.values()))
     limit = models.prompt_limit(architecture, config.rollout.max_tokens)
     eval_limit = models.prompt_limit(architecture, config.eval.max_tokens or config.rollout.max_tokens)
@@ -165,7 +169,7 @@ def _with_model(
         "tokens": tokens,
         "max_tokens": config.rollout.max_tokens,
         "prompt_limit": limit,
-        "memory": models.estimate_memory(config, architecture, longest),
+        "memory": estimate_memory(config, architecture, longest),
         "warnings": report["warnings"] + warnings,
     }
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from safetensors import SafetensorError
 
-from offbeat.config import Config
+from offbeat.config import Config, ModelSettings
 from offbeat.errors import RunError
 from offbeat.learner import Learner
 from offbeat.models.saving import published_dtype
@@ -17,11 +17,10 @@ from offbeat.models.sources import opening
 from offbeat.records import Skipping
 from offbeat.runs import Run
 from offbeat.runs.best import Best, Evaluation, best_key, score_in
-from offbeat.runs.checkpoints import Checkpoints, write_whole
+from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove, replacing
 from offbeat.runs.queue import BatchQueue
 from offbeat.runs.writer import RunWriter
-from offbeat.trainer.backend import AnyLearner
 from offbeat.trainer.state import TrainState
 
 log = logging.getLogger("offbeat")
@@ -30,14 +29,14 @@ _SPARE_BYTES = 32 * 2**20  # beside the model's weights, for its tokenizer and t
 
 
 class Checkpointer:
-    def __init__(self, run: Run, config: Config, learner: AnyLearner, saved: int | None) -> None:
+    def __init__(self, run: Run, config: Config, learner: Learner, saved: int | None) -> None:
         """`saved` is the step of the newest good checkpoint, if there is one."""
         self.run, self.config, self.learner, self.saved = run, config, learner, saved
         self.checkpoints, self.tensors = Checkpoints(run.path), learner.tensors()
         sizes = {
             file: sum(4 * math.prod(t.shape) for t in named.values()) for file, named in self.tensors.items()
         }
-        with opening(config) as name:
+        with opening(ModelSettings.of(config)) as name:
             self.rounds = (
                 not config.lora and published_dtype(name).itemsize < 4
             )  # model/ and best/ are in 16 bits
@@ -49,10 +48,7 @@ class Checkpointer:
         """Put the learner, `skipping` and the folder back to the checkpoint, or to the start."""
         step, writer, waiting = self.saved or 0, RunWriter(self.run.path), None
         if self.saved is not None:
-            if isinstance(self.learner, Learner):
-                self.learner.restore(lambda tensors: self.checkpoints.load(step, tensors))
-            else:
-                self.learner.read_checkpoint(self.checkpoints.path(step))
+            self.learner.load(self.checkpoints.path(step))
             waiting = self.checkpoints.path(step) / "queue"
         if skipping:
             stored = Skipping() if self.saved is None else self.checkpoints.skipping(step)
@@ -89,13 +85,12 @@ class Checkpointer:
         if leave_room_for_model:
             self._leave_room_for_model(self.checkpoint_bytes)
         if self.saved != state.step:
-            write = write_whole if isinstance(self.learner, Learner) else self.learner.write_checkpoint
             self.checkpoints.save(
                 state.step,
                 self.tensors,
                 state.queue.files(),
                 self.config.checkpoint.keep,
-                write,
+                lambda folder, _: self.learner.save(folder),
                 state.skipping,
             )
             self.saved = state.step

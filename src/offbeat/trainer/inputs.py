@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from offbeat.chat.template import ChatTemplate
-from offbeat.config import Config
+from offbeat.config import Config, ModelSettings
 from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
 from offbeat.data.identity import overlap
@@ -66,7 +66,10 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
         from offbeat import models
         from offbeat.rollouts.single_turn import Codec
 
-        architecture, scorer.tokenizer = models.load_architecture(config), models.load_tokenizer(config)
+        architecture, scorer.tokenizer = (
+            models.load_architecture(ModelSettings.of(config)),
+            models.load_tokenizer(ModelSettings.of(config)),
+        )
         codec = Codec(scorer.tokenizer, models.context_length(architecture))
         allow_pictures(
             codec.tokenizer,
@@ -164,7 +167,7 @@ def allow_pictures(tokenizer: Any, config: Config, problems: Iterable[Problem]) 
 
     if (origin := next((problem.origin for problem in problems if problem.images), None)) is None:
         return
-    add_processor(tokenizer, config, origin)
+    add_processor(tokenizer, ModelSettings.of(config), origin)
     obstacles = {
         "vLLM is sent only token ids. Remove rollout.engine": config.rollout.engine == "vllm",
         "an agent's requests can hold only text. Use tools or an environment": config.agent,
@@ -219,7 +222,7 @@ def _player(
         return contextlib.nullcontext(SingleTurn(codec))
     if config.agent:
         require("agent needs aiohttp, which", "aiohttp", "serve")
-    chat = Chat(codec, config.data, load_end_tokens(config, codec.tokenizer))
+    chat = Chat(codec, config.data, load_end_tokens(ModelSettings.of(config), codec.tokenizer))
     return multi_turn(config, task, chat, scorer.reads_environments)
 
 

@@ -8,15 +8,15 @@ from typing import Any
 from safetensors import SafetensorError
 
 from offbeat.config import load_config
+from offbeat.config.parts import other_models
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError, Interrupted, LearnerLost, RunError
-from offbeat.learner import Learner
+from offbeat.policy import Policy
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs import Run
 from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove
 from offbeat.runs.writer import RunWriter
-from offbeat.trainer.backend import Backend, start_backend
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.listeners import HealthMonitor, Listener, MetricsLogger
 from offbeat.trainer.loop import Trainer
@@ -43,15 +43,14 @@ def train(
     while True:
         if config.cluster:
             progress.say("Starting the cluster's workers.")
-        with start_backend(
-            config, setup.inputs.codec.tokenizer, setup.method, progress.on_tokens, stop.check
-        ) as backend:
+        tokenizer = setup.inputs.codec.tokenizer
+        with Policy(config, tokenizer, other_models(config), progress.on_tokens, stop.check) as policy:
             # Absolute, since a user's thread may call os.chdir at any moment.
-            run = run or Run(open_run(backend.hardware).path.absolute())
+            run = run or Run(open_run(policy.hardware).path.absolute())
             try:
                 with stop.on_signals():
                     return run_to_end(
-                        build_trainer(setup, backend, run, checkpoint, progress, stop, others), run
+                        build_trainer(setup, policy, run, checkpoint, progress, stop, others), run
                     )
             except LearnerLost as lost:
                 setup.inputs.player.abandon()
@@ -66,22 +65,21 @@ def train(
 
 def build_trainer(
     setup: Setup,
-    backend: Backend,
+    policy: Policy,
     run: Run,
     checkpoint: int | None,
     progress: Progress,
     stop: Stop,
     others: Sequence[Listener],
 ) -> Trainer:
-    runner = RolloutRunner(backend.engines, setup.inputs.scorer)
-    if not isinstance(backend.learner, Learner):  # a remote one leaves the driver free to run episodes
-        backend.learner.on_wait = runner.poll
-    checkpointer = Checkpointer(run, setup.config, backend.learner, checkpoint)
+    runner = RolloutRunner(policy.samplers, setup.inputs.scorer)
+    policy.learner.on_wait = runner.poll  # a remote learner leaves the driver free to run episodes
+    checkpointer = Checkpointer(run, setup.config, policy.learner, checkpoint)
     state = checkpointer.restore(setup.skipping)
     count = sum(weight.shape.numel() for weight in checkpointer.tensors["weights"].values())
     progress.say(f"Training {count:,} weights{' in LoRA adapters' if setup.config.lora else ''}.")
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]
-    return Trainer(setup, backend, runner, state, checkpointer, [*listeners, *others], stop)
+    return Trainer(setup, policy, runner, state, checkpointer, [*listeners, *others], stop)
 
 
 def run_to_end(trainer: Trainer, run: Run) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from offbeat.config import Config
+from offbeat.config import Config, ModelSettings
 from offbeat.errors import InputError
 from offbeat.runs.files import remove
 from offbeat.runs.run import is_run
@@ -65,7 +65,7 @@ def _save(model: Any, tokenizer: Any, folder: Path) -> None:
         raise InputError(
             f"tokenizer= must be a loaded tokenizer or processor, not {type(tokenizer).__name__}."
         )
-    tokenizer = load_tokenizer(Config(model=source)) if tokenizer is None else tokenizer
+    tokenizer = load_tokenizer(ModelSettings(source)) if tokenizer is None else tokenizer
     if hasattr(model, "get_base_model"):  # a PeftModel, whose base may have changed since it was loaded
         plain = {
             re.sub(r"\.(base_layer|original_module)\b", "", name): weight

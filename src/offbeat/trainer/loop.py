@@ -9,10 +9,10 @@ from offbeat.console.signals import Stop
 from offbeat.errors import RunError
 from offbeat.evals.episodes import evaluate_sets
 from offbeat.evals.loss import held_out_loss
+from offbeat.policy import Policy
 from offbeat.records import Batch
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs.best import best_key, evaluations_without_gain
-from offbeat.trainer.backend import Backend
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.inputs import training_data_marks
 from offbeat.trainer.listeners import Listener
@@ -29,7 +29,7 @@ _SKIPS_IN_A_ROW = 3
 @dataclass
 class Trainer:
     setup: Setup
-    backend: Backend
+    policy: Policy
     runner: RolloutRunner
     state: TrainState
     checkpointer: Checkpointer
@@ -64,7 +64,7 @@ class Trainer:
 
             self.tell("on_activity", "learning")
             batch = state.queue.get(state.step)
-            metrics = learn(batch, self.backend.learner, self.setup.method, config)
+            metrics = learn(batch, self.policy.learner, self.setup.method, config)
             metrics |= {"sync_interval": auto.interval} if auto else {}
             metrics["seconds"] = time.perf_counter() - started
             parts = ("sampling", "reward", "tools") if config.has_turns else ("sampling", "reward")
@@ -95,9 +95,9 @@ class Trainer:
             episode = evaluate_sets(sets, self.setup.inputs.player, config, state.step)
             result = self.runner.run(episode, self.stop.check)
             self.runner.seconds = seconds  # an evaluation is no part of a step
-            self.rest_engines()
+            self.policy.rest_samplers()
             losses = {
-                f"eval/{name}/loss": held_out_loss(samples, self.backend.learner.logprobs(samples))
+                f"eval/{name}/loss": held_out_loss(samples, self.policy.learner.logprobs(samples))
                 for name, samples in self.setup.given_answers.items()
             }
             marks = training_data_marks(self.setup.inputs.data.on_training_data)
@@ -112,18 +112,12 @@ class Trainer:
         self.tell("on_activity", activity)
         self.runner.finish(self.stop.check)
         if self._synced is None or self._synced[0] != version:
-            weights = self.backend.learner.weights(reference=version != self.state.step)
-            self.backend.engines["policy"].load_weights(weights)
+            self.policy.sync(reference=version != self.state.step)
         self._synced = version, self.state.step
 
     def enqueue(self, batch: Batch) -> None:
         self.state.queue.put(batch)
-        self.rest_engines()
-
-    def rest_engines(self) -> None:
-        """Free their memory for the learner, and their prefixes, which a run resumed from here would lack."""
-        for engine in self.backend.engines.values():
-            engine.sleep()
+        self.policy.rest_samplers()
 
     def stop_if_diverged(self) -> None:
         latest = self.state.history[-_SKIPS_IN_A_ROW:]

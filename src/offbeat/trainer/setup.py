@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from offbeat.config import Config
+from offbeat.config import Config, ModelSettings
 from offbeat.config.fields import suggest
 from offbeat.config.loading import dump_config
+from offbeat.config.parts import other_models
 from offbeat.errors import InputError
 from offbeat.evals.statistics import pass_sizes
 from offbeat.records import Skipping
@@ -18,7 +19,7 @@ from offbeat.samples import TrainSample
 from offbeat.trainer.inputs import Inputs, open_inputs, require
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
-    from offbeat.algorithms import Method
+    from offbeat.algorithms import Objective
     from offbeat.rollouts.batches import SampledBatches
     from offbeat.rollouts.recorded import RecordedBatches
     from offbeat.rollouts.supervised import SupervisedBatches
@@ -30,7 +31,7 @@ log = logging.getLogger("offbeat")
 class Setup:
     config: Config
     inputs: Inputs
-    method: "Method"
+    method: "Objective"
     source: "SampledBatches | RecordedBatches | SupervisedBatches"
     skipping: Skipping | None = None  # the source's, which checkpoints hold
     given_answers: dict[str, list[TrainSample]] = field(default_factory=dict)  # of each eval set, under sft
@@ -120,23 +121,16 @@ def _check_best(config: Config, inputs: Inputs) -> None:
 
 def _build(config: Config, inputs: Inputs) -> Setup:
     from offbeat import models
-    from offbeat.algorithms import Method
-    from offbeat.algorithms.method import supervised_samples
-    from offbeat.inference import analyst_config
+    from offbeat.algorithms import Objective
+    from offbeat.algorithms.objective import supervised_samples
+    from offbeat.policy.starting import check_before_loading
     from offbeat.rollouts import batches, mel, recorded, supervised
     from offbeat.rollouts.agents.chat import Chat
     from offbeat.rollouts.single_turn import Codec
 
-    method = Method(config.algorithm)
+    method = Objective(config.algorithm)
     _check_best(config, inputs)
-    if config.cluster is None or config.cluster.address == "local":
-        models.hardware.choose_device(config.device)
-    else:
-        from offbeat.distributed.session import check_reachable
-
-        check_reachable(config.cluster.address)
-    if config.lora:
-        models.adapters.check_adapters(models.loading.skeleton(config), config)
+    check_before_loading(config)
     if inputs.recorded:
         source = recorded.RecordedBatches(
             config, inputs.recorded, inputs.codec.tokenizer, inputs.architecture
@@ -146,14 +140,21 @@ def _build(config: Config, inputs: Inputs) -> Setup:
             log.warning(message, config.algorithm.name, config.data.rollouts)
         return Setup(config, inputs, method, source)
     if config.algorithm.is_supervised:
-        chat = Chat(inputs.codec, config.data, models.loading.load_end_tokens(config, inputs.codec.tokenizer))
+        chat = Chat(
+            inputs.codec,
+            config.data,
+            models.loading.load_end_tokens(ModelSettings.of(config), inputs.codec.tokenizer),
+        )
         examples = supervised.SupervisedBatches(config, inputs.train, chat)
         held_out = {name: examples.with_answers(prompts) for name, prompts in inputs.eval.items()}
         given = {name: supervised_samples(groups) for name, groups in held_out.items() if groups}
         return Setup(config, inputs, method, examples, given_answers=given)
     analyst = lessons = None
-    if own := analyst_config(config):
-        analyst = Codec(models.load_tokenizer(own), models.context_length(models.load_architecture(own)))
+    if name := other_models(config).get("analyst"):
+        frozen = ModelSettings.of(config).frozen(name)
+        analyst = Codec(
+            models.load_tokenizer(frozen), models.context_length(models.load_architecture(frozen))
+        )
     if config.mel:
         lessons = mel.LessonGenerator(
             config, config.mel, mel.load_prompts(config.mel.prompts), inputs.codec, inputs.player, analyst

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offbeat.config import Config, load_config, to_plain
+from offbeat.config import Config, ModelSettings, SamplerSettings, load_config, to_plain
 from offbeat.data import load_data
 from offbeat.data.split import on_training_data
 from offbeat.errors import InputError
@@ -28,10 +28,12 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
-    from offbeat.inference import load_engine
+    from offbeat.inference import load_sampler
     from offbeat.rollouts.runner import RolloutRunner
 
-    with contextlib.closing(load_engine(weights.load(config, tokenizer), config)) as engine:
+    with contextlib.closing(
+        load_sampler(weights.load(config, tokenizer), SamplerSettings.of(config))
+    ) as engine:
         yield RolloutRunner({"policy": engine}, scorer)
 
 
@@ -159,9 +161,9 @@ def serve(
     from offbeat.rollouts.agents.program import serve_forever
     from offbeat.rollouts.single_turn import Codec
 
-    tokenizer, endpoint = models.load_tokenizer(config), Endpoint(model_or_run)
-    codec = Codec(tokenizer, models.context_length(models.load_architecture(config)))
-    chat = Chat(codec, config.data, models.loading.load_end_tokens(config, tokenizer))
+    tokenizer, endpoint = models.load_tokenizer(ModelSettings.of(config)), Endpoint(model_or_run)
+    codec = Codec(tokenizer, models.context_length(models.load_architecture(ModelSettings.of(config))))
+    chat = Chat(codec, config.data, models.loading.load_end_tokens(ModelSettings.of(config), tokenizer))
     inbox = endpoint.inboxes[os.environ.get("OFFBEAT_API_KEY") or None] = Inbox()
     with (
         endpoint.serving(port),  # before the weights, since the port may be taken
@@ -182,7 +184,7 @@ def export(run: Run, folder: Path, dtype: str = "auto", step: Step = None) -> No
 
     config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
     model = (weights := Weights.of(run, step)).load(
-        config, load_tokenizer(config), unrounded=dtype == "float32"
+        config, load_tokenizer(ModelSettings.of(config)), unrounded=dtype == "float32"
     )
     with replacing(folder) as partial:
         model.save(partial, {}, merged=True, dtype=None if dtype == "auto" else getattr(torch, dtype))

@@ -8,17 +8,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from offbeat.algorithms import Method
+from offbeat.algorithms import Objective
 from offbeat.config import Config
-from offbeat.learner import ReferenceStats, Update
+from offbeat.learner import Learner, LossOutput, ReferenceStats, StepOutput, learning_rate
 from offbeat.records import Batch
 from offbeat.rollouts import mel
 from offbeat.samples import TrainSample, written
 from offbeat.seeds import derive_seed
-from offbeat.trainer.backend import AnyLearner
 
 
-def learn(batch: Batch, learner: AnyLearner, method: Method, config: Config) -> dict[str, Any]:
+def learn(batch: Batch, learner: Learner, method: Objective, config: Config) -> dict[str, Any]:
     started, seed = time.perf_counter(), derive_seed(config.seed, "advantages", batch.step)
     samples = method.train_samples(batch.groups, config.rollout.max_tokens, config.rollout.temperature, seed)
     # A rollout file may come without old log-probs, and the reference model then stands in for its sampler.
@@ -34,16 +33,17 @@ def learn(batch: Batch, learner: AnyLearner, method: Method, config: Config) -> 
     subset = kl_subset(batch, config)
     stats = learner.reference_stats(subset) if subset else []
 
-    update = learner.step(samples + trained, batch.step)
+    update = learner.forward_backward(samples + trained, method.loss)
+    step = learner.optim_step(lr := learning_rate(batch.step, config.steps, config.optim))
 
-    metrics = {"step": batch.step} | batch.metrics | update_metrics(update, samples)
+    metrics = {"step": batch.step} | batch.metrics | update_metrics(update, step, lr, samples)
     metrics |= {"staleness": batch.step - batch.version} | reference_metrics(subset, stats)
     if batch.step == batch.version:
         scored = update.logprobs[: len(samples)] + [one.logprobs for one in stats]
         metrics["sampler_gap"] = sampler_gap(samples + subset, scored)
     if config.schedule.is_auto:
         metrics["sampler_drift"] = (
-            sampler_gap(samples, update.logprobs[: len(samples)]) if update.finite else None
+            sampler_gap(samples, update.logprobs[: len(samples)]) if not step.skipped else None
         )
     seconds = time.perf_counter() - started
     if config.mel:
@@ -79,14 +79,16 @@ def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
     ]
 
 
-def update_metrics(update: Update, samples: Sequence[TrainSample]) -> dict[str, Any]:
+def update_metrics(
+    update: LossOutput, step: StepOutput, lr: float, samples: Sequence[TrainSample]
+) -> dict[str, Any]:
     with_advantage = sum(len(written(s.token_ids, s.loss_mask)) for s in samples if s.advantage)
     return {
         "loss": update.loss if math.isfinite(update.loss) else None,
-        "grad_norm": update.grad_norm if math.isfinite(update.grad_norm) else None,
-        "lr": update.lr,
+        "grad_norm": step.grad_norm if math.isfinite(step.grad_norm) else None,
+        "lr": lr,
         "clip_fraction": update.clipped_tokens / max(with_advantage, 1),
-        "skipped": int(not update.finite),
+        "skipped": int(step.skipped),
     }
 
 

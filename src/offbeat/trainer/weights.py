@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offbeat.config import Config
+from offbeat.config import Config, ModelSettings
 from offbeat.config.fields import shown
 from offbeat.errors import InputError
 from offbeat.runs import Run
@@ -21,10 +21,10 @@ def as_checkpointed(config: Config, checkpoint: Path | None) -> Config:
     from offbeat.models import adapters, loading, sources
     from offbeat.runs.checkpoints import stored_shapes
 
-    if checkpoint is None or not config.lora or sources.adapter_of(config):
+    if checkpoint is None or not config.lora or sources.adapter_of(ModelSettings.of(config)):
         return config
     weights = stored_shapes(checkpoint, "weights")
-    targets = adapters.held_targets(loading.skeleton(config), config.lora, weights)
+    targets = adapters.held_targets(loading.skeleton(ModelSettings.of(config)), config.lora, weights)
     return dataclasses.replace(config, lora=dataclasses.replace(config.lora, targets=targets))
 
 
@@ -75,7 +75,7 @@ class Weights:
 
     def load(self, config: Config, tokenizer: Any, unrounded: bool = False) -> "LanguageModel":
         """Load the weights as a run with this config computes with them. `unrounded` insists on their fp32 values."""
-        from offbeat.learner.policy import Policy
+        from offbeat.learner.policy import PolicyModel
         from offbeat.models import hardware, load_model, saving, sources
         from offbeat.runs.checkpoints import find_damage, read_into
 
@@ -94,14 +94,18 @@ class Weights:
                         "Leave out --dtype, or restore the run's checkpoints/."
                     )
                 saved = dataclasses.replace(config, model=name, lora=None)
-                return load_model(saved, tokenizer, trainable=False)
+                return load_model(ModelSettings.of(saved), tokenizer, trainable=False)
         if checkpoint is None:  # new adapters change nothing, but the quantised base under them does
             lora = (
-                config.lora if config.lora and (config.lora.base_bits or sources.adapter_of(config)) else None
+                config.lora
+                if config.lora and (config.lora.base_bits or sources.adapter_of(ModelSettings.of(config)))
+                else None
             )
-            return load_model(dataclasses.replace(config, lora=lora), tokenizer, trainable=False)
+            return load_model(
+                ModelSettings.of(dataclasses.replace(config, lora=lora)), tokenizer, trainable=False
+            )
         config = as_checkpointed(config, checkpoint)
-        policy = Policy(load_model(config, tokenizer), config)
+        policy = PolicyModel(load_model(ModelSettings.of(config), tokenizer))
         read_into(checkpoint, {"weights": policy.parameters})
         policy.cast()
         return policy.model

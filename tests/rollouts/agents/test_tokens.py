@@ -5,7 +5,7 @@ import tiny
 import transformers
 from agents_support import CHATML, END, add, call, chat_tokenizer, play, play_one
 
-from offbeat.algorithms import Method
+from offbeat.algorithms import Objective
 from offbeat.config import Data
 from offbeat.records import Completion, Group, Problem, Prompt, Row, Score, Transcript
 from offbeat.rollouts.agents.chat import Chat
@@ -142,21 +142,21 @@ def episode(reward, *masks):
 
 
 def train_samples(group, **algorithm):
-    return Method(tiny.config(algorithm={"name": "reinforce"} | algorithm).algorithm).train_samples(
+    return Objective(tiny.config(algorithm={"name": "reinforce"} | algorithm).algorithm).train_samples(
         [group], 99, 1, 0
     )
 
 
 def test_only_the_models_tokens_are_counted():
     group = Group(Prompt(Problem(""), []), [episode(1, [1] * 5 + [0] * 20 + [1] * 3), episode(0, [1] * 4)])
-    assert [sample.scale for sample in train_samples(group)] == [1 / 12, 1 / 12]
+    assert [sample.weight for sample in train_samples(group)] == [1 / 12, 1 / 12]
     assert (rollout_metrics([group])["response_length"], rollout_metrics([group])["tokens"]) == (6, 12)
 
 
 def test_an_episode_of_three_rows_counts_once():
     group = Group(Prompt(Problem(""), []), [episode(1, [1], [1, 1], [1, 0, 1]), episode(0, [1] * 4)])
     samples = train_samples(group, normaliser="completions")
-    assert [(s.advantage, s.scale) for s in samples] == [(0.5, 1 / 10)] * 3 + [(-0.5, 1 / 8)]
+    assert [(s.advantage, s.weight) for s in samples] == [(0.5, 1 / 10)] * 3 + [(-0.5, 1 / 8)]
     assert rollout_metrics([group])["rows_per_episode"] == 2
 
 

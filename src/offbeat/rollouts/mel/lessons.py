@@ -30,7 +30,8 @@ def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
         TrainSample(
             x.prompt_ids,
             x.token_ids,
-            likelihood=weight / n,
+            weight=weight / n,
+            loss="nll",
             images=batch.groups[x.group].prompt.problem.images,
         )
         for x, n in zip(kept, counts, strict=True)

@@ -15,10 +15,10 @@ import torch
 import transformers
 
 from offbeat import kernels
-from offbeat.algorithms import Method
-from offbeat.config import load_config
-from offbeat.inference import generate, load_engine
-from offbeat.learner import Learner
+from offbeat.algorithms import Loss
+from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings, load_config
+from offbeat.inference import generate, load_sampler
+from offbeat.learner import LocalLearner
 from offbeat.learner.self_check import errors
 from offbeat.models import LanguageModel
 from offbeat.models.hardware import choose_device, has_bfloat16, host_syncs
@@ -58,11 +58,15 @@ def _module(kind: str) -> Any:
 
 
 def _model(kind: str, settings: dict[str, Any], trainable: bool) -> LanguageModel:
-    model = LanguageModel(_module(kind), None, load_config(settings), trainable)
+    model = LanguageModel(_module(kind), None, ModelSettings.of(load_config(settings)), trainable)
     for name, weight in model.module.named_parameters():
         if "lora_B" in name:  # a fresh adapter changes nothing
             weight.data += 0.01
     return model
+
+
+def _sampler_settings(*settings: dict[str, Any]) -> SamplerSettings:
+    return SamplerSettings.of(load_config(*settings))
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -88,7 +92,7 @@ def _gap(model: LanguageModel, groups: list[list[Sample]]) -> float:
 def _sampling(kind: str, settings: dict[str, Any]) -> Verdict:
     model = _model(kind, settings, trainable=False)
     fast, plain = (
-        load_engine(model, load_config(settings, {"speed.path": path})) for path in ("auto", "plain")
+        load_sampler(model, _sampler_settings(settings, {"speed.path": path})) for path in ("auto", "plain")
     )
     (groups, seconds), (_, plain_seconds) = (
         _timed(functools.partial(generate, e, _REQUESTS)) for e in (fast, plain)
@@ -101,7 +105,7 @@ def _sampling(kind: str, settings: dict[str, Any]) -> Verdict:
 def _full_cache(kind: str, settings: dict[str, Any]) -> Verdict:
     """Sample through a cache of a few blocks, after new weights have made its prefixes stale."""
     model = _model(kind, settings, trainable=False)
-    engine = load_engine(model, load_config(settings, {"rollout.cache_gib": 1e-3}))
+    engine = load_sampler(model, _sampler_settings(settings, {"rollout.cache_gib": 1e-3}))
     generate(engine, _REQUESTS[:1])
     engine.load_weights(
         [(name, 1.5 * weight) for name, weight in model.weights(merged=False) if "v_proj" in name]
@@ -113,7 +117,7 @@ def _full_cache(kind: str, settings: dict[str, Any]) -> Verdict:
 def _host_syncs(kind: str, settings: dict[str, Any]) -> Verdict:
     """Count how often the host waits for the GPU, from the prompts through forks and graphs to the last token."""
     steps: list[int] = []
-    engine = load_engine(_model(kind, settings, trainable=False), load_config(settings), steps.append)
+    engine = load_sampler(_model(kind, settings, trainable=False), _sampler_settings(settings), steps.append)
     steps.clear()
     with warnings.catch_warnings(record=True, action="always") as caught, host_syncs("warn"):
         generate(engine, _REQUESTS)
@@ -122,7 +126,7 @@ def _host_syncs(kind: str, settings: dict[str, Any]) -> Verdict:
 
 
 def _memory_given_back(kind: str, settings: dict[str, Any]) -> Verdict:
-    engine = load_engine(_model(kind, settings, trainable=False), load_config(settings))
+    engine = load_sampler(_model(kind, settings, trainable=False), _sampler_settings(settings))
     gc.collect()  # earlier checks' models must not be freed in between
     before = torch.cuda.memory_allocated()
     engine.add(0, Request(_PROMPTS[0], list(range(8)), 20_000, 1.0))  # for which it reserves a large cache
@@ -141,16 +145,17 @@ def _resuming(kind: str, settings: dict[str, Any]) -> Verdict:
 
 
 def _learning(kind: str, settings: dict[str, Any]) -> Verdict:
-    draws, config = random.Random(0), load_config(settings, {"algorithm": "reinforce", "log.kl_share": 0})
+    draws, config = random.Random(0), load_config(settings, {"log.kl_share": 0})
     samples = [
         TrainSample(ids, draws.choices(range(4096), k=8 * i), None, i - 3.5, 0.01)
         for ids in _PROMPTS
         for i in range(1, 7)
     ]
-    learner = Learner(_model(kind, settings, trainable=True), Method(config.algorithm), config)
+    learner = LocalLearner(_model(kind, settings, trainable=True), LearnerSettings.of(config))
 
     def trial() -> tuple[torch.Tensor, list[torch.Tensor]]:
-        logprobs = [value for row in learner.accumulate(samples).logprobs for value in row]
+        learner.zero_grad()
+        logprobs = [value for row in learner.forward_backward(samples, Loss()).logprobs for value in row]
         return torch.tensor(logprobs), [
             p.grad.cpu() for p in learner.policy.parameters.values() if p.grad is not None
         ]

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import transformers
 
-from offbeat.algorithms import Method
-from offbeat.config import load_config
-from offbeat.inference import load_engine
-from offbeat.learner import Learner
+from offbeat.algorithms import Objective
+from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings, load_config
+from offbeat.inference import load_sampler
+from offbeat.learner import LocalLearner
 from offbeat.models import LanguageModel
 from offbeat.models.memory import kv_bytes_per_token
 from offbeat.models.self_check import TOLERANCE
@@ -90,11 +90,11 @@ class _Ours:
 
 def _time_ours(work: Workload, device: torch.device) -> _Ours:
     config = load_config({"device": device.type, "dtype": "bfloat16", "algorithm": "grpo"})
-    model = LanguageModel(work.module(device, torch.float32), None, config)
-    learner = Learner(model, Method(config.algorithm), config)
-    engine, prompts = load_engine(model, config), work.prompt_ids()
-    tuned, size = engine.tuned and learner.tune(), work.group_size
-    for step in range(2):  # the first compiles the kernels
+    model = LanguageModel(work.module(device, torch.float32), None, ModelSettings.of(config))
+    learner = LocalLearner(model, LearnerSettings.of(config))
+    engine, prompts = load_sampler(model, SamplerSettings.of(config)), work.prompt_ids()
+    tuned, size = learner.tune(engine.tuned), work.group_size
+    for _ in range(2):  # the first compiles the kernels
         started, ticks, groups = time.perf_counter(), [], dict[int, list[Sample]]()
         engine.load_weights(learner.weights())
         for key, ids in enumerate(prompts):
@@ -108,7 +108,8 @@ def _time_ours(work: Workload, device: torch.device) -> _Ours:
             for key, group in groups.items()
             for index, one in enumerate(group)
         ]
-        update = learner.step(samples, step)
+        update = learner.forward_backward(samples, Objective(config.algorithm).loss)
+        step = learner.optim_step(1e-6)
         _seconds(device, lambda: None)
     learning, gap = time.perf_counter() - sampled, sampler_gap(samples, update.logprobs) or 0.0
     weights = sum(weight.numel() for weight in model.module.parameters())
@@ -120,7 +121,7 @@ def _time_ours(work: Workload, device: torch.device) -> _Ours:
         statistics.median(ticks),
         2 * weights + (shared + drawn // 2) * kv_bytes_per_token(model.architecture, model.dtype),
         6 * (body * shared + weights * drawn),
-        tuned and update.finite and gap < TOLERANCE[model.dtype],
+        tuned and not step.skipped and gap < TOLERANCE[model.dtype],
     )
 
 
