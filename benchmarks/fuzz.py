@@ -25,7 +25,7 @@ import pyarrow.parquet
 
 with atheris.instrument_imports(include=["offbeat"]):
     from offbeat.chat.calls import FORMS, parse_reply
-    from offbeat.chat.thinking import TURN_THINKING
+    from offbeat.chat.thinking import THINKING
     from offbeat.config import Data
     from offbeat.data import load_data, read_rollouts
     from offbeat.errors import InputError
@@ -104,7 +104,7 @@ def call_seeds() -> list[bytes]:
         'f"><｜DSML｜parameter name="n" string="false">3</｜DSML｜parameter>',
     ]
     texts = [f"{opener}{body}{closer or ''}" for opener, (closer, _) in FORMS.items() for body in bodies]
-    texts += [f"{opener}Hm.{closer}{bodies[0]}" for opener, closer in TURN_THINKING.items()]
+    texts += [f"{opener}Hm.{closer}{bodies[0]}" for opener, closer in THINKING.items()]
     texts += [
         f"<|channel|>commentary to=functions.f<|message|>{arguments}<|call|>",
         '[{"f": {"a": ["x", ""]}}]',

@@ -1,10 +1,11 @@
 import json
 import random
+import re
 
 import pytest
 
-from offbeat.chat.calls import FORMS, Call, Reply, parse_reply
-from offbeat.chat.thinking import TURN_THINKING
+from offbeat.chat.calls import FORMS, Call, Reply, form_of, parse_reply
+from offbeat.chat.thinking import THINKING
 
 PROPERTIES = {"id": {"type": "string"}, "n": {"type": "integer"}, "on": {"type": "boolean"}}
 TOOLS = [{"name": "f", "parameters": {"type": "object", "properties": PROPERTIES}}]
@@ -29,6 +30,10 @@ CALLS = {
     "deepseek v4": '<｜DSML｜invoke name="f"><｜DSML｜parameter name="id" string="true">12</｜DSML｜parameter>'
     '<｜DSML｜parameter name="n" string="false">3</｜DSML｜parameter>'
     '<｜DSML｜parameter name="on" string="false">false</｜DSML｜parameter></｜DSML｜invoke>',
+    "olmo": '<function_calls>f(id="12", n=3, on=false)</function_calls>',
+    "kimi": f"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{JSON}<|tool_call_end|>",
+    "invoke": '<invoke name="f"><parameter name="id">12</parameter><parameter name="n">3</parameter>'
+    '<parameter name="on">false</parameter></invoke>',
 }
 CALL = Call("f", ARGUMENTS)
 each_form = pytest.mark.parametrize("text", CALLS.values(), ids=CALLS)
@@ -49,7 +54,7 @@ def test_a_call_cut_anywhere_is_not_closed(text):
 
 @each_form
 def test_a_call_inside_thinking_is_not_a_call(text):
-    for opener, closer in TURN_THINKING.items():
+    for opener, closer in list(THINKING.items())[:-3]:  # the last three have channels, and their own tests
         assert parse_reply(f"{opener}\n{text}{closer}No.") == Reply("No.", text)
         assert parse_reply(text, opened=f"assistant\n{opener}\n") == Reply("", text)
     assert parse_reply(text, TOOLS, opened="Use <think>.\nassistant\n").calls == [CALL]
@@ -147,10 +152,69 @@ def test_strings_keep_what_looks_like_markup():
         assert parse_reply(text + " Done.") == Reply("Done.", "", [Call("f", {"code": code})])
 
 
+def test_muse_and_inkling_write_a_turn_as_messages():
+    call = CALLS["invoke"].replace("<invoke", "<atem:invoke").replace("</invoke", "</atem:invoke")
+    muse = f" to=self<|message|>{call}<|eom|><|start|>assistant to=f<|message|><atem:function_calls>{call}"
+    assert parse_reply(muse, TOOLS) == Reply("", call, [CALL])
+    assert parse_reply(" to=user<|message|>Hi<|eot|>") == Reply("Hi")
+    inkling = "<|content_thinking|>Hm.<|end_message|><|message_model|>"
+    inkling += f'f<|content_invoke_tool_json|>{{"name":"f","args":{JSON}}}'
+    assert parse_reply(inkling + "<|end_message|>") == Reply("", "Hm.", [CALL])
+    assert [one.closed for one in parse_reply(inkling[:-1]).calls] == [False]
+
+
+TAGGED = [
+    "<tool_call>\n<function=f>\n<parameter=id>\n@\n</parameter>\n</function>\n</tool_call>",
+    "<tool_call>f<arg_key>id</arg_key><arg_value>@</arg_value></tool_call>",
+    '<function_calls><invoke name="f"><parameter name="id">@</parameter></invoke></function_calls>',
+    '<｜DSML｜invoke name="f"><｜DSML｜parameter name="id" string="true">@</｜DSML｜parameter></｜DSML｜invoke>',
+    '<|tool_call>call:f{id:<|"|>@<|"|>}<tool_call|>',
+]
+
+
+@pytest.mark.parametrize("form", TAGGED)
+def test_a_value_reaches_a_tool_whole_or_not_at_all(form):
+    before, after = (re.findall("<[^<>]+>", half) for half in form.split("@"))
+    for value in ["", "a </think> b", *(f"a {tag} b" for tag in [before[0], *after[1:]])]:
+        assert parse_reply(form.replace("@", value), TOOLS).calls == [Call("f", {"id": value})]
+    for tags in (before[-1], after[0], "".join(after)):
+        if tags != '<|"|>}<tool_call|>':
+            calls = parse_reply(form.replace("@", f"a {tags} b"), TOOLS).calls
+            assert all(call.name is None or call.arguments == {"id": f"a {tags} b"} for call in calls)
+
+
+def test_a_value_that_is_left_open_does_not_swallow_the_next():
+    [call] = parse_reply("<function=f><parameter=id>1<parameter=n>2</parameter></function>", TOOLS).calls
+    assert call.name is None
+
+
+@pytest.mark.parametrize(
+    ("text", "call_id"),
+    [(CALLS["mistral id"], "a1b2c3d4e"), (CALLS["kimi"], "functions.f:0"), (CALLS["qwen3"], None)],
+)
+def test_a_call_keeps_the_id_that_the_model_wrote(text, call_id):
+    assert parse_reply(text).calls[0].id == call_id
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"<|tool_call|>[{RIGHT}]",
+        f"functools[{RIGHT}]",
+        f'<|tools_prefix|>[{{"f": {JSON}}}]<|tools_suffix|>',
+        f'<|START_ACTION|>[{{"tool_call_id": "0", "tool_name": "f", "parameters": {JSON}}}]<|END_ACTION|>',
+        f"<|begin|>x1<|name|>f<|args|>{JSON}<|end|>",
+        "<TOOLCALL>[f(id='12', n=3, on=False)]</TOOLCALL>",
+    ],
+)
+def test_an_unknown_form_is_worked_out_from_one_call(text):
+    assert parse_reply(f"Wait. {text}", TOOLS, known=FORMS | form_of(text)) == Reply("Wait.", "", [CALL])
+
+
 def test_any_text_gives_calls_that_can_be_written_as_json():
     pieces = [
         *FORMS,
-        *TURN_THINKING,
+        *THINKING,
         *CALLS.values(),
         *"{}[](),:\"'\\=\n\0",
         "f(a=",

@@ -11,7 +11,8 @@ from offbeat.chat.literals import (
     UNREADABLE,
     deeper_than,
     gemma_as_json,
-    python_expression,
+    json_end,
+    python_expressions,
     python_value,
     typed,
 )
@@ -26,13 +27,32 @@ _JSON_START = re.compile(r'(?:\[\s*+)?\{\s*+"')
 _PYTHON_START = re.compile(r"\[?\s*+(?:[\w.]++\(|\{\s*+')")
 _NAME_KEY = re.compile(r'\{\s*+"name"\s*+:')
 _FUNCTION = re.compile(r"<function=([^<>]*+)>(.*?)(?:</function>|\Z)", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^<>]*+)>\n?(.*?)(?:\n?</parameter>|\n?\Z)", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=(?P<key>[^<>]*+)>\n?(?P<value>.*?)(?:\n?</parameter>|\n?\Z)", re.DOTALL)
 _GLM_NAME = re.compile(r"\s*+([\w.:/-]++)\s*+(?=<arg_key>|\Z)")
-_GLM_ARGUMENT = re.compile(r"<arg_key>([^<>]*+)</arg_key>\s*+<arg_value>(.*?)(?:</arg_value>|\Z)", re.DOTALL)
-_DSML_PARAMETER = re.compile(
-    r'<｜DSML｜ ?parameter name="([^"<]*+)" string="(true|false)">(.*?)(?:</｜DSML｜ ?parameter>|\Z)',
+_GLM_ARGUMENT = re.compile(
+    r"<arg_key>(?P<key>[^<>]*+)</arg_key>\s*+<arg_value>(?P<value>.*?)(?:</arg_value>|\Z)", re.DOTALL
+)
+_PREFIX = r"(?:\w{1,16}+:|｜DSML｜ ?)?"  # of a tag, as in <atem:invoke> and <seed:tool_call>
+_INVOKE = re.compile(rf'<{_PREFIX}invoke name="([^"<]*+)">(.*?)(?:</{_PREFIX}invoke>|\Z)', re.DOTALL)
+_NAMED_PARAMETER = re.compile(
+    rf'<{_PREFIX}parameter name="(?P<key>[^"<]*+)"(?: string="(?P<string>true|false)")?>'
+    rf"(?P<value>.*?)(?:</{_PREFIX}parameter>|\Z)",
     re.DOTALL,
 )
+_VALUE_OPENER = rf"<{_PREFIX}parameter[= ][^<>]*+>|<arg_value>"
+_VALUE_CLOSER = rf"</{_PREFIX}parameter>|</arg_value>"
+_VALUE = re.compile(
+    rf"(?:{_VALUE_OPENER})(?:(?!{_VALUE_OPENER}|{_VALUE_CLOSER}).)*+(?:{_VALUE_CLOSER})"
+    r'|(?<=[:\[,])<\|"\|>(?:(?!<\|"\|>).)*+<\|"\|>',
+    re.DOTALL,
+)
+VALUE_TAG = re.compile(f"{_VALUE_OPENER}|{_VALUE_CLOSER}")
+TAG_IN_VALUE = "A value holds the tag of a value, so it is unclear where it ends."
+WRAPPER = re.compile(
+    rf"</?{_PREFIX}(?:(?:function|tool)_)?calls>|</?{_PREFIX}tool_call>|<｜tool▁calls▁(?:begin|end)｜>"
+    r"|<\|tool_calls_section_(?:begin|end)\|>"
+)
+_KIMI_ID = re.compile(r"\Afunctions\.|:\d++\Z")
 
 
 @dataclass(frozen=True)
@@ -43,13 +63,19 @@ class Call:
     arguments: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     closed: bool = True  # False when the text ends inside the call
+    id: str | None = field(default=None, compare=False)  # where the model has written one
 
 
 def unreadable(error: str) -> Call:
     return Call(None, error=error)
 
 
-def checked_call(name: Any, arguments: Any) -> Call:
+def masked(text: str) -> str:
+    """Blanks out each value that stands in tags, so that a closing tag inside it is not taken for the call's own."""
+    return _VALUE.sub(lambda value: "_" * len(value[0]), text)
+
+
+def checked_call(name: Any, arguments: Any, call_id: str | None = None) -> Call:
     """Makes a call of a name and its arguments, which may still be JSON text, or says what is wrong with them."""
     if not isinstance(name, str) or not name.strip():
         return unreadable("The call has no name.")
@@ -65,10 +91,10 @@ def checked_call(name: Any, arguments: Any) -> Call:
     if deeper_than(arguments, MAX_DEPTH):
         return unreadable("The arguments are nested too deeply.")
     try:
-        json.dumps([name, arguments], ensure_ascii=False).encode()
+        json.dumps([name, arguments, call_id], ensure_ascii=False).encode()
     except UnicodeError:  # half of a surrogate pair, which no tokenizer or file would take
         return unreadable("The call holds an escape that is no Unicode character.")
-    return Call(name, arguments)
+    return Call(name, arguments, id=call_id or None)
 
 
 def _cause(error: Exception) -> str:
@@ -78,12 +104,13 @@ def _cause(error: Exception) -> str:
 
 
 def as_call(value: Any) -> Call:
-    """Reads `{"name": …, "arguments": …}`, which may say `parameters` or stand in OpenAI's wrapper."""
-    if isinstance(value, dict) and isinstance(value.get("function"), dict):
-        value = value["function"]
+    """Reads `{"name": …, "arguments": …}`, which may say `parameters` or `args`, or stand in OpenAI's wrapper."""
     if not isinstance(value, dict):
         return unreadable("The call is not a JSON object.")
-    return checked_call(value.get("name"), value.get("arguments", value.get("parameters")))
+    function = value["function"] if isinstance(value.get("function"), dict) else value
+    arguments = next((function[key] for key in ("arguments", "parameters", "args") if key in function), None)
+    call_id = value.get("id")
+    return checked_call(function.get("name"), arguments, call_id if isinstance(call_id, str) else None)
 
 
 def listed(value: Any) -> list[Any]:
@@ -120,12 +147,12 @@ def _json_calls(text: str) -> list[Call]:
 
 
 def python_calls(text: str) -> list[Call]:
-    """Reads calls written as `[f(x=1), g.h(y="a")]`, or as a dict in Python's quotes. The list may be empty."""
+    """Reads calls written as `[f(x=1), g.h(y="a")]`, one to a line, or as a dict in Python's quotes, if any."""
     if not _PYTHON_START.match(text):
         return []
     try:
-        body = python_expression(text)
-        return [_python_call(node) for node in (body.elts if isinstance(body, ast.List) else [body])]
+        lines = [line.elts if isinstance(line, ast.List) else [line] for line in python_expressions(text)]
+        return [_python_call(node) for nodes in lines for node in nodes]
     except UNREADABLE:
         return []
 
@@ -165,16 +192,41 @@ def function_calls(body: str, schemas: Schemas) -> list[Call]:
         checked_call(name.strip(), inside)
         if inside.lstrip().startswith("{")
         else _with_bare_values(name.strip(), inside, _PARAMETER, schemas)
-        for name, inside in _FUNCTION.findall("<function=" + body)
+        for name, inside in _elements(_FUNCTION, "<function=" + body)
     ] or [unreadable("The call has no name.")]
+
+
+def invoke_calls(body: str, schemas: Schemas) -> list[Call]:
+    """Reads what follows the `<invoke name="` of DeepSeek V4, Muse and MiniMax."""
+    found = _elements(_INVOKE, '<invoke name="' + body)
+    calls = [_with_bare_values(name, inside, _NAMED_PARAMETER, schemas) for name, inside in found]
+    return calls or [unreadable("The call has no name.")]
+
+
+def olmo_calls(body: str, schemas: Schemas) -> list[Call]:
+    """Reads what is in `<function_calls>` tags: Olmo 3's lines of Python, or `<invoke>` tags."""
+    before, marker, rest = body.partition('<invoke name="')
+    return invoke_calls(rest, schemas) if marker and not before.strip() else literal_calls(body, schemas)
+
+
+def _elements(element: re.Pattern[str], text: str) -> list[tuple[str, str]]:
+    """Returns the name and the inside of each element, whose values may hold its closing tag."""
+    return [(found[1], text[slice(*found.span(2))]) for found in element.finditer(masked(text))]
 
 
 def _with_bare_values(name: str, text: str, argument: re.Pattern[str], schemas: Schemas) -> Call:
     if argument.sub("", text).strip():
         return unreadable("Each argument must stand in its own tags.")
-    parameters = schemas.get(name, {})
-    pairs = ((key.strip(), value) for key, value in argument.findall(text))
-    return checked_call(name, {key: typed(value, parameters.get(key)) for key, value in pairs})
+    parameters, arguments = schemas.get(name, {}), {}
+    for found in argument.finditer(text):
+        key, value, is_string = found["key"].strip(), found["value"], found.groupdict().get("string")
+        if VALUE_TAG.search(value):
+            return unreadable(TAG_IN_VALUE)
+        if key in arguments:
+            return unreadable("An argument is given twice.")
+        schema = {"true": {"type": "string"}, "false": None, None: parameters.get(key)}[is_string]
+        arguments[key] = typed(value, schema)
+    return checked_call(name, arguments)
 
 
 def gemma_calls(body: str, schemas: Schemas) -> list[Call]:
@@ -193,7 +245,8 @@ def mistral_calls(body: str, schemas: Schemas) -> list[Call]:
     name, marker, arguments = body.partition("[ARGS]")
     if not marker:
         return [unreadable("The name must be followed by the arguments.")]
-    return [checked_call(name.partition("[CALL_ID]")[0].strip(), arguments)]
+    name, _, call_id = name.partition("[CALL_ID]")
+    return [checked_call(name.strip(), arguments, call_id.strip())]
 
 
 def deepseek_calls(body: str, schemas: Schemas) -> list[Call]:
@@ -204,12 +257,21 @@ def deepseek_calls(body: str, schemas: Schemas) -> list[Call]:
     return [checked_call(name.strip(), _unfenced(arguments))]
 
 
-def dsml_calls(body: str, schemas: Schemas) -> list[Call]:
-    """Reads the markup of DeepSeek V3.2 and V4, in which each parameter says whether it is a string."""
-    name, _, inside = body.partition('">')
-    if _DSML_PARAMETER.sub("", inside).strip():
-        return [unreadable("Each argument must stand in its own tags.")]
-    found = _DSML_PARAMETER.findall(inside)
-    return [
-        checked_call(name, {key: text if string == "true" else typed(text) for key, string, text in found})
-    ]
+def kimi_calls(body: str, schemas: Schemas) -> list[Call]:
+    """Reads Kimi K2's id and JSON. The id holds the name, as in `functions.add:0`."""
+    call_id, marker, arguments = body.strip().partition("<|tool_call_argument_begin|>")
+    if not marker:
+        return [unreadable("The name must be followed by the arguments.")]
+    return [checked_call(_KIMI_ID.sub("", call_id.strip()), arguments, call_id.strip())]
+
+
+def any_calls(body: str, schemas: Schemas) -> list[Call]:
+    """Reads a family that has no reader of its own: as JSON, as Python, or as each tool's name and then its JSON."""
+    if calls := loose_calls(body):
+        return calls
+    names = "|".join(map(re.escape, sorted(schemas, key=len, reverse=True))) or "(?!)"
+    head, position = re.compile(rf"(?<![\w-])({names})(?![\w-])[^{{}}]{{0,200}}+(?={{)"), 0
+    while found := head.search(body, position):
+        position = json_end(body, found.end()) or len(body)
+        calls.append(checked_call(found[1], body[found.end() : position]))
+    return calls or [unreadable("The call must name a tool, and give its arguments.")]

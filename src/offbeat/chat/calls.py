@@ -1,9 +1,10 @@
 """This module splits a model's turn into its thinking, its tool calls and the rest.
 
 Tools and the `tool_call` reward share it. It takes linear time, never raises, and never runs what it reads.
-To add a family, write its reader in `call_forms.py` and give it a row in `FORMS`.
+To add a family whose calls `form_of` cannot work out, write its reader in `call_forms.py` and a row in `FORMS`.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +14,11 @@ from typing import Any
 from offbeat.chat import call_forms as forms
 from offbeat.chat.call_forms import Call, Schemas
 from offbeat.chat.literals import UNREADABLE, json_end
-from offbeat.chat.thinking import TURN_THINKING
+from offbeat.chat.thinking import TAGS, THINKING, opened_by
 
+Forms = dict[str, tuple[str | None, Callable[[str, Schemas], list[Call]]]]
 # Each marker that opens a call has its closer and its reader. Without a closer, a call ends with its JSON.
-FORMS: dict[str, tuple[str | None, Callable[[str, Schemas], list[Call]]]] = {
+FORMS: Forms = {
     "<tool_call>": ("</tool_call>", forms.tagged_calls),
     "<function=": ("</function>", forms.function_calls),
     "<|python_tag|>": (None, forms.literal_calls),
@@ -24,24 +26,37 @@ FORMS: dict[str, tuple[str | None, Callable[[str, Schemas], list[Call]]]] = {
     "[TOOL_CALLS]": (None, forms.mistral_calls),
     "<|tool_call_start|>": ("<|tool_call_end|>", forms.literal_calls),
     "<｜tool▁call▁begin｜>": ("<｜tool▁call▁end｜>", forms.deepseek_calls),
-    '<｜DSML｜invoke name="': ("</｜DSML｜invoke>", forms.dsml_calls),
-    '<｜DSML｜ invoke name="': ("</｜DSML｜ invoke>", forms.dsml_calls),
+    '<｜DSML｜invoke name="': ("</｜DSML｜invoke>", forms.invoke_calls),
+    '<｜DSML｜ invoke name="': ("</｜DSML｜ invoke>", forms.invoke_calls),
+    '<atem:invoke name="': ("</atem:invoke>", forms.invoke_calls),
+    '<invoke name="': ("</invoke>", forms.invoke_calls),
+    "<function_calls>": ("</function_calls>", forms.olmo_calls),
+    "<|tool_call_begin|>": ("<|tool_call_end|>", forms.kimi_calls),
 }
 STOP_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "</s>", "<|eot_id|>", "<|eom_id|>", "<|call|>", "<|return|>"),
-    *("<|tool_response>", "<turn|>", "<|observation|>", "<|user|>", "<｜end▁of▁sentence｜>"),
+    *(
+        "<|tool_response>",
+        "<turn|>",
+        "<|observation|>",
+        "<|user|>",
+        "<|content_model_end_sampling|>",
+        "<｜end▁of▁sentence｜>",
+    ),
 )
 
-_MARKER = re.compile("|".join(map(re.escape, [*FORMS, *TURN_THINKING, *TURN_THINKING.values()])))
-_WRAPPER = re.compile(r"</tool_call>|<｜tool▁calls▁(?:begin|end)｜>|</?｜DSML｜ ?(?:function_|tool_)?calls>")
+_TAG = r"<[^<>]++>|\[/?[A-Z_]++\]"
 _JSON_BODY = re.compile(r'\s*+[\[{](?:[^"<\\]++|"(?:[^"\\\n]|\\.)*+")*+')
 _BARE_CALL = re.compile(
     r'(?:\[\s*+)?\{\s*+(?:"type"\s*+:\s*+"function"\s*+,\s*+)?"name"\s*+:\s*+"[^"]*+"\s*+,\s*+"(?:parameters|arguments)"'
 )
 _CALL_KEYS = {"name", "parameters", "arguments", "type", "id"}
 _SEPARATOR = re.compile(r"[\s;,]*+")
-_HARMONY = re.compile(r"\s*+(?:<\|start\|>assistant|to=functions\.|(?:to=[^\s<]++\s*+)?<\|channel\|>)")
-_HARMONY_BREAK = re.compile(r"<\|(?:start|end|call|return)\|>")
+_HARMONY = re.compile(
+    r"\s*+(?:<\|start\|>assistant|to=functions\.|(?:to=[^\s<]++\s*+)?<\|(?:channel|message)\|>)"
+)
+_HARMONY_BREAK = re.compile(r"<\|(?:start|end|call|return|eom|eot)\|>")
+_INKLING = re.compile(r"(?:<\|message_model\|>)?[\w.-]*+<\|content_(thinking|text|invoke_tool_json)\|>")
 _HARMONY_OPENED = re.compile(r"<\|channel\|>\w++<\|message\|>\Z")
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]*)")
 
@@ -55,7 +70,9 @@ class Reply:
     calls: list[Call] = field(default_factory=list)
 
 
-def parse_reply(text: str, tools: Sequence[Mapping[str, Any]] | None = None, opened: str = "") -> Reply:
+def parse_reply(
+    text: str, tools: Sequence[Mapping[str, Any]] | None = None, opened: str = "", known: Forms = FORMS
+) -> Reply:
     """Reads one turn, decoded with its special tokens.
 
     `tools` are JSON schemas, which type the values that a form writes as bare text. `opened` is the end of the
@@ -63,20 +80,37 @@ def parse_reply(text: str, tools: Sequence[Mapping[str, Any]] | None = None, ope
     """
     schemas = {str(tool.get("name")): _parameters(tool) for tool in tools or []}
     text = _open_marker(opened) + _without_stop_token(text)
-    reply = _harmony_reply(text) if _HARMONY.match(text) else _marked_reply(text, schemas)
+    if _HARMONY.match(text):
+        reply = _harmony_reply(text, schemas)
+    else:
+        reply = _inkling_reply(text) if _INKLING.match(text) else _marked_reply(text, schemas, known)
     if not reply.calls and (calls := _bare_calls(reply.content, schemas)):
         return Reply("", reply.thinking, calls)
     return reply
 
 
+def form_of(written: str) -> Forms:
+    """Works out a form from a call as a chat template writes it, such as `<a>{…}</a>`."""
+    opener = re.match(rf"{_TAG}|\w++(?=\[)", written.strip())
+    closer = re.search(rf"(?:{_TAG})\Z", written.strip())
+    return {opener[0]: (closer[0] if closer else None, forms.any_calls)} if opener else {}
+
+
 def has_markers(text: str) -> bool:
     """Says whether the text holds any family's marker of a call or of thinking."""
-    return bool(_MARKER.search(text) or _HARMONY.match(text))
+    return bool(_markers(*FORMS).search(text) or _HARMONY.match(text) or _INKLING.match(text))
 
 
 def has_call_marker(text: str) -> bool:
     """Says whether the text holds any family's marker of a call."""
-    return any(marker in text for marker in FORMS) or bool(_HARMONY.match(text) and _RECIPIENT.search(text))
+    if _HARMONY.match(text) or _INKLING.match(text):
+        return bool(parse_reply(text).calls)
+    return any(marker in text for marker in FORMS)
+
+
+@functools.cache
+def _markers(*openers: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, [*openers, *TAGS])))
 
 
 def _parameters(tool: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -87,11 +121,9 @@ def _parameters(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _open_marker(context: str) -> str:
-    """Returns the marker that the context ends on. One further back may only be mentioned in a message."""
-    context = context.rstrip()
-    if channel := _HARMONY_OPENED.search(context):
-        return channel[0]
-    return next((marker for marker in TURN_THINKING if context.endswith(marker)), "")
+    """Returns the channel or the thinking that the context has opened."""
+    channel = _HARMONY_OPENED.search(context.rstrip())
+    return channel[0] if channel else opened_by(context)
 
 
 def _without_stop_token(text: str) -> str:
@@ -99,17 +131,21 @@ def _without_stop_token(text: str) -> str:
     return next((text.removesuffix(token) for token in STOP_TOKENS if text.endswith(token)), text)
 
 
-def _marked_reply(text: str, schemas: Schemas) -> Reply:
+def _marked_reply(text: str, schemas: Schemas, known: Forms = FORMS) -> Reply:
     content: list[str] = []
     thinking: list[str] = []
     calls: list[Call] = []
     position = thought_until = 0
-    while marker := _MARKER.search(text, position):
+    markers, outline = _markers(*known), forms.masked(text)
+    while marker := markers.search(text, position):
         content.append(text[position : marker.start()])
-        if marker[0] in FORMS:
-            found, position = _calls_at(text, marker, schemas)
+        if marker[0] in known:
+            found, position = _calls_at(text, outline, marker, schemas, known)
+            following = markers.search(text, position)
+            if forms.VALUE_TAG.search(text, position, following.start() if following else len(text)):
+                found[-1] = forms.unreadable(forms.TAG_IN_VALUE)  # what seemed its end was part of a value
             calls += found
-        elif closer := TURN_THINKING.get(marker[0]):
+        elif closer := THINKING.get(marker[0]):
             end = _find(text, closer, marker.end())
             thinking.append(text[marker.end() : end])
             position = thought_until = end + len(closer)
@@ -118,12 +154,14 @@ def _marked_reply(text: str, schemas: Schemas) -> Reply:
             content, calls = [], []
             position = thought_until = marker.end()
     content.append(text[position:])
-    return Reply(_WRAPPER.sub("", "".join(content)).strip(), _joined(thinking), calls)
+    return Reply(forms.WRAPPER.sub("", "".join(content)).strip(), _joined(thinking), calls)
 
 
-def _calls_at(text: str, opener: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
-    """Returns the calls that a marker opens, and where the text goes on after them."""
-    closer, read = FORMS[opener[0]]
+def _calls_at(
+    text: str, outline: str, opener: re.Match[str], schemas: Schemas, known: Forms
+) -> tuple[list[Call], int]:
+    """Returns the calls that a marker opens, and where the text goes on. `outline` is the text with values masked."""
+    closer, read = known[opener[0]]
     start = opener.end()
     if closer is None:
         body = text[start : _find(text, opener[0], start)]
@@ -131,7 +169,7 @@ def _calls_at(text: str, opener: re.Match[str], schemas: Schemas) -> tuple[list[
         end = after = start + (length or len(body))
         closed = length is not None or end < len(text)
     else:
-        end = _closer_after_json(text, start, closer) or _body_end(text, opener, closer)
+        end = _closer_after_json(text, start, closer) or _body_end(outline, opener, closer)
         after = end + len(closer) * text.startswith(closer, end)
         closed = end < len(text)
     calls = read(text[start:end], schemas)
@@ -168,20 +206,37 @@ def _body_end(text: str, opener: re.Match[str], closer: str) -> int:
     return limit if end < 0 else end
 
 
-def _harmony_reply(text: str) -> Reply:
-    """Reads gpt-oss's messages, whose headers name a channel and, for a call, a recipient."""
+def _harmony_reply(text: str, schemas: Schemas) -> Reply:
+    """Reads the messages of gpt-oss and Muse, whose headers name a channel or a recipient."""
     content, thinking, calls = [], [], []
     messages = _HARMONY_BREAK.split(text)
     for index, message in enumerate(messages, 1):
         header, _, body = message.partition("<|message|>")
-        if recipient := _RECIPIENT.search(header):
-            closed = index < len(messages) or json_end(body) is not None
-            calls.append(replace(forms.checked_call(recipient[1], body), closed=closed))
-        elif "<|channel|>analysis" in header:
+        recipient = found[1] if (found := _RECIPIENT.search(header)) else None
+        if recipient == "self" or (recipient is None and "<|channel|>analysis" in header):
             thinking.append(body)
-        else:
+        elif recipient in (None, "user"):
             content.append(body)
+        elif body.lstrip().startswith("<") and (tagged := _marked_reply(body, schemas).calls):
+            calls += tagged
+        else:
+            closed = index < len(messages) or json_end(body) is not None
+            calls.append(replace(forms.checked_call(recipient, body), closed=closed))
     return Reply(_joined(content), _joined(thinking), calls)
+
+
+def _inkling_reply(text: str) -> Reply:
+    """Reads Inkling's messages, whose headers say what each holds."""
+    bodies: dict[str, list[str]] = {"text": [], "thinking": [], "invoke_tool_json": []}
+    for message in text.split("<|end_message|>"):
+        if header := _INKLING.match(message):
+            bodies[header[1]].append(message[header.end() :])
+    calls = [
+        replace(call, closed=json_end(body) is not None or text.endswith("<|end_message|>"))
+        for body in bodies["invoke_tool_json"]
+        for call in forms.literal_calls(body, {})
+    ]
+    return Reply(_joined(bodies["text"]), _joined(bodies["thinking"]), calls)
 
 
 def _bare_calls(text: str, schemas: Schemas) -> list[Call]:

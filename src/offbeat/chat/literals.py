@@ -36,13 +36,18 @@ def json_end(text: str, start: int = 0) -> int | None:
     return None
 
 
-def python_expression(text: str) -> ast.expr:
-    """Parses Python without running it. LFM2 leaves line breaks in its strings, so a second try escapes them."""
+def python_expressions(text: str) -> list[ast.expr]:
+    """Parses lines of Python without running them. A second try escapes line breaks in strings, as LFM2 leaves them."""
     try:
-        return ast.parse(text, _SOURCE, mode="eval").body
+        lines = ast.parse(text, _SOURCE).body
     except SyntaxError:
-        escaped = _PYTHON_STRING.sub(lambda string: string[0].replace("\n", "\\n"), text)
-        return ast.parse(escaped, _SOURCE, mode="eval").body
+        lines = ast.parse(
+            _PYTHON_STRING.sub(lambda string: string[0].replace("\n", "\\n"), text), _SOURCE
+        ).body
+    expressions = [line.value for line in lines if isinstance(line, ast.Expr)]
+    if len(expressions) < len(lines):
+        raise SyntaxError("a statement is no expression")
+    return expressions
 
 
 def python_value(node: ast.expr) -> Any:
@@ -97,7 +102,8 @@ def _value(text: str) -> Any:
         return json.loads(bare)
     if bare.startswith(("[", "{")):  # some of Qwen's templates print lists and dicts as Python does
         with contextlib.suppress(*UNREADABLE):
-            return python_value(python_expression(bare))
+            [literal] = python_expressions(bare)
+            return python_value(literal)
     return text
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from offbeat.chat.control_tokens import ControlTokens, control_tokens
 from offbeat.chat.messages import as_messages, call_and_results, with_marks, with_parts, with_system
-from offbeat.chat.thinking import TURN_THINKING
+from offbeat.chat.thinking import TAGS
 from offbeat.config import Data
 from offbeat.errors import InputError
 from offbeat.records import IMAGE_MARK, Message, Problem
@@ -63,7 +63,7 @@ class ChatTemplate:
         """These mark turns. Tags such as <think> and <tool_call> are no part of it, since prompts ask for them."""
         turns = [*as_messages("Hello"), {"role": "assistant", "content": "Hello"}, *as_messages("Hello")]
         written = self._probe(turns, None) + self._probe(with_system(turns, "Hello"), None)
-        return control_tokens(self.tokenizer, written, spared=[*TURN_THINKING, *TURN_THINKING.values()])
+        return control_tokens(self.tokenizer, written, spared=TAGS)
 
     @cached_property
     def _every_marker(self) -> ControlTokens:

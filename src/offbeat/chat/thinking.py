@@ -1,26 +1,23 @@
-"""This module knows the tags between which models think, and finds what follows the thinking."""
+"""This module knows the tags between which models think. Rewards, calls and supervised targets all read it."""
 
 import re
 
-# Each row has an opener, its closer, and whether the pair parts a turn's `reasoning_content` from its `content`.
-_TAGS = (
-    ("<think>", "</think>", True),
-    ("[THINK]", "[/THINK]", True),
-    ("<|channel>thought", "<channel|>", True),
-    (
-        "<|channel|>analysis<|message|>",
-        "<|channel|>final<|message|>",
-        False,
-    ),  # calls.py reads all its channels
-    ("<seed:think>", "</seed:think>", False),
-    ("◁think▷", "◁/think▷", False),
-    ("<|START_THINKING|>", "<|END_THINKING|>", False),
-    ("<|begin_of_thought|>", "<|end_of_thought|>", False),
-    ("<thinking>", "</thinking>", False),
-    ("<start_working_out>", "<end_working_out>", False),
-)
-THINKING = {opener: closer for opener, closer, _ in _TAGS}
-TURN_THINKING = {opener: closer for opener, closer, parts_turn in _TAGS if parts_turn}
+THINKING = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<thinking>": "</thinking>",
+    "<start_working_out>": "<end_working_out>",
+    # gpt-oss, Muse and Inkling write a turn as several messages, so the header of the answer ends the thinking.
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+    "to=self<|message|>": "to=user<|message|>",
+    "<|content_thinking|>": "<|content_text|>",
+}
+TAGS = (*THINKING, *THINKING.values())
 
 _OPENER = re.compile("|".join(map(re.escape, THINKING)))
 _CLOSER = re.compile("|".join(map(re.escape, THINKING.values())))
@@ -33,3 +30,9 @@ def after_thinking(response: str) -> str:
 
 def ends_in_thinking(response: str) -> bool:
     return bool(_OPENER.search(_CLOSER.split(response)[-1]))
+
+
+def opened_by(context: str) -> str:
+    """Returns the opening tag that a context ends on, or "". One further back may only be mentioned in a message."""
+    context = context.rstrip()
+    return next((tag for tag in THINKING if context.endswith(tag)), "")
