@@ -6,10 +6,10 @@ import pytest
 import tiny
 from runs_support import train
 
+from offbeat.chat.probing import turn_end_tokens
 from offbeat.config import ModelSettings
 from offbeat.models import load_model, load_tokenizer
 from offbeat.models.loading import load_end_tokens
-from offbeat.models.templates import turn_end_tokens
 
 CALLS = "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from offbeat.chat.call_forms import Call
 from offbeat.records import IMAGE_MARK, Message
 
 
@@ -14,6 +15,10 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     if not system or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system}, *messages]
+
+
+def result_of(call: Call, content: str) -> Message:
+    return {"role": "tool", "name": call.name or "unknown", "content": content}
 
 
 def call_and_results(argument: str, results: Sequence[tuple[str, str]]) -> list[Message]:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import transformers
 
+from offbeat.chat import probing
 from offbeat.config import ModelSettings
 from offbeat.errors import InputError
-from offbeat.models import architectures, quantisation, templates
+from offbeat.models import architectures, quantisation
 from offbeat.models.adapters import load_adapter, merge_adapters, seeded
 from offbeat.models.sources import base_of, find_file, opening, refuse_lacking
 from offbeat.models.wrappers import auto_class
@@ -56,14 +57,14 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         )
         if not tokenizer.chat_template and (file := find_file(source, "chat_template.json")):
             tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
-    templates.accept_plain_text(tokenizer)
+    probing.accept_plain_text(tokenizer)
     return tokenizer
 
 
 def end_tokens_of(settings: ModelSettings, tokenizer: Any, published: Any, generation: Any) -> frozenset[int]:
     """Collect the end tokens that the tokenizer and the configs list, and those that the chat template writes."""
     listed = architectures.end_tokens(tokenizer, published, published.get_text_config(), generation)
-    return listed | templates.turn_end_tokens(tokenizer, settings.chat_template_kwargs)
+    return listed | probing.turn_end_tokens(tokenizer, settings.chat_template_kwargs)
 
 
 def load_end_tokens(settings: ModelSettings, tokenizer: Any) -> frozenset[int]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import transformers
 
+from offbeat.chat import probing
 from offbeat.config import ModelSettings
 from offbeat.config.fields import suggest
 from offbeat.errors import InputError
-from offbeat.models import templates
 from offbeat.models.loading import load_published_config
 from offbeat.models.pixtral import PixtralProcessor
 from offbeat.models.sources import base_of, find_file, opening
@@ -24,7 +24,7 @@ class Processor:
         """`own` is transformers' processor, and `options` go to its image processor."""
         self.own, self.options, self.image_token_id = own, options, image_token_id
         self.token: str = own.image_token  # what a chat template writes for a picture
-        self.template = templates.showing_pictures(own.tokenizer, own.chat_template, self.token)
+        self.template = probing.showing_pictures(own.tokenizer, own.chat_template, self.token)
         self._tokens_for = functools.cache(self._find_tokens)
 
     def __deepcopy__(self, memo: object) -> "Processor":

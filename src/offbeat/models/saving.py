@@ -13,11 +13,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from offbeat.chat.probing import TEXT_AS_PARTS
 from offbeat.config import ModelSettings, read_config
 from offbeat.errors import InputError
 from offbeat.models import precision
 from offbeat.models.sources import base_of, find_file, opening
-from offbeat.models.templates import TEXT_AS_PARTS
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
