@@ -1,0 +1,85 @@
+"""This module holds what the `code` and `sql` rewards share: finding a response's code, and grading side by side."""
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from offbeat.chat.thinking import after_thinking
+from offbeat.config.rewards import Reward
+from offbeat.records import Attempt, Problem
+from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
+from offbeat.rewards.text import ANSWER_TAG, tagged_texts
+from offbeat.sandbox.client import Sandbox
+
+T = TypeVar("T")
+
+_MOST_WORKERS = 16  # unless reward.concurrency says otherwise
+_OPENING_FENCE = re.compile(r"(`{3,})(?:[ \t]*([\w+#-]*)[ \t]*\n|(?i:(sql|python))\b)?")
+
+
+class BadGold(Exception):
+    """A row's query or tests cannot judge any response. The message says why."""
+
+
+class SandboxedReward(RewardFn):
+    """This kind of reward runs what the model wrote. It is 1, or 0 with the reason in `extra`."""
+
+    overlaps = True
+
+    def __init__(self, reward: Reward) -> None:
+        self.sandbox = Sandbox(f"reward: {self.name}", reward.timeout, reward.memory)
+        self.workers = reward.concurrency or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+
+    @abstractmethod
+    def fault(self, problem: Problem, response: str) -> str | None:
+        """Says why a response is wrong, or returns None if it is right."""
+
+    @abstractmethod
+    def gold_fault(self, problem: Problem) -> str | None:
+        """Tries a row's own solution, and says what is wrong with the row if anything is."""
+
+    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
+        texts = map(after_thinking, tagged_texts(attempts, context.tokenizer))
+        keys = [(id(one.problem), text) for one, text in zip(attempts, texts, strict=True)]
+        problems = {key: one.problem for key, one in zip(keys, attempts, strict=True)}  # repeats run once
+        results = self.each(lambda key: self._result(problems[key], key[1]), problems)
+        return list(map(dict(zip(problems, results, strict=True)).__getitem__, keys))
+
+    def each(self, function: Callable[[Any], T], items: Collection[Any]) -> list[T]:
+        with ThreadPoolExecutor(self.workers) as pool:
+            return list(pool.map(function, items))
+
+    def _result(self, problem: Problem, response: str) -> RewardResult:
+        if problem.answer is None:
+            return RewardResult(None)
+        try:
+            reason = self.fault(problem, response)
+        except BadGold as error:
+            return RewardResult(None, str(error))
+        return RewardResult(0.0, extra={f"{self.name}_reason": reason}) if reason else RewardResult(1.0)
+
+    def close(self) -> None:
+        self.sandbox.close()
+
+
+def code_blocks(response: str, languages: Collection[str]) -> list[str]:
+    """Lists the fenced blocks that are in one of these languages, or else in none. The last may be left open.
+
+    A response with no fence is code as a whole, or within its answer tags.
+    """
+    text, blocks = response.replace("\r\n", "\n"), []
+    while opening := _OPENING_FENCE.search(text):
+        body, _, text = text[opening.end() :].partition(opening[1])
+        blocks.append(((opening[2] or opening[3] or "").lower(), body))
+    if not blocks:
+        blocks = [("", tag["inside"]) for tag in ANSWER_TAG.finditer(text) if tag["closer"]] or [("", text)]
+    named = [body for language, body in blocks if language in languages]
+    return [body for body in named or [body for language, body in blocks if not language] if body.strip()]
+
+
+def brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 120 else f"{text[:117]}..."
