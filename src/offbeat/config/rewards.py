@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from offbeat.config.fields import Section, setting
+from offbeat.config.fields import Section, convert, setting
 from offbeat.config.kinds import NameOrFunction, PositiveFloat, PositiveInt, name_or_function
 from offbeat.errors import InputError
 
-BUILT_IN_REWARDS = ("math", "exact", "tool_call")
+SANDBOXED_REWARDS = ("sql",)
+BUILT_IN_REWARDS = ("math", "exact", "tool_call", *SANDBOXED_REWARDS)
+SANDBOX_GIB = 2.0
 DEFAULT_CONCURRENCY = 16  # calls at a time, of a judge or an async function
 
 
@@ -57,11 +59,14 @@ class Reward(Section):
     )
     weight: float = setting(1.0, "The reward is multiplied by this in the sum.")
     timeout: PositiveFloat = setting(
-        300.0, "One call of your own function, or a verdict, may take this many seconds."
+        None,
+        "One call may take this many seconds. Null means 300, or 5 of the CPU's time for `code` and `sql`.",
+        parse=lambda value, key: convert(value, PositiveFloat | None, key),
     )
     concurrency: PositiveInt | None = setting(
         None,
-        "This many calls for single completions run at a time. Null means 16 if async or a judge, and else 1.",
+        "This many calls for single completions run at a time. Null means 16 if async or a judge, one for each "
+        "core up to 16 for `code` and `sql`, and else 1.",
     )
     model: str | None = setting(None, "This reward model, which has one label, takes the place of `fn`.")
     judge: Judge | None = setting(None, "This judge takes the place of `fn`.")
@@ -69,6 +74,9 @@ class Reward(Section):
         None,
         "`overlong` falls from 0 to −1 over this many last tokens. Null means a fifth of `rollout.max_tokens`.",
     )
+    database: str | None = setting(None, "`sql` queries this SQLite file, or each row's own in this folder.")
+    memory: PositiveFloat = setting(SANDBOX_GIB, "A process of `code` or `sql` may take this many GiB.")
+    add_to_prompt: bool = setting(True, "`sql` shows the model the tables, and `code` shows it a test.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,6 +87,8 @@ class Reward(Section):
             raise InputError(f"reward: {self.fn} needs its settings. Write {{{self.fn}: ...}}.")
         if given:
             object.__setattr__(self, "fn", given.pop())
+        if self.timeout is None:
+            object.__setattr__(self, "timeout", 5.0 if self.fn in SANDBOXED_REWARDS else 300.0)
 
 
 def parse_rewards(value: Any, key: str) -> tuple[Reward, ...] | None:

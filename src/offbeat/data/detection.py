@@ -1,6 +1,7 @@
 """This module decides, once for a whole set, which columns make the prompt and which holds the gold."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -28,6 +29,7 @@ _KEYS = (("answer_key",), ("correct",), ("answer_idx", "answer_index", "correct_
 _LABELS = ("label",)
 _CATEGORIES = ("label", "category", "class", "intent")  # beside a question, a category is only its topic
 _SOLUTIONS = (("solution",), ("output", "completion", "expected", "expected_output"))
+_SQL = re.compile(r"\s*(select|with)\s", re.IGNORECASE)
 ID_NAMES = {"", "id", "idx", "index", "uid", "uuid"}
 ANSWER_NAMES = {
     name.partition(".")[0] for names in (*_ANSWERS, *_KEYS, _CATEGORIES, *_SOLUTIONS) for name in names
@@ -94,7 +96,7 @@ def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptReader:
     if named := _named(columns, data.prompt_key, "data.prompt_key", lenient):
         return _single(named)
     for names in _PROMPTS:
-        if columns.is_filled(column := columns.find(*names)):
+        if columns.is_filled(column := _without_sql(columns, columns.find(*names))):
             columns.require_agreement(column, lambda cell: str(cell).strip(), "data.prompt_key")
             if names == _QUESTIONS:
                 return _question(columns, column)
@@ -105,6 +107,13 @@ def _untemplated(columns: Columns, data: Data, lenient: bool) -> PromptReader:
         f"Cannot tell which column of {columns.source} is the prompt. Its columns are {columns}. "
         "Name one with data.prompt_key, or combine several with data.template."
     )
+
+
+def _without_sql(columns: Columns, candidates: Column) -> Column:
+    """Beside a question, a column `query` that holds SQL is its gold, as in Spider."""
+    cells = ((path, Column((path,))(row)) for _, row in columns.rows[:20] for path in candidates.paths)
+    golds = {path for path, cell in cells if column_name(path[-1]) == "query" and _SQL.match(str(cell))}
+    return Column(tuple(path for path in candidates.paths if path not in golds)) or candidates
 
 
 def plain_prompt(columns: Columns) -> Callable[[Row, str], str | list[Message]]:

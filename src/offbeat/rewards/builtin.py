@@ -6,10 +6,13 @@ from typing import Any
 
 from offbeat.chat.calls import has_markers
 from offbeat.chat.thinking import after_thinking, ends_in_thinking
+from offbeat.config.rewards import Reward
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.letters import picked_letters
 from offbeat.rewards.maths.reward import MathReward
+from offbeat.rewards.sandboxed import SandboxedReward
+from offbeat.rewards.sql import SqlReward
 from offbeat.rewards.text import ANSWER_TAG, canonical, opening_tag, tagged_texts
 from offbeat.rewards.tools.matching import tool_call_reward
 from offbeat.rewards.tools.parsing import UnreadableGold, predicted_calls
@@ -102,3 +105,4 @@ class OverlongReward(RewardFn):
 BUILT_IN: dict[str, Callable[[], RewardFn]] = {
     fn.name: fn for fn in (MathReward, ExactReward, ToolCallReward)
 }
+SANDBOXED: dict[str, Callable[[Reward], SandboxedReward]] = {"sql": SqlReward}

@@ -1,10 +1,13 @@
 """This module answers quick questions about a gold answer, which need no grading."""
 
+import contextlib
 import re
+from collections.abc import Sequence
 
 from offbeat.chat.calls import has_call_marker
-from offbeat.config.rewards import BUILT_IN_REWARDS, Reward
+from offbeat.config.rewards import BUILT_IN_REWARDS, SANDBOXED_REWARDS, Reward
 from offbeat.records import Problem
+from offbeat.rewards.builtin import SANDBOXED
 from offbeat.rewards.maths.lists import split_items
 from offbeat.rewards.maths.notation import MAX_ANSWER_LENGTH, standardise
 from offbeat.rewards.maths.numbers import NUMBER_IN_TEXT, read_number
@@ -19,7 +22,7 @@ _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")
 def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
     """Returns why a problem's gold does not suit a reward, or None if it does. Users' functions suit any gold."""
     gold = problem.answer
-    if reward.fn not in BUILT_IN_REWARDS:
+    if reward.fn not in BUILT_IN_REWARDS or reward.fn in SANDBOXED_REWARDS:
         return None
     if gold is None or not gold.strip():
         return "there is no gold answer"
@@ -42,6 +45,14 @@ def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
     if any(len(word) > 3 for word in words) and not re.search(r"[\d\\$^=+(]", gold):
         return "the gold is a word, not a value; try reward=exact"
     return None
+
+
+def gold_faults(reward: Reward, problems: Sequence[Problem]) -> list[str | None]:
+    """Says for each problem why its gold does not suit a reward. Gold queries and solutions are run to find out."""
+    if reward.fn not in SANDBOXED_REWARDS:
+        return [unsuitable_gold(reward, problem) for problem in problems]
+    with contextlib.closing(SANDBOXED[str(reward.fn)](reward)) as grader:
+        return grader.each(grader.gold_fault, problems)
 
 
 def states_answer(text: str, gold: str) -> bool:

@@ -19,7 +19,9 @@ Row = tuple[Any, ...]
 
 MAX_ROWS = 100_000
 _GOLD_PATIENCE = 4  # a gold that runs out of time spoils its row, so it gets this many times the limit
-_QUERY = re.compile(r"\b(?:select\b|with\s+(?:recursive\s+)?\w+\s*(?:\([^()]*\)\s*)?as\s*\(|values\s*\()", re.I)
+_QUERY = re.compile(
+    r"\b(?:select\b|with\s+(?:recursive\s+)?\w+\s*(?:\([^()]*\)\s*)?as\s*\(|values\s*\()", re.I
+)
 _QUOTED = r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]"""
 _COMMENT = r"--[^\n]*|/\*.*?\*/"
 _STATEMENT = re.compile(
@@ -33,7 +35,9 @@ def gold_query(problem: Problem) -> str | None:
     """Returns a row's gold: its answer if that is a query, and else its column `sql` or `query`."""
     cells = {str(name).strip().lower(): cell for name, cell in problem.columns.items()}
     for cell in (problem.answer_as_written or problem.answer, cells.get("sql"), cells.get("query")):
-        blocks = code_blocks(cell, ("sql", "sqlite")) if isinstance(cell, str) and cell != problem.prompt else []
+        blocks = (
+            code_blocks(cell, ("sql", "sqlite")) if isinstance(cell, str) and cell != problem.prompt else []
+        )
         if blocks and (cell is cells.get("sql") or _QUERY.match(_bare(blocks[-1]).lstrip("( \t\n"))):
             return blocks[-1].strip()
     return None
@@ -144,7 +148,12 @@ class Databases:
                 f"{problem.origin} has no database. Add reward.database=FILE, or a column `database` that names "
                 "each row's SQLite file."
             )
-        inside = (name, f"{name}.sqlite", f"{name}.db", f"{name}/{name}.sqlite")  # the last is Spider's layout
+        inside = (
+            name,
+            f"{name}.sqlite",
+            f"{name}.db",
+            f"{name}/{name}.sqlite",
+        )  # the last is Spider's layout
         found = (self.folder / one for one in inside if self.folder and (self.folder / one).is_file())
         if (path := next(found, Path(name))) not in self._known:
             self._known[path] = Database(path, problem.origin)

@@ -44,7 +44,7 @@ def stored_form(config: Config) -> dict[str, Any]:
     paths = [(plain, "model"), (data, "rollouts")]
     paths += [(plain["mel"], key) for key in ("prompts", "analyst") if config.mel]
     functions = [(reward, "fn") for one in (plain, *data["mix"].values()) for reward in one["reward"] or ()]
-    paths += [(reward, "model") for reward, _ in functions]
+    paths += [(reward, key) for reward, _ in functions for key in ("model", "database")]
     functions += [(plain["algorithm"], key) for key in OWN_FUNCTIONS]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
         section[key] = absolute(section[key])

@@ -25,7 +25,15 @@ MAX_OPEN_FILES = 64
 
 # Python's own folders are added to these. None of them holds a user's files.
 _SYSTEM = (
-    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/zoneinfo", "/etc/ld.so.cache"),
+    *(
+        "/lib",
+        "/lib64",
+        "/usr/lib",
+        "/usr/lib64",
+        "/usr/local/lib",
+        "/usr/share/zoneinfo",
+        "/etc/ld.so.cache",
+    ),
     *("/dev/urandom", "/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu"),
 )
 
@@ -63,12 +71,18 @@ def system_call_filter() -> seccomp.SyscallFilter:
         allow(name, flags, os.O_ACCMODE, os.O_WRONLY, os.O_RDWR)
         allow(name, flags, os.O_ACCMODE | os.O_TRUNC, os.O_RDONLY)
     allow("clone", 0, _CLONE_THREAD | _CLONE_NAMESPACES, _CLONE_THREAD)
-    rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")  # its flags cannot be seen, and libc then uses clone
+    rules.add_rule(
+        seccomp.ERRNO(errno.ENOSYS), "clone3"
+    )  # its flags cannot be seen, and libc then uses clone
     allow("mmap", 3, mmap.MAP_SHARED, 0)  # shared memory can outlive its mapping, and so escape the limit
     allow("prlimit64", 0, whole, 0)
-    allow("socketpair", 1, 0xF, socket.SOCK_STREAM)  # asyncio needs a pair, and a stream has only its other end
+    allow(
+        "socketpair", 1, 0xF, socket.SOCK_STREAM
+    )  # asyncio needs a pair, and a stream has only its other end
     # Other commands could have a signal sent to another process.
-    allow("fcntl", 1, whole, fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC)
+    allow(
+        "fcntl", 1, whole, fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC
+    )
     allow("fcntl", 1, whole, fcntl.F_GETLK, fcntl.F_SETLK)
     allow("ioctl", 1, whole, termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO)
     return rules

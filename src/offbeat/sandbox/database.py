@@ -10,7 +10,9 @@ from offbeat.errors import InputError
 from offbeat.sandbox.client import Sandbox
 from offbeat.sandbox.queries import connect
 
-_TABLES = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
+_TABLES = (
+    "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ def _describe(connection: sqlite3.Connection, table: str) -> str | None:
             return '"{}"'.format(name.replace('"', '""'))
         return name
 
-    links = {own: f" REFERENCES {written(other)}{f'({written(to)})' if to else ''}" for own, other, to in keys}
+    links = {
+        own: f" REFERENCES {written(other)}{f'({written(to)})' if to else ''}" for own, other, to in keys
+    }
     parts = (f"{written(name)} {kind.lower()}".rstrip() + links.get(name, "") for name, kind in columns)
     return f"CREATE TABLE {written(table)} ({', '.join(parts)});"

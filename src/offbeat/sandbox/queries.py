@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
-_SCHEMA_PRAGMAS = ("table_info", "table_xinfo", "table_list", "foreign_key_list", "index_list", "data_version")
+_SCHEMA_PRAGMAS = (
+    "table_info",
+    "table_xinfo",
+    "table_list",
+    "foreign_key_list",
+    "index_list",
+    "data_version",
+)
 
 
 def connect(path: Path) -> contextlib.closing[sqlite3.Connection]:
@@ -31,7 +38,9 @@ def run_query(database: str, query: str, max_rows: int) -> dict[str, Any]:
             return {"error": "there is no query"}
         return {
             "columns": [column[0] for column in cursor.description],
-            "rows": [[f"x'{cell.hex()}'" if isinstance(cell, bytes) else cell for cell in row] for row in rows],
+            "rows": [
+                [f"x'{cell.hex()}'" if isinstance(cell, bytes) else cell for cell in row] for row in rows
+            ],
         }
 
 

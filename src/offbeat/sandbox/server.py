@@ -55,7 +55,10 @@ class Child:
     def finish(self, wait_status: int) -> None:
         """Removes the scratch folder of a process that has ended, and tells the client how it ended."""
         code = os.waitstatus_to_exitcode(wait_status)
-        limits = {-signal.SIGKILL: self.limit, -signal.SIGXFSZ: f"it wrote more than {MAX_FILE_BYTES >> 20} MiB"}
+        limits = {
+            -signal.SIGKILL: self.limit,
+            -signal.SIGXFSZ: f"it wrote more than {MAX_FILE_BYTES >> 20} MiB",
+        }
         try:
             self.scratch.rmdir()
         except OSError:  # unlike shutil, these manage folders of any depth and mode
@@ -102,7 +105,9 @@ class Server:
             self._run(request, files, scratch)
         for fd in files:
             os.close(fd)
-        child = Child(pid, os.pidfd_open(pid), socket.socket(fileno=status), Path(scratch), request["seconds"])
+        child = Child(
+            pid, os.pidfd_open(pid), socket.socket(fileno=status), Path(scratch), request["seconds"]
+        )
         self.children[pid] = child
         for source in (child.pidfd, child.status):
             self.events.register(source, selectors.EVENT_READ, pid)
