@@ -3,17 +3,23 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test quick test-cluster test-vllm bench bench-quick study study-quick mel word-problems reverse premise
+.PHONY: demo test test-avx2 quick test-cluster test-vllm bench bench-quick study study-quick mel word-problems reverse premise
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
 
+TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow_cluster"
 test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow_cluster"
+	$(TESTS)
+
+# On a CPU with AVX-512, this runs the tests as one with AVX2 alone would, where sums round differently.
+test-avx2: .venv/.installed-dev
+	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
+		NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(TESTS)
 
 # The mathematics, the engine, the learner and episodes, in under a minute.
 quick: .venv/.installed-dev

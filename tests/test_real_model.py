@@ -1,12 +1,11 @@
 """The tuned path in fp32 against plain transformers, on SmolLM2-135M-Instruct."""
 
-import functools
-
 import pytest
 import scipy.stats
 import tiny
 import torch
 import transformers
+from rounding import distance, in_float64, plain_gradient
 
 from offbeat.config import ModelSettings, SamplerSettings
 from offbeat.data import encode_prompt
@@ -32,18 +31,13 @@ def engine(learner):
 
 
 @pytest.fixture(scope="module")
-def plain():
-    """In float64, since transformers' own fp32 gradient is 2e-5 from the true one."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float64)
-    for norm in model.modules():
-        if hasattr(norm, "variance_epsilon"):  # its own code narrows to fp32
-            options = {
-                "normalized_shape": norm.weight.shape,
-                "weight": norm.weight,
-                "eps": norm.variance_epsilon,
-            }
-            norm.forward = functools.partial(torch.nn.functional.rms_norm, **options)
-    return model
+def narrow():
+    return transformers.AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def plain(narrow):
+    return in_float64(narrow)
 
 
 @pytest.fixture(scope="module")
@@ -61,28 +55,21 @@ def test_greedy_tokens(engine, plain, prompts):
         assert sample.token_ids == expected[0, len(ids) :].tolist()
 
 
-def test_logprobs_and_gradient(learner, engine, plain, prompts):
+def test_logprobs_and_gradient(learner, engine, narrow, plain, prompts):
     groups = generate(engine, [Request(ids, [1, 2], 8, 1.0) for ids in prompts])
     targets = [
         TrainSample(ids, sample.token_ids, sample.logprobs, advantage, 1 / 32)
         for ids, group in zip(prompts, groups, strict=True)
         for sample, advantage in zip(group, (0.5, -0.5), strict=True)
     ]
-    exact = [tiny.reference_logprobs(plain, target.prompt_ids, target.token_ids) for target in targets]
-    sum(
-        -t.advantage * t.weight * logprobs.sum() for t, logprobs in zip(targets, exact, strict=True)
-    ).backward()
+    gradient, exact = plain_gradient(plain, targets)
+    bound = 3 * distance(plain_gradient(narrow, targets)[0], gradient)  # transformers' own is about 2e-5 off
     for learner.max_tokens in (50, 1000):
         update = learner.accumulate(targets)
         for target, learned, expected in zip(targets, update.logprobs, exact, strict=True):
             assert target.old_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
             assert learned == pytest.approx(expected.tolist(), abs=1e-4)
-        errors = [
-            ours.grad - theirs.grad
-            for ours, theirs in zip(learner.policy.parameters.values(), plain.parameters(), strict=True)
-        ]
-        norm = torch.nn.utils.get_total_norm
-        assert norm(errors) / norm([parameter.grad for parameter in plain.parameters()]) < 1e-5
+        assert distance([ours.grad for ours in learner.policy.parameters.values()], gradient) < bound < 1e-3
 
 
 def test_frequencies_fit_the_softmax(engine, plain, prompts):

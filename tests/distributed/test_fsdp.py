@@ -9,8 +9,9 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from rounding import rounding_error
 from runs_support import relative_error, stored
-from sharded_work import broadcast_weights, copy_checkpoint, join, odd_weights, work
+from sharded_work import broadcast_weights, copy_checkpoint, join, odd_weights, targets_of, work
 
 from offbeat.config import ModelSettings
 from offbeat.distributed.balancing import balance, balance_samples, in_order
@@ -53,7 +54,9 @@ def test_sharded_learners_equal_one(pair, tmp_path, case):
     assert found[0] == tuned == (case != "plain path")
     assert found[1] == other[1] == pytest.approx(numbers, rel=10 * tolerance)
     assert found[2] == pytest.approx(kl, abs=tolerance) and max(kl) > 0
-    assert relative_error(found[3], gradients) < tolerance
+    # Both gradients are rounded, each about as much as transformers' own.
+    error = rounding_error(tiny.model(kind, **shape).to(getattr(torch, config.dtype)), targets_of(3))
+    assert relative_error(found[3], gradients) < 4 * error < 30 * tolerance
     assert relative_error(found[4], weights) < tolerance
     assert relative_error(found[5], first) == 0  # dithering does not depend on the sharding
 

@@ -1,5 +1,11 @@
 """`offbeat sweep --jobs`."""
 
+import contextlib
+import subprocess
+import sys
+import time
+
+import psutil
 import pytest
 import yaml
 from runs_support import assert_close_runs, train
@@ -33,3 +39,24 @@ def test_a_run_whose_process_dies_leaves_the_others_to_finish(settings, tmp_path
     ):
         run_command(["sweep", str(tmp_path / "sweep.yaml"), "--jobs", "2"])
     assert_close_runs(Run(tmp_path / "out/lives_seed0"), train(settings))
+
+
+def test_the_runs_of_a_killed_sweep_save_and_stop(settings, tmp_path):
+    base = {key: value for key, value in settings.items() if key != "output"}
+    base |= {"steps": 10**6, "checkpoint": {"every": 0}}
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump({"base": base, "output": str(tmp_path / "out")}))
+    command = [sys.executable, "-m", "offbeat", "sweep", tmp_path / "sweep.yaml", "--jobs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as sweep:
+        assert any("seed0: step" in line for line in sweep.stderr)
+        children = psutil.Process(sweep.pid).children(recursive=True)
+        sweep.kill()
+    try:
+        deadline = time.monotonic() + 60
+        while (run := Run(tmp_path / "out/seed0")).status == "running" and time.monotonic() < deadline:
+            time.sleep(0.1)
+    finally:
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    assert run.status == "interrupted"
+    assert (run.path / f"checkpoints/step-{len(run.metrics):06d}").is_dir()

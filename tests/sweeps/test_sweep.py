@@ -2,7 +2,10 @@ import shutil
 import signal
 
 import pytest
+import tiny
 import yaml
+from agents_support import save_caller
+from runs_support import train
 
 import offbeat
 from offbeat.cli import commands
@@ -13,6 +16,8 @@ from offbeat.report.pooling import find_runs
 from offbeat.report.report import analyse
 from offbeat.runs import Run
 from offbeat.runs.checkpoints import Checkpoints
+from offbeat.runs.files import sha256
+from offbeat.runs.run import read_record
 from offbeat.sweeps import sweep as sweeping
 from offbeat.trainer import launch
 
@@ -91,9 +96,10 @@ def test_an_interrupted_sweep_stops_and_later_resumes(sweep_file, tmp_path, monk
 MASK = "def band(ratio, advantage):\n    return ratio < {}\n"
 
 
-@pytest.mark.parametrize("name", ["mine.py", "prompts.yaml", "reward.py"])
+@pytest.mark.parametrize("name", ["mine.py", "prompts.yaml", "reward.py", "rules.py"])
 def test_an_edited_file_is_neither_skipped_nor_pooled(sweep_file, tmp_path, name):
-    (tmp_path / "mine.py").write_text(MASK.format(2))
+    (tmp_path / "mine.py").write_text("import rules\n" + MASK.format(2))
+    (tmp_path / "rules.py").write_text("")
     (tmp_path / "prompts.yaml").write_text("replay: '{lesson} {question}'\n")
     own = [f"algorithm.mask={tmp_path}/mine.py:band", f"mel.prompts={tmp_path}/prompts.yaml"]
     file, words = sweep_file(), ["steps=1", "mel.max_tokens=2", *own]
@@ -106,6 +112,61 @@ def test_an_edited_file_is_neither_skipped_nor_pooled(sweep_file, tmp_path, name
     pools = analyse(find_runs([tmp_path / "s"]), Options()).pools
     assert sorted([trial.config.seed for trial in pool.trials] for pool in pools) == [[0, 1], [2]]
     assert pools[0].label != pools[1].label
+
+
+GAME = """
+class Game:
+    def reset(self, seed=None):
+        return "go", {}
+
+    def step(self, action):
+        return "", float(action < "h"), True, False, {}
+"""
+
+
+def test_an_edited_game_is_not_pooled_and_a_resume_records_it(sweep_file, settings, tmp_path, caplog):
+    (game := tmp_path / "game.py").write_text(GAME)
+    settings |= {"model": save_caller(tmp_path / "chat"), "gym": f"{game}:Game", "steps": 1}
+    settings |= {"data": {}, "reward": None, "rollout": {"prompts": 1, "max_tokens": 40, "turn_tokens": 2}}
+    commands.sweep(sweep_file(seeds=[0, 1]), [])
+    game.write_text(GAME.replace('"h"', '"m"'))
+    with pytest.raises(InputError, match=r"game\.py has changed since .*seed0"):
+        commands.sweep(sweep_file(seeds=[0, 1, 2]), [])
+    commands.sweep(sweep_file(seeds=[2]), [])
+    pools = analyse(find_runs([tmp_path / "s"]), Options()).pools
+    assert sorted([trial.config.seed for trial in pool.trials] for pool in pools) == [[0, 1], [2]]
+
+    first, second = read_record(offbeat.resume(tmp_path / "s/seed0", steps=2).path)["code"]
+    assert (first["from_step"], second) == (0, {"from_step": 1, "sha256": {"game.py": sha256(game)}})
+    assert "game.py is not the code on record" in caplog.text
+
+
+def test_a_generators_seeds_are_pooled_until_its_file_is_edited(settings, tmp_path):
+    code = "def rows(seed):\n    while True:\n        yield {'prompt': f'say {seed}'}\n"
+    for seed in range(3):
+        (tmp_path / "rows.py").write_text(code + "# edited" * (seed == 2))
+        train(
+            settings,
+            data={"train": f"{tmp_path}/rows.py:rows"},
+            steps=1,
+            seed=seed,
+            output=tmp_path / f"s/{seed}",
+        )
+    pools = analyse(find_runs([tmp_path / "s"]), Options()).pools
+    assert [len(pool.trials) for pool in pools] == [2, 1]
+
+
+def test_runs_from_other_weights_under_one_name_are_not_pooled(settings, tmp_path):
+    for seed, layers in enumerate((1, 2)):
+        model = tiny.save(tmp_path / "warm", num_hidden_layers=layers)
+        train(settings, model=model, steps=1, seed=seed, output=tmp_path / f"s/{seed}")
+    assert len(analyse(find_runs([tmp_path / "s"]), Options()).pools) == 2
+
+
+def test_a_key_that_sft_would_ignore_stops_a_sweep_before_its_first_run(sweep_file, tmp_path):
+    with pytest.raises(InputError, match=r"In the run sft_.*algorithm\.kl_coef would do nothing"):
+        commands.sweep(sweep_file(grid={"algorithm": ["grpo", "sft"], "algorithm.kl_coef": [0.1]}), [])
+    assert not (tmp_path / "s").exists()
 
 
 COUNTING = """

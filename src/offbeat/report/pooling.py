@@ -1,6 +1,5 @@
 """This module finds runs, pools those that differ only by seed, and gives each pool a column and a colour."""
 
-import hashlib
 import json
 import logging
 import os
@@ -15,6 +14,7 @@ from offbeat.errors import InputError
 from offbeat.report.labels import describe, read_manifest, spell_out
 from offbeat.report.options import Options
 from offbeat.runs import Run
+from offbeat.runs.code import code_versions, one_hash
 from offbeat.runs.files import sha256
 from offbeat.runs.run import is_run, read_record, reward_hashes
 from offbeat.runs.stored_config import Flat, copied_method_hashes, differing, flat_settings, under
@@ -98,13 +98,17 @@ def _pooling_keys(trials: Sequence[Trial]) -> list[Flat]:
 
 
 def _file_hashes(trial: Trial) -> Flat:
-    """Returns short hashes of a run's files. Data whose holdout followed the seed is skipped, as its hash does too."""
+    """Returns short hashes of a run's files. The data's is skipped where the seed chose the problems."""
     data = trial.config.data
-    seeded = data.holdout and (data.version == 1 or any(map(is_generator, data.sources.values())))
-    hashes = {"data.content": None if seeded else trial.data_hash}
+    drawn = any(map(is_generator, (*data.sources.values(), *data.eval.values())))
+    hashes = {"data.content": None if drawn or (data.holdout and data.version == 1) else trial.data_hash}
     hashes |= {f"file.{name}": digest for name, digest in copied_method_hashes(trial.path).items()}
-    if rewards := reward_hashes(trial.path):
-        hashes["file.reward"] = hashlib.sha256(repr([digest for _, digest in rewards]).encode()).hexdigest()
+    hashes |= {f"file.{name}": one_hash(digests) for name, digests in code_versions(trial.path).items()}
+    if rewards := reward_hashes(trial.path):  # all that older runs record
+        hashes["file.reward"] = one_hash([digest for _, digest in rewards])
+    model = read_record(trial.path).get("sha256", {}).get("model") or {}
+    if weights := [digest for name, digest in model.items() if name.endswith(".safetensors")]:
+        hashes["file.model"] = one_hash(weights)
     return {key: str(digest)[:8] for key, digest in hashes.items()}
 
 

@@ -1,9 +1,11 @@
 """This module runs a sweep's jobs side by side, each in a process with its share of the cores or GPUs."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,7 +31,18 @@ def _machine() -> tuple[int, list[str]]:
 def _child(work: Callable[[], Any], environment: dict[str, str], pipe: Any) -> None:
     os.setpgrp()  # Ctrl-C reaches it once, through its parent, since a second would not wait for the checkpoint
     os.environ.update(environment, MKL_NUM_THREADS=environment["OMP_NUM_THREADS"])
-    pipe.send(work())
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    result = work()
+    with contextlib.suppress(BrokenPipeError):
+        pipe.send(result)
+
+
+def _stop_with_parent() -> None:
+    """Has the run save and stop once the sweep's process is gone. One that is killed cannot say so itself."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def side_by_side(jobs: Sequence[Callable[[], str | None]], slots: int) -> Iterator[tuple[int, str | None]]:

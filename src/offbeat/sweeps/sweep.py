@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
+import sys
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,14 @@ from pathlib import Path
 from offbeat.config import load_config
 from offbeat.config.plugins import fresh_plugins, split_plugin
 from offbeat.config.sources import is_generator
+from offbeat.config.unused import check_unused
 from offbeat.console.signals import Stop
+from offbeat.console.text import Outlet
 from offbeat.errors import InputError, RunError
 from offbeat.report.labels import text_of, write_manifest
 from offbeat.report.report import write_report, write_run_report
 from offbeat.runs import Run
+from offbeat.runs.code import code_hashes, code_versions
 from offbeat.runs.files import remove, sha256
 from offbeat.runs.run import is_run, read_record, reward_hashes
 from offbeat.runs.stored_config import (
@@ -53,6 +57,12 @@ def run_sweep(sweep: Sweep, progress: Progress | None = None, at_once: int = 1) 
         _check_same_config(job)
         _check_same_files(job)
     _check_same_data(started)
+    for job in sweep.jobs:
+        try:
+            if not is_run(job.folder):
+                check_unused(job.config)
+        except InputError as error:
+            raise InputError(f"In the run {job.folder.name}: {error}") from None
     try:
         sweep.output.mkdir(parents=True, exist_ok=True)
         write_manifest(sweep.output, {job.folder.name: job.labels for job in sweep.jobs})
@@ -109,6 +119,7 @@ class _NamedProgress(Progress):
 
 def _run_apart(job: Job, heading: str, keep_weights: bool) -> str | None:
     """Does what `_run_job` does in a process of its own, whose lines say which run they are from."""
+    sys.stdout, sys.stderr = Outlet(sys.stdout), Outlet(sys.stderr)  # their reader may die with the sweep
     logging.basicConfig(format=f"{job.folder.name.replace('%', '%%')}: %(message)s")
     with contextlib.suppress(KeyboardInterrupt), Stop().on_signals(at_once=True):
         return _run_job(job, heading, keep_weights, _NamedProgress(job.folder.name))
@@ -142,16 +153,20 @@ def _check_same_config(job: Job) -> None:
 
 
 def _check_same_files(job: Job) -> None:
-    """Refuses a run whose method or reward files have been edited since it ran."""
+    """Refuses a run whose method, reward or other code has been edited since it ran."""
     try:
         now = {name: sha256(file) for name, file in method_copies(job.config).items()}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}, which {job.folder} ran with. Restore it.") from None
     edited = differing([copied_method_hashes(job.folder), now])
-    # A run that failed before its first step loses nothing by taking the mended reward.
-    for function, digest in reward_hashes(job.folder) if Run(job.folder).metrics else []:
-        if (plugin := split_plugin(function)) and plugin[0].is_file() and sha256(plugin[0]) != digest:
-            edited.append(str(plugin[0]))
+    if Run(job.folder).metrics:  # a run that failed before its first step loses nothing by taking mended code
+        for function, digest in reward_hashes(job.folder):  # all that older runs record
+            if (plugin := split_plugin(function)) and plugin[0].is_file() and sha256(plugin[0]) != digest:
+                edited.append(str(plugin[0]))
+        code = code_hashes(job.config)
+        edited += [
+            name for name, had in code_versions(job.folder).items() if name in code and had != [code[name]]
+        ]
     if edited:
         raise InputError(f"{edited[0]} has changed since {job.folder} ran. Restore it, {_OR_START_AFRESH}")
 

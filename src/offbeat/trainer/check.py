@@ -14,6 +14,7 @@ from offbeat import rewards
 from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config, ModelSettings
 from offbeat.config.fields import shown
+from offbeat.config.unused import check_unused
 from offbeat.console.text import printable
 from offbeat.data.prompts import control_token_warning, encode_if_needed, token_counts
 from offbeat.errors import InputError
@@ -41,7 +42,7 @@ _SHOWN_CHARS = 4000  # of the example prompt, in `describe`
 
 def check(config: Config) -> dict[str, Any]:
     """Return a report of plain data. What would stop a run raises; what would spoil one is in `warnings`."""
-    data = config.data
+    data, unused = config.data, check_unused(config)
     config, dataset, wants_gold, opening = _rehearse(config)
     recorded = datasets.read_rollouts(data.rollouts) if data.rollouts else []
     groups, left_out = apart_from_eval(config, dataset, recorded)
@@ -52,6 +53,7 @@ def check(config: Config) -> dict[str, Any]:
     graded = {name: problems for name, problems in sets.items() if name != ROLLOUTS and problems[0].columns}
     identity = functools.partial(_identity, for_program=config.has_own_program)
     warnings = [
+        *unused,
         *(warning for name, problems in graded.items() for warning in _repeats(name, problems, identity)),
         *(
             w

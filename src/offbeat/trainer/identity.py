@@ -15,6 +15,7 @@ from offbeat.config.plugins import split_plugin
 from offbeat.config.schema import EPISODE_KEYS
 from offbeat.errors import InputError
 from offbeat.runs import Run
+from offbeat.runs.code import holding_from, source_hash
 from offbeat.runs.files import sha256, to_json
 from offbeat.runs.run import read_record
 from offbeat.runs.stored_config import (
@@ -88,11 +89,7 @@ def _model_hashes(name: str) -> dict[str, str] | None:
 def _code_hash(function: Any) -> str | None:
     if plugin := split_plugin(function):
         return sha256(plugin[0])
-    with contextlib.suppress(OSError, TypeError):
-        # A lambda's source is the whole line that it stands in.
-        if inspect.isfunction(function) and function.__name__ != "<lambda>":
-            return hashlib.sha256(inspect.getsource(function).strip().encode()).hexdigest()
-    return None
+    return source_hash(function) if inspect.isfunction(function) else None
 
 
 def last_config(run: Run) -> Config:
@@ -181,6 +178,4 @@ def reward_history(
     ]
     if history and history[-1]["reward"] != reward:
         log.warning("The reward is not the one on record. run.json notes that it holds from step %d.", step)
-    # The steps after a checkpoint are done again, so what held for them no longer does.
-    kept = [entry for entry in history if entry["from_step"] < step]
-    return kept if kept and kept[-1]["reward"] == reward else [*kept, {"from_step": step, "reward": reward}]
+    return holding_from(step, history, "reward", reward)

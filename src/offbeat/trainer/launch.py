@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, load_config
+from offbeat.config.unused import check_unused
 from offbeat.data import write_rows
 from offbeat.errors import InputError
 from offbeat.runs import Run
+from offbeat.runs.code import code_hashes, code_history
 from offbeat.runs.files import read_lines
 from offbeat.runs.run import read_metrics, read_record
 from offbeat.runs.stored_config import copy_method_files, rows_in_memory, write_config
@@ -35,6 +37,9 @@ def with_new_output(config: Config) -> Config:
 def start(config: Config, progress: Progress | None = None, listeners: Sequence[Listener] = ()) -> Run:
     config = with_new_output(config)
     folder = Path(str(config.output))
+    for warning in check_unused(config):
+        log.warning(warning)
+    code = code_hashes(config)  # now, since a file may be edited while the model loads
     with set_up(config) as setup, contextlib.ExitStack() as held:
         config = setup.config
         if not setup.inputs.eval:
@@ -46,6 +51,7 @@ def start(config: Config, progress: Progress | None = None, listeners: Sequence[
 
         def create(hardware: dict[str, Any]) -> Run:
             record = identity.describe(config) | {"rewards": identity.reward_history([], config, 0)}
+            record["code"] = code_history([], code, 0)
             with creating(folder, hardware, data_hash=setup.inputs.data_hash, **record) as draft:
                 write_config(config, draft)
                 copy_method_files(config, draft)
@@ -73,6 +79,7 @@ def resume(
                 "%s is finished. To extend it, add steps=N with N above %d.", run.path, len(run.metrics)
             )
             return run
+        code = code_hashes(config)
         with set_up(config) as setup:
             config = setup.config
             if setup.inputs.data_hash != read_record(run.path)["data_hash"]:
@@ -91,7 +98,9 @@ def resume(
                 known = (
                     identity.verified(run, before, config) if None in record["sha256"].values() else record
                 )
-                _record_changes(run, before, config, checkpoint, known | {"speed_path": hardware["path"]})
+                _record_changes(
+                    run, before, config, checkpoint, known | {"speed_path": hardware["path"]}, code
+                )
                 return run
 
             folder = None if checkpoint is None else Checkpoints(run.path).path(checkpoint)
@@ -136,7 +145,12 @@ def _checkpoint_to_resume(run: Run, config: Config) -> int | None:
 
 
 def _record_changes(
-    run: Run, before: Config, config: Config, checkpoint: int | None, record: dict[str, Any]
+    run: Run,
+    before: Config,
+    config: Config,
+    checkpoint: int | None,
+    record: dict[str, Any],
+    code: dict[str, str],
 ) -> None:
     from offbeat.runs.checkpoints import Checkpoints
 
@@ -146,7 +160,9 @@ def _record_changes(
         list(Checkpoints(run.path).path(checkpoint).glob("queue/*.jsonl")) if checkpoint is not None else []
     )
     history = stored.get("rewards") or identity.reward_history([], before, 0, hashed=False)
-    rewards = identity.reward_history(history, config, (checkpoint or 0) + len(scored))
+    first_new = (checkpoint or 0) + len(scored)
+    rewards = identity.reward_history(history, config, first_new)
+    record["code"] = code_history(stored.get("code", []), code, first_new)
     # A machine that lacks a model's files must not erase their hashes.
     record["sha256"] = {
         key: now or stored.get("sha256", {}).get(key) for key, now in record["sha256"].items()
