@@ -50,6 +50,14 @@ def test_no_signal_waits_for_evidence_and_tells_hard_from_easy(reward, advice):
     assert "no_signal" in diagnose(metrics[:2], Config(steps=2))
 
 
+def test_one_lucky_reward_does_not_put_the_warning_off():
+    config = Config(rollout={"prompts": 8, "group_size": 8}, tools=[len])
+    start = {"reward": [1 / 64, 0], "signal_fraction": [1 / 8, 0], "tools/calls": [2 / 64, 1 / 64]}
+    found = diagnose(steps(**start), config)
+    assert "94%" in found["no_signal"] and "3 calls in the last 128" in found["unused_tools"]
+    assert diagnose(steps(**start | {"signal_fraction": [1 / 8] * 2, "tools/calls": [0.1] * 2}), config) == {}
+
+
 def test_failures_are_not_taken_for_a_solved_task():
     columns = {"reward": [1.0] * 8, "signal_fraction": [0.0] * 8}  # as under on_error=skip
     found = diagnose(steps(**columns, reward_errors=[24] * 8), CONFIG)

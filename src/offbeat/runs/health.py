@@ -38,6 +38,7 @@ def diagnose(metrics: Rows, config: Config) -> dict[str, str]:
         "collapse": _collapse(metrics, config),
         "failures": _failures(metrics, config),
         "tool_errors": _tool_errors(metrics),
+        "unused_tools": _unused_tools(metrics, config),
         "no_signal": _no_signal(metrics, config),
         "one_answer": _one_answer(metrics, config),
         "truncation": _truncation(metrics, config),
@@ -116,15 +117,30 @@ def _tool_errors(metrics: Rows) -> str | None:
     )
 
 
+def _unused_tools(metrics: Rows, config: Config) -> str | None:
+    size = config.rollout.prompts * config.rollout.group_size
+    calls = _latest(metrics, "tools/calls", max(10, math.ceil(64 / size)))
+    if not (config.tools or config.environment) or len(calls) * size < 64 or fmean(calls) >= 0.05:
+        return None
+    return (
+        f"The model hardly calls its tools: {round(sum(calls) * size)} calls in the last {len(calls) * size} "
+        "episodes, so it cannot learn to use them. Take a model that was trained to call tools, show a worked "
+        "call in the prompt, or warm up with algorithm=sft."
+    )
+
+
 def _no_signal(metrics: Rows, config: Config) -> str | None:
-    """Warns if hardly any group has rewards that differ, and sooner if no group ever had."""
+    """Warns if hardly any group has rewards that differ.
+
+    At the start, when a warning saves the most time, one lucky group in 16 does not put it off.
+    """
     prompts = config.rollout.prompts
     width = max(10, math.ceil(160 / prompts))
     shares = _latest(metrics, "signal_fraction", width)
-    if not shares or fmean(shares) > 0.01 or config.algorithm.is_supervised:
+    if not shares or config.algorithm.is_supervised:
         return None
-    waited = len(shares) * prompts >= 32 or len(metrics) >= config.steps or config.rollout.group_size == 1
-    if len(shares) < width and (any(shares) or not waited):
+    waited = len(shares) * prompts >= 16 or len(metrics) >= config.steps or config.rollout.group_size == 1
+    if not waited or fmean(shares) > (1 / 16 if len(shares) < width else 0.01):
         return None
     if config.rollout.group_size == 1:
         advice = "A group of one has nothing to compare with: raise rollout.group_size."
