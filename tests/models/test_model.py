@@ -64,9 +64,6 @@ def with_an_unknown_soft_cap():
     "make",
     [
         lambda: tiny.model("bloom"),
-        lambda: tiny.model(
-            "llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-        ),
         with_an_unknown_soft_cap,
     ],
 )

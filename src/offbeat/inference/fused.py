@@ -10,7 +10,7 @@ from offbeat.inference.scheduler import Step
 from offbeat.inference.states import SlotRecurrence, StateCache
 from offbeat.kernels import layers, ops, paged_attention
 from offbeat.models import LanguageModel
-from offbeat.models.architectures import is_gated_mlp
+from offbeat.models.architectures import feed_forwards, gated_mlp, rotates
 from offbeat.models.attention import Layer
 from offbeat.models.recurrence import DeltaInputs
 
@@ -62,10 +62,14 @@ class _FusedLayer:
         self.head_norms = weights, head_norms[0][1] if head_norms else 0.0
         self.qkv = pack(model, *(f"{name}.self_attn.{part}_proj" for part in "qkv"))
         self.output = pack(model, f"{name}.self_attn.o_proj")
-        self.mlp = module.mlp  # such as experts, which keep their own code
-        if is_gated_mlp(module.mlp) and is_linear(module.mlp.down_proj):
-            self.mlp, self.down = None, pack(model, f"{name}.mlp.down_proj")
-            self.gate_up = pack(model, f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj")
+        self.rotates, self.inner_width = rotates(attention), 0
+        paths = [f"{name}.{part}" for part in feed_forwards(module)]
+        self.unfused = list(map(model.module.get_submodule, paths))  # experts keep their own code
+        form = gated_mlp(self.unfused[0]) if len(paths) == 1 else None
+        if form and is_linear(down := self.unfused[0].get_submodule(form.down)):
+            self.unfused, self.inner_width = [], down.in_features
+            self.gate_up = pack(model, *(f"{paths[0]}.{part}" for part in form.gate_up))
+            self.down = pack(model, f"{paths[0]}.{form.down}")
 
 
 def _norm(module: torch.nn.Module) -> tuple[np.ndarray, float]:
@@ -86,8 +90,11 @@ class FusedDecoder:
         self.widths = (
             model.architecture.hidden_size,
             self.heads * self.size,
-            model.architecture.intermediate_size,
+            max(layer.inner_width for layer in self.layers),
         )
+        # Granite scales its embeddings, and whatever a layer adds to the residual stream.
+        self.embedding_scale = getattr(self.base, "embedding_multiplier", 1)
+        self.residual_scale = float(getattr(self.base.layers[0], "residual_multiplier", 1))
         self._caches: list[tuple[np.ndarray, ...]] = []
 
     def _arrays_of(self, cache: KVCache) -> list[tuple[np.ndarray, ...]]:
@@ -96,15 +103,22 @@ class FusedDecoder:
             self._caches = [tuple(map(ops.view, cache.layer(one.index, shape, shape))) for one in self.layers]
         return self._caches
 
+    def _angles(self, embedded: Tensor, positions: np.ndarray) -> dict[bool, tuple[np.ndarray, ...]]:
+        """Give the cosines and sines for the layers that rotate, and those of no turn for any that do not."""
+        angles: dict[bool, tuple[np.ndarray, ...]] = {}
+        if any(layer.rotates for layer in self.layers):
+            rotary = self.base.rotary_emb(embedded, torch.from_numpy(positions)[None])
+            angles[True] = tuple(ops.array(part[0]) for part in rotary)
+        if not all(layer.rotates for layer in self.layers):
+            angles[False] = tuple(np.full((len(positions), self.size), one, np.float32) for one in (1, 0))
+        return angles
+
     def __call__(self, step: Step, cache: KVCache) -> Tensor:
         """Return the final state of every token."""
         tokens, dtype, view = len(step.ids), self.model.dtype, ops.view
-        embedded = self.base.embed_tokens(torch.from_numpy(step.ids)).float()
-        rotary = self.base.rotary_emb(embedded, torch.from_numpy(step.positions)[None])
-        angles, paged = (
-            tuple(ops.array(part[0]) for part in rotary),
-            ops.paged_step(step.positions, step.counts, step.tables),
-        )
+        embedded = self.base.embed_tokens(torch.from_numpy(step.ids)).float() * self.embedding_scale
+        angles, scale = self._angles(embedded, step.positions), self.residual_scale
+        paged = ops.paged_step(step.positions, step.counts, step.tables)
         work = ops.paged_scratch(paged, self.heads // self.key_heads, self.size, self.size)
         # Where one token reads what another writes, all must write before any attends.
         phases = [(True, True)] if step.only_decodes else [(True, False), (False, True)]
@@ -113,19 +127,21 @@ class FusedDecoder:
         stream_, normed_, gated_ = view(embedded), view(normed), view(gated)
         attended_, update = view(attended).reshape(tokens, -1, self.size), torch.zeros_like(normed)
         for layer, cache_ in zip(self.layers, self._arrays_of(cache), strict=True):
-            layers.add_rms_norm(tokens, stream_, view(update), *layer.before_attention, normed_)
-            inputs = view(layer.qkv(normed)).reshape(tokens, -1, self.size), layer.head_norms, angles
+            layers.add_rms_norm(tokens, stream_, view(update), scale, *layer.before_attention, normed_)
+            qkv_ = view(layer.qkv(normed)).reshape(tokens, -1, self.size)
+            inputs = qkv_, layer.head_norms, angles[layer.rotates]
             for phase in phases:
                 paged_attention.from_projection(
                     tokens * self.key_heads, inputs, cache_, paged, layer.settings, work, attended_, phase
                 )
-            layers.add_rms_norm(tokens, stream_, view(layer.output(attended)), *layer.before_mlp, normed_)
-            if layer.mlp is None:
+            update = layer.output(attended)
+            layers.add_rms_norm(tokens, stream_, view(update), scale, *layer.before_mlp, normed_)
+            if not layer.unfused:
                 gate_up_ = view(layer.gate_up(normed))
                 layers.swiglu(tokens, gate_up_, gate_up_, gated_)
                 update = layer.down(gated)
             else:
                 with self.model.autocast():
-                    update = layer.mlp(normed[None])[0].to(dtype).contiguous()
-        layers.add_rms_norm(tokens, stream_, view(update), *self.norm, normed_)
+                    update = sum(mlp(normed[None])[0] for mlp in layer.unfused).to(dtype).contiguous()
+        layers.add_rms_norm(tokens, stream_, view(update), scale, *self.norm, normed_)
         return normed

@@ -31,12 +31,12 @@ def rms_norm(token: int, _: int, x: Array, weight: Array, eps: float, out: Array
 
 @kernel
 def add_rms_norm(
-    token: int, _: int, stream: Array, update: Array, weight: Array, eps: float, out: Array
+    token: int, _: int, stream: Array, update: Array, scale: float, weight: Array, eps: float, out: Array
 ) -> None:
-    """Add to the residual stream in place, and normalise the sum."""
+    """Add `scale` times the update to the residual stream in place, and normalise the sum."""
     row, addend = stream[token], update[token]
     for j in range(len(row)):
-        row[j] += wide(addend[j])
+        row[j] += f32(scale) * wide(addend[j])
     normalise(row, weight, eps, out[token])
 
 

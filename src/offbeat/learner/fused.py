@@ -14,7 +14,7 @@ from offbeat.learner.linear import TunedLinear, linear_backward
 from offbeat.learner.packing import PackedRow
 from offbeat.learner.row_attention import RowPlan
 from offbeat.models import LanguageModel
-from offbeat.models.architectures import is_gated_mlp, is_llama_like, is_rms_norm
+from offbeat.models.architectures import GatedMlp, gated_mlp, is_llama_like, is_rms_norm, rotates
 from offbeat.models.attention import Layer
 
 
@@ -118,18 +118,19 @@ def _norm(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     return _RmsNorm.apply(inputs, module.weight, module.variance_epsilon, dtype)
 
 
-def _mlp(module: Any, inputs: Tensor) -> Tensor:
-    down = module.down_proj
-    return _GatedDown.apply(module.gate_proj(inputs), module.up_proj(inputs), down.weight, down)
+def _mlp(module: Any, form: GatedMlp, inputs: Tensor) -> Tensor:
+    parts, down = [getattr(module, name)(inputs) for name in form.gate_up], getattr(module, form.down)
+    return _GatedDown.apply(*(parts if len(parts) == 2 else parts[0].chunk(2, -1)), down.weight, down)
 
 
 def _attention(module: Any, layer: Layer, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
-    inputs, (cos, sin) = hidden_states.squeeze(0), (part[0] for part in given["position_embeddings"])
-    projections = module.q_proj, module.k_proj, module.v_proj
+    inputs, projections = hidden_states.squeeze(0), (module.q_proj, module.k_proj, module.v_proj)
     query, key, value = (project(inputs).view(len(inputs), -1, module.head_dim) for project in projections)
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
-    query, key = (_Rotary.apply(part, cos, sin, value.dtype) for part in (query, key))
+    if rotates(module):
+        cos, sin = (part[0] for part in given["position_embeddings"])
+        query, key = (_Rotary.apply(part, cos, sin, value.dtype) for part in (query, key))
     return module.o_proj(given["plan"].attend(layer, query, key, value).flatten(1)).unsqueeze(0), None
 
 
@@ -142,12 +143,10 @@ def fuse_modules(model: LanguageModel, undo: contextlib.ExitStack) -> None:
             # In a decoder that we know, only matrix products read these, so they can be rounded at once.
             dtype = model.dtype if known and "self_attn" not in name else torch.float32
             fused[module] = functools.partial(_norm, module, dtype)
-        elif (
-            is_gated_mlp(module)
-            and isinstance(module.down_proj, TunedLinear)
-            and module.down_proj.bias is None
-        ):
-            fused[module] = functools.partial(_mlp, module)
+        elif form := gated_mlp(module):
+            down = getattr(module, form.down)
+            if isinstance(down, TunedLinear) and down.bias is None:
+                fused[module] = functools.partial(_mlp, module, form)
     for layer in model.attention_layers() if known else ():
         module = model.module.base_model.layers[layer.index].self_attn
         fused[module] = functools.partial(_attention, module, layer)

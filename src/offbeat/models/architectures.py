@@ -1,8 +1,9 @@
 """Reads what differs between architectures from a model's config and modules."""
 
 import copy
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,42 +11,78 @@ from torch import Tensor
 from offbeat.errors import InputError
 from offbeat.models.recurrent_layers import family_of
 
-# These decoders are pre-norm with RMS norms, and attend with rotary embeddings by halves over the whole head.
-DENSE_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
-_LLAMA_LIKE = (*DENSE_LLAMA_LIKE, "mixtral", "qwen2_moe", "qwen3_moe")
-_UNSUPPORTED_SETTINGS = (
-    "attention_chunk_size",
-    "index_topk",
-    "keep_window_size",
-    "mamba_d_state",
-    "lru_width",
-    "n_recurrent_loops",
+# These decoders are pre-norm with RMS norms, and any rotary embedding turns the whole head, by halves.
+_LLAMA_LIKE = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
+    *("granite", "granitemoe", "granitemoeshared", "granitemoehybrid"),
 )
+# The tuned path lacks what these settings describe. Each comes with a word that names the classes which use it.
+_UNSUPPORTED_SETTINGS = {
+    "attention_chunk_size": None,  # `layer_types` names the layers that use it
+    "index_topk": "Indexer",
+    "keep_window_size": "Attention",
+    "lru_width": "Rglru",
+    "mamba_d_state": "Mamba",
+    "n_recurrent_loops": "Attention",
+}
+
+
+class GatedMlp(NamedTuple):
+    """These are the names of the linear layers with which a module computes down(silu(gate(x)) · up(x))."""
+
+    gate_up: tuple[str, ...]  # one layer may hold both, with the gate's half first
+    down: str
+
+
+_GATED_MLPS = GatedMlp(("gate_proj", "up_proj"), "down_proj"), GatedMlp(("input_linear",), "output_linear")
 
 
 def is_llama_like(module: Any) -> bool:
     """Tell whether whole layers can be fused. A short trial could not show all that a stranger's layer does."""
-    return module.config.model_type in _LLAMA_LIKE and type(module).__module__.startswith(
-        "transformers.models."
-    )
+    return module.config.model_type in _LLAMA_LIKE and _is_built_in(module)
 
 
-def is_gated_mlp(module: Any) -> bool:
-    """Tell whether a module computes down(silu(gate(x)) · up(x))."""
-    parts = {name for name, _ in module.named_children()}
-    return parts == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _behaves_like(
-        lambda x: type(module).forward(_without_products(module), x),
-        lambda x: torch.nn.functional.silu(x) * x,
-        8,
-    )
+def is_dense_llama_like(architecture: Any) -> bool:
+    """Tell from a config alone whether the whole of each layer can be fused, with no experts left over."""
+    experts = any(getattr(architecture, name, 0) for name in ("num_experts", "num_local_experts"))
+    return architecture.model_type in _LLAMA_LIKE and not experts and not _other_layer_types(architecture)
 
 
-def _without_products(module: Any) -> Any:
+def _is_built_in(module: Any) -> bool:
+    return type(module).__module__.startswith("transformers.models.")
+
+
+def feed_forwards(layer: Any) -> list[str]:
+    """Name the modules of a Llama-like layer whose sum follows attention. Granite may have experts and an MLP."""
+    names = ("mlp", "block_sparse_moe", "shared_mlp")
+    return [name for name in names if getattr(layer, name, None) is not None]
+
+
+def rotates(attention: Any) -> bool:
+    """Tell whether a Llama-like attention module has a rotary embedding, which every fourth of SmolLM3's lacks."""
+    if attention.config.model_type == "granitemoehybrid":
+        return attention.config.position_embedding_type == "rope"
+    return bool(getattr(attention, "use_rope", True))
+
+
+def gated_mlp(module: Any) -> GatedMlp | None:
+    """Name a module's linear layers if it is a gated MLP."""
+    parts = {name for name, _ in module.named_children()} - {"act_fn", "activation"}
+    for form in _GATED_MLPS:
+        if parts == {*form.gate_up, form.down} and _behaves_like(
+            _without_products(module, form), lambda x: torch.nn.functional.silu(x) * x.flip(-1), 8
+        ):
+            return form
+    return None
+
+
+def _without_products(module: Any, form: GatedMlp) -> Callable[[Tensor], Tensor]:
+    """Give a module's forward pass with x for its gate, x reversed for its up, and nothing for its down."""
+    two = [lambda x: x, lambda x: x.flip(-1)]
+    products = two if len(form.gate_up) == 2 else [lambda x: torch.cat([x, x.flip(-1)], -1)]
     bare = copy.copy(module)
-    bare._modules = module._modules | dict.fromkeys(
-        ("gate_proj", "up_proj", "down_proj"), torch.nn.Identity()
-    )
-    return bare
+    bare._modules = module._modules | dict(zip(form.gate_up, products, strict=True)) | {form.down: two[0]}
+    return functools.partial(type(module).forward, bare)
 
 
 def is_rms_norm(module: Any) -> bool:
@@ -95,18 +132,29 @@ def key_layer(attention: Any) -> int:
     return max(index for index in with_keys if kinds[index] == kinds[attention.layer_idx])
 
 
-def unsupported_feature(architecture: Any) -> str | None:
-    """Name a feature that the tuned path lacks, and that a short trial would miss or show too faintly."""
-    kinds = set(getattr(architecture, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+def _other_layer_types(architecture: Any) -> set[str]:
+    kinds = set(getattr(architecture, "layer_types", None) or ())
+    return kinds - {"attention", "full_attention", "sliding_attention"}
+
+
+def unsupported_feature(decoder: Any, architecture: Any) -> str | None:
+    """Name a feature that the tuned path lacks, and that a short trial would miss or show too faintly.
+
+    A config may hold settings that no layer uses, so a model of transformers' own is judged by its layers. Its
+    `dynamic` or `longrope` positions change only past `context_length`, where no sequence goes. What a stranger's
+    code does with a setting is unknown, so there the setting alone counts.
+    """
+    kinds, built_in = _other_layer_types(architecture), _is_built_in(decoder)
     if family := family_of(architecture):
         kinds.discard(family.layer_type)
     if kinds:
         return f"this model has {min(kinds)} layers"
     rope = str(getattr(architecture, "rope_parameters", ""))
-    if "'dynamic'" in rope or "'longrope'" in rope:
+    if not built_in and ("'dynamic'" in rope or "'longrope'" in rope):
         return "this model's positions depend on the sequence's length"
-    for name in _UNSUPPORTED_SETTINGS:
-        if getattr(architecture, name, None):
+    classes = " ".join({type(module).__name__ for module in decoder.modules()})
+    for name, word in _UNSUPPORTED_SETTINGS.items():
+        if getattr(architecture, name, None) and (not built_in or (word and word in classes)):
             return f"this model uses {name}"
     return None
 

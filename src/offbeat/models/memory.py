@@ -6,7 +6,7 @@ import torch
 
 from offbeat.config.parts import LearnerSettings, MemoryUse, ModelSettings, SamplerSettings
 from offbeat.models import quantisation
-from offbeat.models.architectures import DENSE_LLAMA_LIKE
+from offbeat.models.architectures import is_dense_llama_like
 from offbeat.models.hardware import choose_device, choose_dtype
 from offbeat.models.model import LanguageModel
 from offbeat.models.recurrent_layers import family_of
@@ -68,7 +68,7 @@ def activation_bytes_per_token(model: ModelSettings, learner: LearnerSettings, a
     fusing = (
         device.type == "cpu" and learner.speed.path == "auto" and not (model.lora or learner.memory.cluster)
     )
-    if fusing and getattr(architecture, "model_type", None) in DENSE_LLAMA_LIKE:
+    if fusing and is_dense_llama_like(architecture):
         return 8 * width * len(sizes) + choose_dtype(model.dtype, device).itemsize * (
             6 * width * len(sizes) + 2 * inner
         )

@@ -102,7 +102,7 @@ def why_not_tuned(model: LanguageModel, plain_logits: Callable[[list[TrainSample
     """Give a reason against the tuned path that shows without running it."""
     if model.device.type == "mps":
         return "the tuned one does not run on mps"
-    if reason := unsupported_feature(model.architecture):
+    if reason := unsupported_feature(model.decoder, model.architecture):
         return reason
     if "position_ids" not in inspect.signature(model.decoder.forward).parameters:
         return "this model cannot be told its tokens' positions"
