@@ -1,0 +1,49 @@
+"""Writes the files that Granite's experiments need, beside the published sets.
+
+python experiments/granite/prepare.py DATA OUT
+"""
+
+import json
+import re
+import sqlite3
+import sys
+from pathlib import Path
+
+SHOTS, SHORT = 8, 350
+
+
+def read(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def with_shots(train: list[dict], test: list[dict]) -> list[dict]:
+    """Put the first eight short training problems before each question, since the model's card has eight."""
+    shots = []
+    for row in [row for row in train if len(row["question"] + row["answer"]) < SHORT][:SHOTS]:
+        working = re.sub("<<.*?>>", "", row["answer"]).replace("####", "The answer is")
+        shots += [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": working}]
+    return [
+        {"prompt": [*shots, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
+        for row in test
+    ]
+
+
+def with_rows(questions: list[dict], database: Path) -> list[dict]:
+    """Keep the questions whose gold returns something, since many wrong queries also return nothing."""
+    connection = sqlite3.connect(f"{database.resolve().as_uri()}?mode=ro", uri=True)
+    return [row for row in questions if connection.execute(row["sql"]).fetchone()]
+
+
+def main(data: Path, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    gsm8k, geoquery = data / "gsm8k", data / "geoquery"
+    write(out / "gsm8k.jsonl", with_shots(read(gsm8k / "train.jsonl"), read(gsm8k / "test.jsonl")))
+    write(out / "geoquery.jsonl", with_rows(read(geoquery / "test.jsonl"), geoquery / "geography.sqlite"))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
