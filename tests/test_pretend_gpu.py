@@ -108,6 +108,17 @@ def test_graphs_follow_buckets_a_full_cache_and_new_weights(recurrent, caplog, m
     assert_right(later, requests, groups)
 
 
+def test_sequences_that_agree_share_a_row_of_a_graph_and_part_into_a_larger_one():
+    requests, steps = [Request(list(range(3, 33)), list(range(16)), 12, 0.15)], []
+    with pretend_gpu() as gpu:
+        engine = tiny.engine(tiny.model(**SMALL), steps.append, **NO_KERNELS)
+        gpu.syncs.clear(), steps.clear()
+        (group,), buckets = generate(engine, requests), {rows for rows, _ in engine.runner.graphs._recorded}
+    assert list(gpu.syncs.values()) == [len(steps)] and buckets == {8, 16}
+    (plain,) = generate(tiny.engine(tiny.model(**SMALL), speed={"path": "plain"}), requests)
+    assert [one.token_ids for one in group] == [one.token_ids for one in plain]
+
+
 def test_there_are_few_buckets_and_large_ones_waste_a_third_at_most():
     buckets = {rows: graphs.bucket(rows, 8) for rows in range(1, 2049)}
     assert len(set(buckets.values())) == 13 and (buckets[9], buckets[257]) == (16, 384)

@@ -36,7 +36,7 @@ def test_eight_turns_compute_each_token_once_and_a_group_its_prompt_once():
             torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=1e-4, rtol=0)
             rows[index] = rows[index] + sample.token_ids
         generate(engine, [Request(tokens(draws, 200), [0], 1, 1.0)])  # others work while the tools run
-    assert sum(computed) - 8 * 200 == 45 + sum(len(row) - 45 - 1 for row in rows)
+    assert sum(computed) - 8 * 200 == len({tuple(row[:end]) for row in rows for end in range(1, len(row))})
 
 
 def test_turns_stay_right_when_the_cache_is_too_small_to_keep_them():

@@ -25,6 +25,7 @@ class BlockManager:
         # Nobody holds these, and they can still be found. Each has the oldest first.
         self._unused: dict[int, None] = {}
         self._awaited: dict[int, None] = {}  # an episode's next turn will want them, so they go last
+        self._promised: set[int] = set()  # these will be awaited once their last holder lets go
 
     @property
     def available(self) -> int:
@@ -66,6 +67,10 @@ class BlockManager:
         self.hashes[block] = block_hash(self.hashes[previous], ids)
         self._by_hash.setdefault(self.hashes[block], block)
 
+    def is_writable(self, block: int) -> bool:
+        """Tell whether a block has one holder, and nobody else can find it."""
+        return block not in self.hashes and self.references[block] == 1
+
     def share(self, blocks: list[int]) -> None:
         self.references[blocks] += 1
         for block in blocks:
@@ -74,10 +79,12 @@ class BlockManager:
 
     def release(self, blocks: list[int], awaited: bool = False) -> None:
         self.references[blocks] -= 1
+        self._promised.update(blocks if awaited else ())
         for block in reversed(blocks):  # so that a prefix outlives what follows it
             if self.references[block] == 0:
                 if self._by_hash.get(self.hashes.get(block, b"")) == block:
-                    (self._awaited if awaited else self._unused)[block] = None
+                    (self._awaited if block in self._promised else self._unused)[block] = None
                 else:
                     self.hashes.pop(block, None)
                     self._empty.append(block)
+                self._promised.discard(block)

@@ -1,7 +1,7 @@
 """Our own engine does continuous batching over a paged cache, with no padding and no finished sequence."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from offbeat.samples import Request, Sample, TopLogprobs
 
 @dataclasses.dataclass
 class _Drawn:
-    """These are one step's tokens. What few requests ask for is kept by row."""
+    """These are one step's tokens, one for each sequence. What few requests ask for is kept by that index."""
 
     tokens: np.ndarray
     logprobs: np.ndarray
@@ -69,9 +69,9 @@ class PagedEngine:
 
     def drawn(self, key: int) -> list[int]:
         table = self.scheduler.table
-        for row, sequence in table.sequences.items():
-            if (sequence.key, sequence.index) == (key, 0):
-                return table.ids[row, len(sequence.request.prompt_ids) : table.length[row]].tolist()
+        for row, branch in table.branches.items():
+            if any((one.key, one.index) == (key, 0) for one in branch.sequences):
+                return table.ids[row, len(branch.request.prompt_ids) : table.length[row]].tolist()
         return []
 
     def abort(self, key: int) -> None:
@@ -83,44 +83,54 @@ class PagedEngine:
         if not self._samples:
             return {}
         rows, drawn = retry_smaller(self._next_tokens, self._shrink)
-        table = self.scheduler.table
-        for row, own in drawn.candidates.items():
-            table.sequences[row].candidates.append(own)
-        for row, top in drawn.top_logprobs.items():
-            table.sequences[row].top_logprobs.append(top)
+        table, (rows, places) = self.scheduler.table, self.scheduler.part(rows, drawn.tokens)
+        for row, place in zip(rows.tolist(), places.tolist(), strict=True) if self._by_rule else ():
+            if place in drawn.candidates:
+                table.branches[row].candidates.append(drawn.candidates[place])
+            if place in drawn.top_logprobs:
+                table.branches[row].top_logprobs.append(drawn.top_logprobs[place])
         at = rows, table.length[rows]
-        table.ids[at], table.logprobs[at] = drawn.tokens, drawn.logprobs
+        table.ids[at], table.logprobs[at] = drawn.tokens[places], drawn.logprobs[places]
         table.length[rows] += 1
-        finished = self._retire(rows, drawn.tokens)
-        self.on_tokens(len(rows))
+        finished = self._retire(rows, drawn.tokens[places])
+        self.on_tokens(len(drawn.tokens))
         return finished
 
     @torch.inference_mode()
     def _next_tokens(self) -> tuple[np.ndarray, _Drawn]:
-        """Run one pass, and draw a token for each sequence that it has brought up to date."""
+        """Run one pass, and draw a token for each sequence of the rows that it has brought up to date."""
         scheduler, table = self.scheduler, self.scheduler.table
         step, rows = scheduler.schedule()
         if self.model.vision:
             step = self._with_pictures(self.model.vision, step, rows)
         states = self.runner.forward(step, scheduler.blocks.size, scheduler.most_blocks)
         ready = np.flatnonzero(table.computed[rows] == table.length[rows])
-        sources, targets = [ready], [rows[ready]]
-        for index in ready[table.has_forks[rows[ready]]]:  # a prompt's last state serves all its seeds
-            targets.append(np.array(scheduler.fork(rows[index])))
-            sources.append(np.full(len(targets[-1]), index))
-        rows, (places,) = np.concatenate(targets), upload(states.device, np.concatenate(sources))
-        size = max(LOGITS_PER_CHUNK[states.device.type] // self.model.architecture.vocab_size, 1)
-        chunks = (self.model.logits(states[places[at : at + size]]) for at in range(0, len(rows), size))
-        temperatures, uniforms = table.temperature[rows], table.uniforms[rows, table.length[rows]]
+        sources = np.repeat(ready, table.size[rows[ready]])  # for each sequence, its row's place in the step
+        chunks, uniforms = self._logits(states, sources), table.next_uniforms(rows[ready])
         if self._by_rule:
-            return rows, self._draw_by_rule(chunks, rows, temperatures, uniforms)
-        return rows, _Drawn(*sample_tokens(chunks, temperatures, uniforms, self.runner.fused))
+            return rows[ready], self._draw_by_rule(chunks, rows[sources], uniforms)
+        drawn = sample_tokens(chunks, table.temperature[rows[sources]], uniforms, self.runner.fused)
+        return rows[ready], _Drawn(*drawn)
 
-    def _draw_by_rule(
-        self, chunks: Iterable[Tensor], rows: np.ndarray, temperatures: np.ndarray, uniforms: np.ndarray
-    ) -> _Drawn:
-        """Draw for each rule's rows apart, since requests with different ones can share a step."""
-        requests = (self.scheduler.table.sequences[row].request for row in rows.tolist())
+    def _logits(self, states: Tensor, sources: np.ndarray) -> Iterator[Tensor]:
+        """Yield the logits of `states[sources]` in chunks. A repeated state passes the output layer once."""
+        size = max(LOGITS_PER_CHUNK[states.device.type] // self.model.architecture.vocab_size, 1)
+        for at in range(0, len(sources), size):
+            distinct, repeats = upload(
+                states.device, *np.unique(sources[at : at + size], return_inverse=True)
+            )
+            if len(distinct) == len(repeats):
+                yield self.model.logits(states[distinct])
+            else:
+                yield self.model.logits(states[distinct]).index_select(0, repeats)
+
+    def _draw_by_rule(self, chunks: Iterable[Tensor], rows: np.ndarray, uniforms: np.ndarray) -> _Drawn:
+        """Draw for each rule's sequences apart, since requests with different ones can share a step."""
+        table = self.scheduler.table
+        requests, temperatures = (
+            (table.branches[row].request for row in rows.tolist()),
+            table.temperature[rows],
+        )
         rules = [(request.truncation, request.top_logprobs) for request in requests]
         drawn, end = _Drawn(np.zeros_like(rows), np.zeros_like(uniforms)), 0
         for logits in chunks:
@@ -130,16 +140,18 @@ class PagedEngine:
                 own, settings = logits[(at - start).tolist()], (temperatures[at], uniforms[at])
                 if count:
                     tops = top_logprobs(own, temperatures[at], count, rule)
-                    drawn.top_logprobs.update(zip(rows[at].tolist(), tops, strict=True))
+                    drawn.top_logprobs.update(zip(at.tolist(), tops, strict=True))
                 if rule is None:
                     drawn.tokens[at], drawn.logprobs[at] = sample_tokens([own], *settings, self.runner.fused)
                 else:
                     drawn.tokens[at], drawn.logprobs[at], found = sample_truncated(own, *settings, rule)
-                    drawn.candidates.update(zip(rows[at].tolist(), found, strict=False))
+                    drawn.candidates.update(zip(at.tolist(), found, strict=False))
         return drawn
 
     def _with_pictures(self, vision: Vision, step: Step, rows: np.ndarray) -> Step:
-        prompts = [self._pictures[self.scheduler.table.sequences[row].key] for row in rows.tolist()]
+        prompts = [
+            self._pictures[self.scheduler.table.branches[row].sequences[0].key] for row in rows.tolist()
+        ]
         owners = np.repeat(np.arange(len(rows)), step.counts)
         return dataclasses.replace(
             step, pictures=vision.for_tuned_pass(prompts, owners, step.ids, step.positions)
@@ -149,29 +161,23 @@ class PagedEngine:
         table, finished = self.scheduler.table, {}
         ended = (tokens[:, None] == self._ends).any(1)
         for index in np.flatnonzero(table.has_stop[rows] & ~ended):
-            row, request = rows[index], table.sequences[rows[index]].request
+            row, request = rows[index], table.branches[rows[index]].request
             drawn = table.ids[row, len(request.prompt_ids) : table.length[row]]
             ended[index] = reached_stop(self.model.tokenizer, drawn, request.stop)
         for index in np.flatnonzero(ended | (table.length[rows] == table.limit[rows])):
-            sequence = self.scheduler.retire(int(rows[index]))
-            samples = self._samples[sequence.key]
-            samples[sequence.index] = Sample(
-                sequence.token_ids,
-                sequence.logprobs,
-                not ended[index],
-                candidates=sequence.candidates or None,
-                top_logprobs=sequence.top_logprobs or None,
-            )
-            if len(samples) == len(sequence.request.seeds):
-                self._pictures.pop(sequence.key, None)
-                finished[sequence.key] = [
-                    sample for _, sample in sorted(self._samples.pop(sequence.key).items())
-                ]
+            branch = self.scheduler.retire(int(rows[index]))
+            for sequence in branch.sequences:
+                samples = self._samples[sequence.key]
+                samples[sequence.index] = branch.sample(truncated=not ended[index])
+                if len(samples) == len(sequence.request.seeds):
+                    del self._samples[sequence.key]
+                    self._pictures.pop(sequence.key, None)
+                    finished[sequence.key] = [sample for _, sample in sorted(samples.items())]
         return finished
 
     def _shrink(self) -> None:
         scheduler = self.scheduler
-        scheduler.max_rows = halved(sum(1 + len(one.forks) for one in scheduler.table.sequences.values()))
+        scheduler.max_rows = halved(int(scheduler.table.size.sum()))
         scheduler.max_prefill = max(scheduler.max_prefill // 2, BLOCK)
         scheduler.blocks.capacity = scheduler.blocks.size
         scheduler.slots.capacity = min(scheduler.slots.capacity, scheduler.max_rows)

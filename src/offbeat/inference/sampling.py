@@ -36,6 +36,14 @@ def uniforms_of(seed: int, count: int) -> np.ndarray:
     return (1.0 - np.random.default_rng(seed).random(count)).astype(np.float32)
 
 
+def surely_drawn(logprobs: np.ndarray, temperature: float, uniforms: np.ndarray) -> np.ndarray:
+    """Tell where other uniforms are sure to draw the tokens that were drawn with these log-probs.
+
+    Wherever a token of probability 0.9 lies in the CDF, it covers 0.1 to 0.9. The margin is for rounding.
+    """
+    return (temperature == 0) | (np.abs(uniforms - 0.5) < np.exp(logprobs) - 0.5 - 1e-3)
+
+
 def _draw_chunk(logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray, fused: bool) -> Tensor:
     """Give [rows, 2] tokens and log-probs on the logits' device. fp32 holds any id below 2²⁴."""
     if fused and (ops := kernels.on(logits.device)):

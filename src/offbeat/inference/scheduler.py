@@ -1,15 +1,17 @@
-"""Chooses the tokens of each step: one for each decoding sequence, and a chunk of the waiting prompts.
+"""Chooses the tokens of each step: one for each decoding row, and a chunk of the waiting prompts.
 
-When the cache is full, the youngest sequences give their blocks up and wait to be computed again.
+Sequences share a row until their draws differ. When the cache is full, the youngest rows give their blocks up and
+wait to be computed again.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from offbeat.inference.blocks import BLOCK, BlockManager
-from offbeat.inference.sequences import Sequence, SequenceTable
+from offbeat.inference.sampling import surely_drawn
+from offbeat.inference.sequences import Branch, BranchTable, Sequence
 from offbeat.inference.states import SlotManager
 from offbeat.models.vision import PictureInputs
 from offbeat.samples import Request
@@ -35,37 +37,86 @@ class Step:
 class Scheduler:
     def __init__(self, capacity: int, slots: int = 0) -> None:
         """The cache has `capacity` blocks, and for a model with recurrent layers `slots` states."""
-        self.blocks, self.slots, self.table = BlockManager(capacity), SlotManager(slots), SequenceTable()
-        self.waiting: deque[Sequence] = deque()
+        self.blocks, self.slots, self.table = BlockManager(capacity), SlotManager(slots), BranchTable()
+        self.waiting: deque[Branch] = deque()
         self.max_rows, self.max_prefill = slots or MAX_ROWS, 2048
-        self._new_turns: dict[tuple[int, ...], Sequence] = {}  # since the last step, by limit and prompt
+        self._unstarted: dict[tuple, Branch] = {}  # the waiting branches that have drawn nothing, by origin
 
     def add(self, key: int, request: Request) -> None:
-        first, *others = (Sequence(key, request, index) for index in range(len(request.seeds)))
-        if request.cache_key is not None:  # a group's episodes ask one by one, and still share their prompt
-            twin = self._new_turns.setdefault((request.max_tokens, *request.prompt_ids), first)
-            if twin is not first:
-                twin.forks += [first, *others]
-                return
-        first.forks = others
-        self.waiting.append(first)
+        """Take a request. A group's episodes ask one by one, so it may have twins that wait or already run."""
+        branch = Branch.of(key, request)
+        if twin := self._unstarted.get(branch.origin):
+            twin.sequences += branch.sequences
+        elif not self._catch_up(branch):
+            self._unstarted[branch.origin] = branch
+            self.waiting.append(branch)
+
+    def _catch_up(self, late: Branch) -> bool:
+        """Give a new branch the tokens of a running twin, as far as it is sure to draw them too.
+
+        If those are all, it joins the twin's row. Otherwise it starts from the twin's cache.
+        """
+        table = self.table
+        if not (rows := table.rows_from(late.origin)) or len(late.sequences) > self._room(0):
+            return False
+        uniforms, options = np.stack([one.uniforms for one in late.sequences]), []
+        for row in rows:
+            logprobs = table.logprobs[row, len(late.request.prompt_ids) : table.length[row]]
+            sure = surely_drawn(logprobs, late.request.temperature, uniforms[:, : len(logprobs)]).all(0)
+            if sure.all():
+                table.seat(row, table.branches[row].sequences + late.sequences)
+                return True
+            options.append((int(sure.argmin()), row))
+        tokens, row = max(options)
+        computed = (
+            len(late.request.prompt_ids) + tokens - 1
+        )  # the last token is computed again, for its logits
+        if self.slots.capacity or computed > table.computed[row]:  # a recurrent state cannot be wound back
+            return False
+        self._fork(row, table.read(row).copy_for(late.sequences, tokens), computed)
+        return True
+
+    def part(self, rows: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Split the rows whose sequences drew different tokens. Return all rows, and where each one's token is."""
+        table, sizes = self.table, self.table.size[rows]
+        firsts, forks, places = sizes.cumsum() - sizes, [], []
+        differs = tokens != np.repeat(tokens[firsts], sizes)
+        for index in np.unique(np.repeat(np.arange(len(rows)), sizes)[differs]):
+            branch, by_token = (
+                table.read(row := int(rows[index])),
+                defaultdict[int, dict[int, Sequence]](dict),
+            )
+            for place, sequence in enumerate(branch.sequences, int(firsts[index])):
+                by_token[tokens[place]][place] = sequence
+            staying, *leaving = by_token.values()
+            table.seat(row, list(staying.values()))
+            for alike in leaving:
+                forks.append(self._fork(row, branch.copy_for(list(alike.values())), int(table.computed[row])))
+                places.append(min(alike))
+        return np.r_[rows, forks].astype(np.int64), np.r_[firsts, places].astype(np.int64)
+
+    def _fork(self, row: int, branch: Branch, computed: int) -> int:
+        """Start a branch on a row's state and first `computed` tokens. Whichever writes first takes a copy."""
+        blocks, slot = self.table.blocks_of(row)[: -(-computed // BLOCK)], int(self.table.slot[row])
+        self.blocks.share(blocks)
+        self.slots.share([slot])
+        return self.table.add(branch, blocks, computed, slot)
 
     def abort(self, key: int) -> None:
-        """Drop a request. Other requests that waited on its prompt go back to the queue."""
-        self._new_turns.clear()
-        for row, sequence in reversed(list(self.table.sequences.items())):
-            if any(one.key == key for one in (sequence, *sequence.forks)):
-                self.waiting.appendleft(self.finish(row))
-        families = [[one for one in (first, *first.forks) if one.key != key] for first in self.waiting]
-        self.waiting.clear()
-        for first, *others in filter(None, families):
-            first.forks = others
-            self.waiting.append(first)
+        """Drop a request's sequences. Those that shared a row with them go on in it."""
+        for row, branch in list(self.table.branches.items()):
+            if not (others := [one for one in branch.sequences if one.key != key]):
+                self.finish(row)
+            elif len(others) < len(branch.sequences):
+                self.table.seat(row, others)
+        for branch in self.waiting:
+            branch.sequences = [one for one in branch.sequences if one.key != key]
+        self.waiting = deque(branch for branch in self.waiting if branch.sequences)
+        self._unstarted = {origin: branch for origin, branch in self._unstarted.items() if branch.sequences}
 
     def schedule(self) -> tuple[Step, np.ndarray]:
-        """Plan a step, and return it with its sequences' rows."""
+        """Plan a step, and return it with its rows."""
         table, copies = self.table, self._extend_tables()
-        self._new_turns.clear()
         rows = table.rows
         for row in rows[table.computed[rows] == table.pause[rows]]:
             self._keep_state(row)
@@ -73,11 +124,10 @@ class Scheduler:
         counts = np.minimum(self._due(rows), self.max_prefill)
         self._advance(rows, counts)
         budget, admitted = self.max_prefill - int(counts[counts > 1].sum()), []
-        taken = sum(1 + len(one.forks) for one in table.sequences.values()) if self.waiting else 0
-        while self.waiting and budget > 0 and (row := self._admit(taken, copies)) is not None:
+        while self.waiting and budget > 0 and (row := self._admit(copies)) is not None:
             admitted.append(min(int(self._due(row)), budget))
             self._advance(np.array([row]), np.array(admitted[-1:]))
-            budget, taken = budget - admitted[-1], taken + 1 + len(table.sequences[row].forks)
+            budget -= admitted[-1]
         rows, counts = table.rows, np.concatenate([counts, np.array(admitted, np.int64)])
         ends = table.computed[rows]
         positions = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
@@ -93,70 +143,71 @@ class Scheduler:
 
     def most_blocks(self) -> int:
         """Count the blocks that the cache would need if every running sequence reached its limit."""
-        table, total = self.table, self.blocks.size
-        for row, sequence in table.sequences.items():
-            total += (1 + len(sequence.forks)) * int(
-                -(-table.limit[row] // BLOCK) - table.length[row] // BLOCK
-            )
-        return min(total, self.blocks.capacity)
+        table = self.table
+        to_come = table.size * (-(-table.limit // BLOCK) - table.length // BLOCK)
+        return min(self.blocks.size + int(to_come.sum()), self.blocks.capacity)
 
     def _extend_tables(self) -> list[tuple[int, int]]:
-        """Give each running sequence a block of its own for its next token."""
-        table, rows, copies = self.table, self.table.rows, {}
+        """Give each running row a block of its own for its next token."""
+        table, blocks, rows, copies = self.table, self.blocks, self.table.rows, {}
+        rows = rows[table.length[rows] - table.computed[rows] == 1]  # a prompt got all its blocks at once
         places = table.computed[rows] // BLOCK
-        lacking = self.blocks.references[table.blocks[rows, places]] != 1
-        lacking &= table.length[rows] - table.computed[rows] == 1  # a prompt got all its blocks at once
-        for row, place in zip(rows[lacking].tolist(), places[lacking].tolist(), strict=True):
-            while row in table.sequences and self.blocks.references[shared := table.blocks[row, place]] != 1:
-                if not self.blocks.available:
-                    self.waiting.appendleft(self.finish(next(reversed(table.sequences))))
+        for row, place, block in np.stack([rows, places, table.blocks[rows, places]], 1).tolist():
+            while row in table.branches and not blocks.is_writable(block):
+                if not blocks.available:
+                    self.waiting.appendleft(self.finish(next(reversed(table.branches))))
                     continue
-                table.blocks[row, place] = self.blocks.allocate()
-                if shared:
-                    copies[row] = int(shared), int(table.blocks[row, place])
-                    self.blocks.release([shared])
+                table.blocks[row, place] = own = blocks.allocate()
+                if block:
+                    copies[row] = block, own
+                    blocks.release([block])
+                break
         return list(copies.values())
 
-    def _admit(self, taken: int, copies: list[tuple[int, int]]) -> int | None:
-        """Start the first waiting sequence if there is room for it and its forks, beside `taken` others."""
-        sequence, blocks = self.waiting[0], self.blocks
-        ids = np.array(sequence.request.prompt_ids + sequence.token_ids, np.int64)
+    def _room(self, blocks: int) -> int:
+        """Count the sequences that could start, if they took this many blocks between them.
+
+        Each is counted as a row with a spare block, so that it can part from the others and not be put back at once.
+        """
+        return min(self.max_rows, self.blocks.available - blocks) - int(self.table.size.sum())
+
+    def _admit(self, copies: list[tuple[int, int]]) -> int | None:
+        """Start the first waiting branch if there is room for it, or in an empty table as much of it as fits."""
+        branch, blocks, request = self.waiting[0], self.blocks, self.waiting[0].request
+        ids = np.array(request.prompt_ids + branch.token_ids, np.int64)
         # However small the budget, one sequence always fits.
-        longest = -(-(len(sequence.request.prompt_ids) + sequence.request.max_tokens) // BLOCK)
-        blocks.capacity = max(blocks.capacity, longest)
+        blocks.capacity = max(blocks.capacity, -(-(len(request.prompt_ids) + request.max_tokens) // BLOCK))
         cached = blocks.find(ids[:-1])  # the last token must be computed, for its logits
         part, length = blocks.find_part(cached[-1] if cached else 0, ids[len(cached) * BLOCK : -1])
         slot = common = 0
         if self.slots.capacity:  # keys are of use only as far as a recurrent state was kept with them
             hashes = [blocks.hashes[block] for block in cached + [part] * bool(part)]
             usable, slot = self.slots.longest(hashes)
-            common = min(len(cached), len(sequence.request.prompt_ids) // BLOCK)
+            common = min(len(cached), len(request.prompt_ids) // BLOCK)
             if common > usable and self._will_keep(hashes[common - 1]):
                 return None
             if usable < len(hashes):
                 cached, part, length = cached[:usable], 0, 0
         new = -(-len(ids) // BLOCK) - len(cached)
-        # A spare block for each row keeps a new sequence from being put back at once.
-        spare = blocks.available - new - int((blocks.references[cached] == 0).sum())
-        room = max(min(self.max_rows, spare) - taken, int(not taken))
-        if room <= len(sequence.forks) and taken:
+        room = self._room(new + int((blocks.references[cached] == 0).sum()))
+        if room < len(branch.sequences) and self.table.branches:
             return None
-        self.waiting.popleft()
-        if rest := sequence.forks[room - 1 :]:
-            sequence.forks, rest[0].forks = sequence.forks[: room - 1], rest[1:]
-            self.waiting.appendleft(rest[0])
+        if rest := branch.sequences[max(room, 1) :]:
+            branch, self.waiting[0].sequences = branch.copy_for(branch.sequences[: max(room, 1)]), rest
+        elif self._unstarted.get(self.waiting.popleft().origin) is branch:
+            del self._unstarted[branch.origin]
         blocks.share(cached)
         self.slots.share([slot])
         own = [blocks.allocate() for _ in range(new)]
         if part:  # copies come first in a step, so it may already have been handed out again
             copies.append((part, own[0]))
-        row = self.table.add(sequence, cached + own, len(cached) * BLOCK + length, slot)
+        row = self.table.add(branch, cached + own, len(cached) * BLOCK + length, slot)
         if common > len(cached):  # two prompts part here, as after a system message, and so may more
             self.table.pause[row] = common * BLOCK
         return row
 
     def _will_keep(self, name: bytes) -> bool:
-        """Tell whether a running sequence has just reached the state after the block `name`, and will keep it."""
+        """Tell whether a running row has just reached the state after the block `name`, and will keep it."""
         table, rows = self.table, self.table.rows
         return name in map(self._last_hash, rows[table.computed[rows] == table.pause[rows]])
 
@@ -177,36 +228,25 @@ class Scheduler:
             for place in range(first[index], last[index]):
                 self.blocks.register(blocks[place], blocks[place - 1] if place else 0, ids[place])
 
-    def fork(self, row: int) -> list[int]:
-        """Start the other seeds of a prompt that has been computed, on the same blocks and state."""
-        sequence, blocks, rows = self.table.sequences[row], self.table.blocks_of(row), []
-        slot = int(self.table.slot[row])
-        for other in sequence.forks:
-            self.blocks.share(blocks)
-            self.slots.share([slot])
-            rows.append(self.table.add(other, blocks, int(self.table.computed[row]), slot))
-        sequence.forks, self.table.has_forks[row] = [], False
-        return rows
-
-    def retire(self, row: int) -> Sequence:
-        """Take out a sequence that has ended. All that a turn computed stays, for the next turn to find."""
+    def retire(self, row: int) -> Branch:
+        """Take out a row that has ended. All that a turn computed stays, for the next turn to find."""
         table, blocks = self.table, self.table.blocks_of(row)
-        if table.sequences[row].request.cache_key is None:
+        if table.branches[row].request.cache_key is None:
             return self.finish(row)
         place, length = divmod(int(table.computed[row]), BLOCK)
-        if length and self.blocks.references[blocks[place]] == 1:
+        if length:
             ids = table.ids[row, place * BLOCK : place * BLOCK + length]
             self.blocks.register(blocks[place], blocks[place - 1] if place else 0, ids)
         self._keep_state(row)
         return self.finish(row, awaited=True)
 
-    def finish(self, row: int, awaited: bool = False) -> Sequence:
+    def finish(self, row: int, awaited: bool = False) -> Branch:
         self.blocks.release(self.table.blocks_of(row), awaited)
         self.slots.release([int(self.table.slot[row])], awaited)
         return self.table.remove(row)
 
     def forget_cache(self) -> None:
         """Empty the cache. Running sequences keep their tokens, and wait to be computed again."""
-        self.waiting.extendleft(self.finish(row) for row in reversed(list(self.table.sequences)))
-        self.blocks, self.table = BlockManager(self.blocks.capacity), SequenceTable()
+        self.waiting.extendleft(self.finish(row) for row in reversed(list(self.table.branches)))
+        self.blocks, self.table = BlockManager(self.blocks.capacity), BranchTable()
         self.slots = SlotManager(self.slots.capacity)

@@ -1,6 +1,6 @@
-"""Keeps the states of recurrent layers, one slot for each sequence.
+"""Keeps the states of recurrent layers, one slot for each row.
 
-Slots are shared and found again as blocks are. A group starts from its prompt's slot, and a prefix can be reused
+Slots are shared and found again as blocks are. Sequences that part start from one slot, and a prefix can be reused
 only up to a block whose hash also names a slot.
 """
 
@@ -39,7 +39,7 @@ class SlotManager(BlockManager):
         """Swap the slots that are shared, kept or 0 for new ones, and list the copies that fill those."""
         slots, copies = slots.copy(), []
         for index, slot in enumerate(slots.tolist()):
-            if self.references[slot] != 1 or slot in self.hashes:
+            if not self.is_writable(slot):
                 self.release([slot])
                 slots[index] = self.allocate()
                 copies.append((slot, int(slots[index])))
