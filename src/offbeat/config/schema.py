@@ -200,6 +200,10 @@ class Eval(Section):
         return _truncation(self)
 
 
+def _parse_best(value: Any, key: str) -> str | None:
+    return "auto" if value is True else None if value is None or value is False else convert(value, str, key)
+
+
 @dataclass(frozen=True)
 class Checkpoint(Section):
     KEY = "checkpoint."
@@ -208,7 +212,10 @@ class Checkpoint(Section):
     )
     keep: PositiveInt = setting(2, "This many of the newest checkpoints are kept.")
     best: str | None = setting(
-        None, "`best/` keeps the weights at which this key was highest, such as `eval/holdout/accuracy`."
+        "auto",
+        "`best/` keeps the weights at which this key was best, such as `eval/holdout/accuracy`. "
+        "`auto` picks a score of the first eval set, and `false` keeps none.",
+        parse=_parse_best,
     )
 
 
@@ -369,7 +376,7 @@ class Config(Section):
                 "data.order=signal saves sampling, and neither sft nor data.rollouts samples. Set it to shuffled."
             )
         if self.eval.patience and not self.checkpoint.best:
-            raise InputError("eval.patience needs a key to watch. Add checkpoint.best=eval/<set>/accuracy.")
+            raise InputError("eval.patience needs a key to watch. Add checkpoint.best=auto.")
         if self.data.rollouts and self.mel:
             raise InputError("mel needs a sampler, and data.rollouts trains without one. Remove one of them.")
         if self.data.rendered and (self.has_turns or self.mel or self.algorithm.is_supervised):

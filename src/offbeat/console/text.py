@@ -61,13 +61,21 @@ def training_data_mark(key: str, metrics: dict[str, Any]) -> str:
 
 
 def describe_eval(metrics: dict[str, Any]) -> list[str]:
-    return [
-        f"{key.removeprefix('eval/')} {value:.1%} (95%: {metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
-        + training_data_mark(key, metrics)
-        for key, value in metrics.items()
-        if key + "_low" in metrics and key + "_high" in metrics
-    ] + [
-        f"{key.removeprefix('eval/')} {value:g} ({_TROUBLES[name]})"
-        for key, value in metrics.items()
-        if value and (name := key.split("/", 2)[-1]) in _TROUBLES
-    ]
+    return (
+        [
+            f"{key.removeprefix('eval/')} {value:.1%} (95%: {metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
+            + training_data_mark(key, metrics)
+            for key, value in metrics.items()
+            if key + "_low" in metrics and key + "_high" in metrics
+        ]
+        + [
+            f"{key.removeprefix('eval/')} {value:.3f}" + training_data_mark(key, metrics)
+            for key, value in metrics.items()
+            if value is not None and key.split("/")[2:] == ["loss"]
+        ]
+        + [
+            f"{key.removeprefix('eval/')} {value:g} ({_TROUBLES[name]})"
+            for key, value in metrics.items()
+            if value and (name := key.split("/", 2)[-1]) in _TROUBLES
+        ]
+    )
