@@ -22,7 +22,7 @@ import sys
 from offbeat.config import load_config, parse_overrides
 from offbeat.trainer.setup import set_up
 with set_up(load_config(None, *parse_overrides(sys.argv[1:]))) as setup:
-    assert all(setup.inputs.train[index].ids for index in setup.source.order.of_step(0))
+    assert all(setup.inputs.train[index].ids for index in setup.method.order.of_step(0))
 """
 COMMANDS = {"train": ["-c", SET_UP], "check": ["-m", "offbeat", "check"]}
 

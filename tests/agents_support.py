@@ -8,10 +8,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from offbeat.config import load_config
-from offbeat.rollouts.batches import SampledBatches
+from offbeat.inputs.reading import open_inputs
+from offbeat.methods import PolicyGradient
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.samples import Sample
-from offbeat.trainer.inputs import open_inputs
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -80,9 +80,8 @@ def play(turns, model=tiny.SMOL, step=0, **settings):
     config, batches = load_config(base, {"data.train": [{"prompt": "Hi", "answer": "3"}]}, settings), []
     with open_inputs(config) as inputs:
         engine = Scripted(inputs.codec.tokenizer, turns)
-        source = SampledBatches(config, inputs.train, inputs.player)
         RolloutRunner({"policy": engine}, inputs.scorer).run(
-            source.batches(range(step, step + 1), 0, batches.append)
+            PolicyGradient(inputs).fill(range(step, step + 1), 0, {}, batches.append)
         )
     return batches[0], engine
 

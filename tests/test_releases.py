@@ -131,7 +131,7 @@ def v4(v1):
 def test_8_bit_moments_of_format_version_4_resume(v4):
     launch.resume("qlora", {"steps": 2})
     folder = Path("qlora/checkpoints/step-000002")
-    assert json.loads((folder / "checkpoint.json").read_text())["format_version"] == 4
+    assert json.loads((folder / "checkpoint.json").read_text())["format_version"] == 6
     assert {float(t) for name, t in stored(folder, "optimiser").items() if name.endswith("/step")} == {2}
     expected = load_file("logits.safetensors")["extended"]
     torch.testing.assert_close(last_logits("qlora/model"), expected, atol=1e-3, rtol=0)
@@ -175,7 +175,8 @@ def test_episodes_of_format_version_2_resume_and_are_trained_on(v1):
     )
     data = {"rollouts": "game/rollouts/000000.jsonl"}
     again = train({"model": "model", "data": data, "rollout": {"prompts": 1}, "steps": 1, "output": "again"})
-    assert list(again.rollouts(0)) == list(run.rollouts(0)) and again.metrics[0]["turns"] == 2
+    assert list(again.rollouts(0)) == [line | {"format_version": 6} for line in run.rollouts(0)]
+    assert again.metrics[0]["turns"] == 2
 
 
 def test_an_order_and_likeliest_tokens_of_format_version_5_resume_and_are_trained_on(v1):

@@ -1,5 +1,6 @@
 """Times 32 episodes whose tool takes its time, and counts the tokens that the engine computes for them."""
 
+import dataclasses
 import itertools
 import random
 import time
@@ -8,11 +9,11 @@ from typing import Any
 from benchmarks.speed.case import GROUP, Case, Result, serve
 from offbeat.config import ModelSettings, SamplerSettings, load_config
 from offbeat.inference import load_sampler
+from offbeat.inputs.reading import open_inputs
+from offbeat.methods import PolicyGradient
 from offbeat.models import load_model
 from offbeat.records import Batch
-from offbeat.rollouts.batches import SampledBatches
 from offbeat.rollouts.runner import RolloutRunner
-from offbeat.trainer.inputs import open_inputs
 
 TURN_TOKENS = 32
 LONGEST_SLEEP = 2.0
@@ -46,10 +47,12 @@ def measure(case: Case) -> Result:
 
         def play(sleeps: list[list[float]]) -> tuple[float, Batch]:
             sizes = {"prompts": max(len(sleeps) // GROUP, 1), "group_size": min(len(sleeps), GROUP)}
-            source = SampledBatches(load_config(config, {"rollout": sizes}), inputs.train, inputs.player)
+            method = PolicyGradient(
+                dataclasses.replace(inputs, config=load_config(config, {"rollout": sizes}))
+            )
             Sleeper.sleeps, batches, started = list(sleeps), [], time.perf_counter()
             engine.scheduler.forget_cache()
-            RolloutRunner({"policy": engine}, inputs.scorer).run(source.batches(range(1), 0, batches.append))
+            RolloutRunner({"policy": engine}, inputs.scorer).run(method.fill(range(1), 0, {}, batches.append))
             return time.perf_counter() - started, batches[0]
 
         [done] = play([[0.0] * 8])[1].groups[0].completions  # which also packs the weights

@@ -17,10 +17,10 @@ from offbeat.chat.messages import as_messages
 from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config
 from offbeat.data import load_data
+from offbeat.methods.order import problems_for
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
 from offbeat.rollouts.agents.task import Task
-from offbeat.rollouts.order import problems_for
 
 
 class Timer(transformers.TrainerCallback):

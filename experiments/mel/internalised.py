@@ -12,9 +12,9 @@ import offbeat
 from offbeat.config import LearnerSettings, ModelSettings
 from offbeat.data import encode_prompt
 from offbeat.learner import LocalLearner
+from offbeat.methods.mel import load_prompts
 from offbeat.models import load_model, load_tokenizer
 from offbeat.records import Problem
-from offbeat.rollouts.mel import load_prompts
 from offbeat.samples import TrainSample
 
 

@@ -17,10 +17,10 @@ import scipy.stats
 from offbeat.config import Data, ModelSettings, SamplerSettings, load_config
 from offbeat.data import encode_prompt, load_problems
 from offbeat.inference import generate, load_sampler
+from offbeat.methods.mel import load_prompts
 from offbeat.models import load_model, load_tokenizer
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer, states_answer
-from offbeat.rollouts.mel import load_prompts
 from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 

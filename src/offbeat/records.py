@@ -157,38 +157,11 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
-class Lesson:
-    """A lesson is MEL's analysis of one right and one wrong completion, and how its replay went."""
-
-    group: int
-    right: int  # positions in the group
-    wrong: int
-    verdict: str  # kept | failed_replay | leaked | empty | too_long
-    prompt_ids: list[int] = field(default_factory=list)  # the analysis prompt
-    token_ids: list[int] = field(default_factory=list)
-    text: str = ""
-    leaks: bool = False
-    replay: str | None = None
-    replay_correct: bool | None = None
-    control_correct: bool | None = None  # the replay with another problem's lesson
-
-
-@dataclass(frozen=True, slots=True)
 class Batch:
     """A batch is everything that one step learns from."""
 
     step: int
     version: int  # of the weights that sampled it
     groups: list[Group]
-    lessons: list[Lesson] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)  # measured while it was made
-    seconds: float = 0.0  # its share of the time that sampling and scoring took
-    mel_seconds: float = 0.0  # and of the time that lessons took on top
-
-
-@dataclass(slots=True)
-class Skipping:
-    """This is what `data.order: signal` remembers of the batches that have been sampled."""
-
-    streaks: dict[int, int] = field(default_factory=dict)  # by prompt, its latest groups with equal rewards
-    skipped: dict[str, int] = field(default_factory=dict)  # by source, the prompts that were passed over
+    extras: dict[str, Any] = field(default_factory=dict)  # plain JSON that its method needs again at its step

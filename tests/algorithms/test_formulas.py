@@ -64,7 +64,7 @@ def test_red_drop_keeps_one_negative_at_random():
 def test_rounding_never_becomes_an_advantage(name):
     assert method(name).advantages([[0.9] * 7, [None] * 2, [1, None]]) == [[0.0] * 7, [0, 0], [0, 0]]
     computed = method(name).train_samples([group([0.9] * 7, [2] * 7)], 4, 1.0, 0)
-    assert len(computed) == (7 if name in ("opmd", "asymre", "sft") else 0)
+    assert len(computed) == (7 if name in ("opmd", "asymre") else 0)
 
 
 def test_no_reward_stays_out_of_the_baseline():

@@ -15,11 +15,11 @@ from offbeat.config import Data, load_config
 from offbeat.console.text import describe_eval
 from offbeat.data import load_data, write_rows
 from offbeat.errors import InputError
+from offbeat.inputs.reading import data_hash, open_inputs, prompts_to_see
+from offbeat.methods.order import Order
 from offbeat.records import Problem, Prompt
 from offbeat.report.report import write_report
-from offbeat.rollouts.order import Order
 from offbeat.trainer.check import check
-from offbeat.trainer.inputs import data_hash, open_inputs, prompts_to_see
 from offbeat.trainer.shipping import model_card
 
 SUMS = [{"id": n, "question": f"What is {n} + 1?", "answer": n + 1} for n in range(200)]

@@ -1,5 +1,6 @@
 import dataclasses
 import random
+import types
 
 import pytest
 import tiny
@@ -8,6 +9,7 @@ import torch
 from offbeat.config import Optim
 from offbeat.learner.logprobs import _TokenLogprobs
 from offbeat.learner.optimiser import learning_rate
+from offbeat.methods import PolicyGradient
 from offbeat.models import memory
 from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
 from offbeat.rollouts.metrics import rollout_metrics
@@ -176,9 +178,8 @@ def test_tokens_that_the_model_did_not_write_count_in_no_loss_or_metric():
         )
     ]
 
-    found = learn(
-        Batch(0, 0, groups, metrics=rollout_metrics(groups)), learner, learner.objective, learner.config
-    )
+    method = PolicyGradient(types.SimpleNamespace(config=learner.config))
+    found = learn(Batch(0, 0, groups, metrics=rollout_metrics(groups)), learner, method, learner.config)
     expected = {
         "tokens": 12,
         "response_length": 6,

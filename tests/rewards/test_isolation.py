@@ -17,10 +17,10 @@ from offbeat.config import load_config
 from offbeat.config.plugins import fresh_plugins
 from offbeat.config.rewards import Reward
 from offbeat.errors import InputError, RunError
+from offbeat.inputs.reading import open_inputs
 from offbeat.records import Attempt, Outcome, Problem
 from offbeat.rewards import Scorer
 from offbeat.rewards.user import timeout
-from offbeat.trainer.inputs import open_inputs
 
 ATTEMPTS = [Attempt(Problem("Q", "1", {"data_source": "set"}, "line 1"), text) for text in ("1", "bad")]
 

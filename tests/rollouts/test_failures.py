@@ -9,12 +9,12 @@ from agents_support import END, Scripted, add, call, play, save_caller
 from offbeat.config import load_config
 from offbeat.errors import InputError
 from offbeat.evals.episodes import evaluate_sets
+from offbeat.inputs.reading import open_inputs
 from offbeat.records import Attempt, Outcome, Problem, Score
 from offbeat.rewards import Scorer
 from offbeat.rewards.failures import with_penalties
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.samples import Request, Sample
-from offbeat.trainer.inputs import open_inputs
 
 FAILED = Score(None, parts={"r": None}, error="r: it raised", failed=("r",))
 UNREACHED = Score(None, parts={"r": None}, error="r: no answer")

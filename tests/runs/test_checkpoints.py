@@ -70,21 +70,21 @@ def sharded(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("limit", "version", "stems", "peak"),
+    ("limit", "stems", "peak"),
     [
-        (96, 1, ["weights", "optimiser"], 96),
-        (40, 2, ["weights", *(f"optimiser-0000{n}-of-00003" for n in (1, 2, 3))], 48),
+        (96, ["weights", "optimiser"], 96),
+        (40, ["weights", *(f"optimiser-0000{n}-of-00003" for n in (1, 2, 3))], 48),
     ],
 )
-def test_one_shard_at_a_time_is_in_memory(tmp_path, monkeypatch, limit, version, stems, peak):
+def test_one_shard_at_a_time_is_in_memory(tmp_path, monkeypatch, limit, stems, peak):
     monkeypatch.setattr(checkpoints, "SHARD_BYTES", limit)
     monkeypatch.setattr(Remote, "peak", 0)
     store, saved, loaded = Checkpoints(tmp_path), state(), state(torch.zeros)
     store.save(1, remote(saved), [], keep=1)
     assert Remote.peak == peak
     manifest = json.loads((store.path(1) / "checkpoint.json").read_text())
-    assert manifest["format_version"] == version
-    assert list(manifest["sha256"]) == [f"{stem}.safetensors" for stem in stems]
+    assert manifest["format_version"] == 6
+    assert list(manifest["sha256"]) == [*(f"{stem}.safetensors" for stem in stems), "state.json"]
     assert {file.name for file in store.path(1).iterdir()} == {*manifest["sha256"], "checkpoint.json"}
     assert len({file.stat().st_mode for file in store.path(1).iterdir()}) == 1
     assert store.newest_good() == 1

@@ -8,8 +8,8 @@ from runs_support import train
 
 from offbeat.config import load_config
 from offbeat.errors import InputError
-from offbeat.records import Problem, Prompt, Skipping
-from offbeat.rollouts.order import Order, skip_probability
+from offbeat.methods.order import Order, PromptFilter, skip_probability
+from offbeat.records import Problem, Prompt
 from offbeat.trainer.schedule import DRIFT_BOUND, AutoSchedule, next_interval
 
 
@@ -88,7 +88,7 @@ def test_prompts_are_skipped_by_their_streak_and_each_source_keeps_its_share():
     assert [skip_probability(n) for n in (0, 1, 2, 10**6)] == [0, 0.5, 0.75, 0.95]
     config = load_config({"data.mix": {"a": "a.csv", "b": "b.csv"}, "rollout.prompts": 4})
     order = Order(config, [Prompt(Problem("", source=name), []) for name in "aaabb"])
-    skipping = Skipping({1: 1, 2: 99, 3: 99, 4: 99})
+    skipping = PromptFilter({"streaks": {"1": 1, "2": 99, "3": 99, "4": 99}})
     counts = collections.Counter(one for step in range(1000) for one in order.of_step(step, skipping))
     assert counts[3] + counts[4] == 2000
     assert [counts[1] / counts[0], counts[2] / counts[0]] == pytest.approx([0.5, 0.05], abs=0.03)

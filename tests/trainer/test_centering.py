@@ -144,7 +144,7 @@ def test_it_changes_only_stale_steps_and_a_rollout_file_keeps_the_record(setting
     found, replayed, uncentred = ([row["grad_norm"] for row in run.metrics] for run in runs)
     assert found == pytest.approx(replayed, rel=1e-5) and found[0] == pytest.approx(uncentred[0], rel=1e-4)
     assert found[1] != pytest.approx(uncentred[1], rel=1e-3)
-    assert {row["format_version"] for row in runs[0].rollouts()} == {5}
+    assert {row["format_version"] for row in runs[0].rollouts()} == {6}
     with pytest.raises(InputError, match=r"line 1 does not record .* algorithm.score_centering=0"):
         train(settings, **changes, algorithm=centred, **{"data.rollouts": str(runs[2].path)})
 

@@ -41,12 +41,12 @@ def test_a_stale_lora_run_with_mel_resumes_exactly_and_shows_its_pictures(settin
     with pytest.raises(Interrupted):
         train(settings, StopAfterOneStep())
     (queued,) = (tmp_path / "run").glob("checkpoints/*/queue/*.jsonl")
-    assert json.loads(queued.read_text())["format_version"] == 3
+    assert json.loads(queued.read_text())["format_version"] == 6
     run = launch.resume(tmp_path / "run")
     assert_same_run(run, whole)
     assert run.metrics[0]["sampler_gap"] < 1e-4 and any(x["verdict"] == "kept" for x in run.lessons())
     line = next(run.rollouts())
-    assert line["format_version"] == 3 and (run.path / "rollouts" / line["images"][0]).is_file()
+    assert line["format_version"] == 6 and (run.path / "rollouts" / line["images"][0]).is_file()
     assert write_run_report(run).read_text().count('<img src="data:image/png') >= 6
     assert offbeat.evaluate(run.path).items() <= run.evals[-1].items()
 

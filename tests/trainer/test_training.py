@@ -19,11 +19,11 @@ import offbeat
 from offbeat.config import load_config
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError, RunError
+from offbeat.methods.order import problems_for
 from offbeat.models import load_model
 from offbeat.models.precision import dither
 from offbeat.policy import starting
 from offbeat.records import Batch
-from offbeat.rollouts.order import problems_for
 from offbeat.samples import Sample, TrainSample
 from offbeat.trainer import standalone
 from offbeat.trainer.progress import Progress

@@ -94,8 +94,6 @@ class Objective:
         self, groups: Sequence[Group], max_tokens: int, temperature: float, seed: int
     ) -> list[TrainSample]:
         """List what the learner must compute for a step. N also counts the completions that it can skip."""
-        if self.algorithm.is_supervised:
-            return supervised_samples(groups)
         found = self.advantages(
             [group.rewards for group in groups],
             seed,
@@ -140,28 +138,6 @@ def _details(lengths: Sequence[int], parts: Sequence[Parts], scored: list[int]) 
 
     names = dict.fromkeys(name for place in scored for name in parts[place])
     return {"lengths": column(lengths), "parts": {n: column([one.get(n) for one in parts]) for n in names}}
-
-
-def supervised_samples(groups: Sequence[Group]) -> list[TrainSample]:
-    """Make the loss the mean −logp of the given tokens: answers of 1 and 3 tokens weigh each by 1/4."""
-    rows = [
-        (row, group.prompt.problem.images)
-        for group in groups
-        for completion in group.completions
-        for row in completion.rows(group.prompt)
-    ]
-    weight = 1 / sum(row.sample.length for row, _ in rows)
-    return [
-        TrainSample(
-            row.prompt_ids,
-            row.sample.token_ids,
-            weight=weight,
-            loss="nll",
-            loss_mask=row.sample.loss_mask,
-            images=images,
-        )
-        for row, images in rows
-    ]
 
 
 def normalisers(kind: str, lengths: Sequence[int], max_tokens: int) -> list[int]:

@@ -61,21 +61,18 @@ def training_data_mark(key: str, metrics: dict[str, Any]) -> str:
 
 
 def describe_eval(metrics: dict[str, Any]) -> list[str]:
-    return (
-        [
-            f"{key.removeprefix('eval/')} {value:.1%} (95%: {metrics[key + '_low']:.1%} to {metrics[key + '_high']:.1%})"
-            + training_data_mark(key, metrics)
-            for key, value in metrics.items()
-            if key + "_low" in metrics and key + "_high" in metrics
-        ]
-        + [
-            f"{key.removeprefix('eval/')} {value:.3f}" + training_data_mark(key, metrics)
-            for key, value in metrics.items()
-            if value is not None and key.split("/")[2:] == ["loss"]
-        ]
-        + [
-            f"{key.removeprefix('eval/')} {value:g} ({_TROUBLES[name]})"
-            for key, value in metrics.items()
-            if value and (name := key.split("/", 2)[-1]) in _TROUBLES
-        ]
-    )
+    scores, troubles = [], []
+    for key, value in metrics.items():
+        name, measure, mark = (
+            key.removeprefix("eval/"),
+            key.split("/", 2)[-1],
+            training_data_mark(key, metrics),
+        )
+        if key + "_low" in metrics and key + "_high" in metrics:
+            low, high = metrics[key + "_low"], metrics[key + "_high"]
+            scores.append(f"{name} {value:.1%} (95%: {low:.1%} to {high:.1%}){mark}")
+        elif measure == "loss" and value is not None:
+            scores.append(f"{name} {value:.3f}{mark}")
+        elif measure in _TROUBLES and value:
+            troubles.append(f"{name} {value:g} ({_TROUBLES[measure]})")
+    return scores + troubles

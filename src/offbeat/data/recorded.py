@@ -15,12 +15,10 @@ from offbeat.data.problems import tool_schemas
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
-from offbeat.records import LARGEST_REWARD, Message, Problem, Transcript
+from offbeat.formats import lines, upgrades
+from offbeat.records import LARGEST_REWARD, Completion, Group, Message, Problem, Prompt, Score, Transcript
 from offbeat.records import Row as TokenRow
 from offbeat.samples import Sample, TopLogprobs
-
-# 2 brought episodes of several turns, 3 pictures, 4 candidates and 5 the likeliest tokens.
-FORMAT_VERSIONS = ("1", "2", "3", "4", "5")
 
 _REQUIRED = ("prompt", "completion", "reward")
 _ALIASES = {"response": "completion", "score": "reward"}
@@ -43,6 +41,14 @@ class RecordedCompletion:
     transcript: Transcript | None = None
     candidates: list[list[int]] | None = None
     top_logprobs: list[TopLogprobs] | None = None
+
+    @property
+    def hashed_episode(self) -> str:
+        if not (self.transcript and self.token_ids is not None):
+            return ""
+        first = Sample(self.token_ids, self.logprobs, False, self.loss_mask)
+        group = Group(Prompt(Problem(""), []), [Completion(first, "", Score(None), self.transcript)])
+        return upgrades.hashed_episode(dict(lines.to_rollout(group, group.completions[0])))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,9 +94,9 @@ def _with_standard_names(raw: Row, origin: str) -> Row:
     row = {column_name(key): cell for key, cell in raw.items()}
     row = {name: row[alias] for alias, name in _ALIASES.items() if alias in row} | row
     version = answer_text(row.get("format_version"))
-    if version not in (None, *FORMAT_VERSIONS):
+    if version not in (None, *map(str, range(1, lines.VERSION + 1))):
         raise InputError(
-            f"{origin} has format_version {version}, but only 1 to 5 are read here. Upgrade offbeat."
+            f"{origin} has format_version {version}, but only 1 to {lines.VERSION} are read here. Upgrade offbeat."
         )
     needed = (*_REQUIRED, "step", "group") if version else _REQUIRED
     if missing := [name for name in needed if name not in row]:
@@ -117,9 +123,10 @@ def _problem(row: Row, origin: str) -> Problem:
 
 
 def _is_episode(row: Row) -> bool:
-    return answer_text(row.get("format_version")) == "2" or not any(
-        is_blank(row.get(name)) for name in ("token_ids", "loss_mask")
-    )
+    def has(*names: str) -> bool:
+        return not any(is_blank(row.get(name)) for name in names)
+
+    return has("token_ids", "loss_mask") or has("format_version", "stop_reason")
 
 
 def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:

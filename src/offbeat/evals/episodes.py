@@ -7,11 +7,11 @@ from typing import Any
 
 from offbeat.config import Config
 from offbeat.evals.statistics import greedy_metrics, reward_floors, sampled_metrics
+from offbeat.formats.lines import answer_lines
 from offbeat.records import Group, Prompt
 from offbeat.rollouts.metrics import by_source
 from offbeat.rollouts.runner import Episode
 from offbeat.rollouts.single_turn import Player
-from offbeat.runs.rows import answer_rows
 from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
@@ -57,13 +57,13 @@ def evaluate_sets(
         )
         measure = functools.partial(greedy_metrics, floors=floors)
         metrics = measure(greedy) | {f"floor/{key}": floor for key, floor in floors.items()}
-        rows = list(answer_rows(greedy, greedy=True))
+        rows = list(answer_lines(greedy, greedy=True))
         if name not in config.data.mix:
             metrics |= by_source(greedy, measure)
         if samples > 1:
             sampled = yield from solve(name, samples, config.eval.temperature or config.rollout.temperature)
             metrics |= sampled_metrics(sampled, samples)
-            rows += answer_rows(sampled, greedy=False)
+            rows += answer_lines(sampled, greedy=False)
         metrics["errors"], result.answers[name] = sum("error" in row for row in rows), rows
         result.metrics.update({f"eval/{name}/{key}": value for key, value in metrics.items()})
     return result

@@ -4,27 +4,22 @@ import fnmatch
 import json
 import logging
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file  # the torch writer refuses tensors that share memory
 
 from offbeat.errors import InputError
-from offbeat.records import Skipping
+from offbeat.formats import upgrades
 from offbeat.runs.files import link_or_copy, remove, replacing, sha256
 
 log = logging.getLogger("offbeat")
 
 SHARD_BYTES = 2 * 2**30  # the library holds all of a file's tensors in main memory while it writes them
-# Version 1 has whole files, 2 has shards of whole tensors, 3 has each learner's rows, 4 has tensors of bytes,
-# and 5 has the counts of `data.order: signal`.
-NEWEST_VERSION = 5
-_ORDER_FILE = "order.json"
+VERSION = 6
 
 
 class Target(Protocol):
@@ -84,18 +79,9 @@ def write_whole(folder: Path, tensors: Tensors) -> dict[str, str]:
 
 def _manifest(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / "checkpoint.json").read_bytes())
-    if (version := manifest["format_version"]) > NEWEST_VERSION:
+    if (version := manifest["format_version"]) > VERSION:
         raise InputError(f"{folder} has format_version {version}, which needs a newer offbeat.")
     return manifest
-
-
-def _version_of(folder: Path, files: Sequence[str], stems: int) -> int:
-    """Gives the lowest version that describes these tensor files."""
-    for name in files:
-        with safe_open(folder / name, framework="pt") as file:
-            if any(file.get_slice(key).get_dtype() == "U8" for key in file.offset_keys()):
-                return 4
-    return 3 if any("/" in name for name in files) else 2 if len(files) > stems else 1
 
 
 def _files_of(stem: str, manifest: dict[str, Any]) -> list[str]:
@@ -103,7 +89,7 @@ def _files_of(stem: str, manifest: dict[str, Any]) -> list[str]:
 
 
 class _Part(NamedTuple):
-    """A part is a run of a tensor's rows in one file. Before version 3, it is the whole tensor."""
+    """A part is a run of a tensor's rows in one file. From a single learner, it is the whole tensor."""
 
     start: int
     shape: list[int]
@@ -146,11 +132,6 @@ def _read(name: str, parts: list[_Part], rows: range | None) -> torch.Tensor:
     return torch.cat(pieces)
 
 
-def _stored_name(name: str, stored: Mapping[str, Any]) -> str:
-    """Finds a tensor's name in a checkpoint, which may come from the text-only class of a vision model."""
-    return name if name in stored else re.sub(r"\b(language|text)_model\.", "", name, count=1)
-
-
 def _ever_trained(folder: Path, names: set[str]) -> set[str]:
     """Picks the tensors whose weight has had a gradient, which AdamW's second moment remembers."""
     moments = _parts_of(folder, "optimiser") if names else {}
@@ -167,7 +148,7 @@ def read_into(folder: Path, tensors: Mapping[str, Mapping[str, Target]]) -> None
     """
     for stem, named in tensors.items():
         parts, shapes = _parts_of(folder, stem), stored_shapes(folder, stem)
-        targets = {_stored_name(name, parts): tensor for name, tensor in named.items()}
+        targets = {upgrades.tensor_name(name, parts): tensor for name, tensor in named.items()}
         unused = parts.keys() - targets.keys()
         unlike = {name for name, tensor in targets.items() if shapes.get(name) != list(tensor.shape)}
         if misfits := unlike or _ever_trained(folder, unused):
@@ -202,8 +183,8 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
-def _write_manifest(folder: Path, version: int, step: int, digests: dict[str, str]) -> None:
-    manifest = {"format_version": version, "step": step, "sha256": digests}
+def _write_manifest(folder: Path, step: int, digests: dict[str, str]) -> None:
+    manifest = {"format_version": VERSION, "step": step, "sha256": digests}
     (folder / "checkpoint.json").write_text(json.dumps(manifest, indent=2) + "\n")
 
 
@@ -228,22 +209,20 @@ class Checkpoints:
         queue: Sequence[Path],
         keep: int,
         write: Callable[[Path, Tensors], dict[str, str]] = write_whole,
-        skipping: Skipping | None = None,
+        state: Mapping[str, Any] | None = None,
     ) -> None:
-        """Saves the tensors, through `write`, and the queue. An OSError leaves older checkpoints as they were."""
+        """Saves the tensors, through `write`, the queue and a method's state. An OSError harms no older checkpoint."""
         with replacing(self.path(step)) as partial:
             partial.mkdir()
             digests = write(partial, tensors)
-            version = _version_of(partial, list(digests), len(tensors))
-            if skipping:
-                (partial / _ORDER_FILE).write_bytes(msgspec.json.encode(skipping))
-                version, digests[_ORDER_FILE] = 5, sha256(partial / _ORDER_FILE)
+            (partial / "state.json").write_text(json.dumps(state or {}))
+            digests["state.json"] = sha256(partial / "state.json")
             for file in queue:
                 link_or_copy(file, partial / "queue" / file.name)
                 name = f"queue/{file.name}"
                 digests[name] = self._last_digests.get(name) or sha256(file)
             self._last_digests = digests
-            _write_manifest(partial, version, step, digests)
+            _write_manifest(partial, step, digests)
         for old in self.steps()[:-keep]:
             remove(self.path(old))
 
@@ -255,7 +234,7 @@ class Checkpoints:
         with replacing(self.path_of_best(step)) as partial:
             partial.mkdir()
             digests = write_whole(partial, tensors)
-            _write_manifest(partial, _version_of(partial, list(digests), len(tensors)), step, digests)
+            _write_manifest(partial, step, digests)
 
     def remove_other_bests(self, step: int) -> None:
         for other in set(self.folder.glob("best-*")) - {self.path_of_best(step)}:
@@ -280,5 +259,8 @@ class Checkpoints:
     def load(self, step: int, tensors: Tensors) -> None:
         read_into(self.path(step), tensors)
 
-    def skipping(self, step: int) -> Skipping:
-        return msgspec.json.decode((self.path(step) / _ORDER_FILE).read_bytes(), type=Skipping)
+    def state(self, step: int) -> dict[str, Any]:
+        file = upgrades.state_file(
+            self.path(step), (manifest := _manifest(self.path(step)))["format_version"]
+        )
+        return json.loads(file.read_bytes()) if file.name in manifest["sha256"] else {}

@@ -9,6 +9,7 @@ from typing import Any
 
 from offbeat.config import Config, load_config, read_config
 from offbeat.errors import InputError
+from offbeat.formats import upgrades
 from offbeat.runs.files import read_lines
 
 FORMAT_VERSION = 1
@@ -46,7 +47,7 @@ class Run:
 
     @property
     def config(self) -> Config:
-        stored = _upgraded(read_config(self.path / "config.yaml"))
+        stored = upgrades.config(read_config(self.path / "config.yaml"))
         return load_config(_rebase_paths(stored, str(stored.get("output")), str(self.path.resolve())))
 
     @property
@@ -73,12 +74,6 @@ class Run:
             yield from read_lines(file)
 
 
-def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run stores every key of its config, so one that is absent came with a later release."""
-    data = stored.get("data")
-    return stored | {"data": {"version": 1} | data} if isinstance(data, dict) else stored
-
-
 def read_metrics(folder: Path, steps_done: int = 0) -> list[dict[str, Any]]:
     """Returns every step's metrics, and warns if a step is missing before the last or before `steps_done`."""
     rows = list(read_lines(folder / "metrics.jsonl"))
@@ -95,7 +90,9 @@ def read_metrics(folder: Path, steps_done: int = 0) -> list[dict[str, Any]]:
 def read_record(folder: Path) -> dict[str, Any]:
     try:
         record = dict(json.loads((folder / "run.json").read_bytes()))
-        return record | {"config": _upgraded(dict(record["config"]))} if record.get("config") else record
+        return (
+            record | {"config": upgrades.config(dict(record["config"]))} if record.get("config") else record
+        )
     except (ValueError, TypeError):
         raise InputError(f"{folder / 'run.json'} is damaged. Restore it from a copy.") from None
 

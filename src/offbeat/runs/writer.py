@@ -6,17 +6,15 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from offbeat.errors import InputError
-from offbeat.records import Batch
 from offbeat.runs import picture_files
 from offbeat.runs.files import flush, read_lines, remove, replacing, to_json, write_file, write_lines
-from offbeat.runs.rows import lesson_rows, rollout_rows
 from offbeat.runs.run import FORMAT_VERSION, is_run, read_record, step_file
 
 STARTING_MODEL = "starting-model"  # a model passed from Python is written here before its run exists
@@ -88,10 +86,10 @@ class RunWriter:
     def update(self, **fields: Any) -> None:
         _write_record(self.folder, read_record(self.folder) | fields)
 
-    def record_step(self, batch: Batch, metrics: dict[str, Any]) -> None:
-        self._write(step_file(self.folder / "rollouts", batch.step), rollout_rows(batch))
-        if batch.lessons:
-            self._write(step_file(self.folder / "lessons", batch.step), lesson_rows(batch))
+    def record_step(self, metrics: dict[str, Any], logs: Mapping[str, Iterable[dict[str, Any]]]) -> None:
+        """Writes a step's metrics, and each of its logs into the folder of that name."""
+        for name, rows in logs.items():
+            self._write(step_file(self.folder / name, metrics["step"]), rows)
         self._append("metrics.jsonl", metrics)
 
     def record_eval(

@@ -16,6 +16,7 @@ from offbeat.config.unused import check_unused
 from offbeat.console.signals import Stop
 from offbeat.console.text import Outlet
 from offbeat.errors import InputError, RunError
+from offbeat.inputs.reading import data_hash
 from offbeat.report.labels import text_of, write_manifest
 from offbeat.report.report import write_report, write_run_report
 from offbeat.runs import Run
@@ -32,7 +33,6 @@ from offbeat.runs.stored_config import (
 from offbeat.sweeps.grid import Job, Sweep
 from offbeat.sweeps.processes import side_by_side
 from offbeat.trainer import launch
-from offbeat.trainer.inputs import data_hash
 from offbeat.trainer.progress import Progress
 
 log = logging.getLogger("offbeat")

@@ -18,10 +18,7 @@ from offbeat.config.unused import check_unused
 from offbeat.console.text import printable
 from offbeat.data.prompts import control_token_warning, encode_if_needed, token_counts
 from offbeat.errors import InputError
-from offbeat.records import Problem
-from offbeat.rollouts.agents.task import Task
-from offbeat.trainer import launch
-from offbeat.trainer.inputs import (
+from offbeat.inputs.reading import (
     Inputs,
     allow_pictures,
     apart_from_eval,
@@ -31,6 +28,9 @@ from offbeat.trainer.inputs import (
     read_data,
     with_gold,
 )
+from offbeat.records import Problem
+from offbeat.rollouts.agents.task import Task
+from offbeat.trainer import launch
 from offbeat.trainer.setup import check_settings, set_up
 
 Identity = Callable[[Problem], object]
@@ -107,7 +107,7 @@ def _rehearse(config: Config) -> tuple[Config, datasets.Dataset, Callable[[Probl
             apart_from_eval(config, dataset, [])
             # These load torch, which a refusal of the data should not wait for.
             from offbeat.algorithms import Objective
-            from offbeat.rollouts.mel import load_prompts
+            from offbeat.methods.mel import load_prompts
 
             Objective(config.algorithm)
             load_prompts(config.mel.prompts if config.mel else None)

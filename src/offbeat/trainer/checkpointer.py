@@ -14,13 +14,12 @@ from offbeat.errors import RunError
 from offbeat.learner import Learner
 from offbeat.models.saving import published_dtype
 from offbeat.models.sources import opening
-from offbeat.records import Skipping
 from offbeat.runs import Run
 from offbeat.runs.best import Best, Evaluation, best_key, score_in
 from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove, replacing
-from offbeat.runs.queue import BatchQueue
 from offbeat.runs.writer import RunWriter
+from offbeat.trainer.buffer import Buffer
 from offbeat.trainer.state import TrainState
 
 log = logging.getLogger("offbeat")
@@ -44,21 +43,18 @@ class Checkpointer:
         self.best_bytes = self.model_bytes + sizes["weights"] * self.rounds  # with its weights in fp32
         self.checkpoint_bytes = sum(sizes.values())
 
-    def restore(self, skipping: Skipping | None) -> TrainState:
-        """Put the learner, `skipping` and the folder back to the checkpoint, or to the start."""
-        step, writer, waiting = self.saved or 0, RunWriter(self.run.path), None
+    def restore(self) -> TrainState:
+        """Put the learner and the folder back to the checkpoint, or to the start."""
+        step, writer, waiting, remembered = self.saved or 0, RunWriter(self.run.path), None, {}
         if self.saved is not None:
             self.learner.load(self.checkpoints.path(step))
-            waiting = self.checkpoints.path(step) / "queue"
-        if skipping:
-            stored = Skipping() if self.saved is None else self.checkpoints.skipping(step)
-            skipping.streaks, skipping.skipped = stored.streaks, stored.skipped
+            waiting, remembered = self.checkpoints.path(step) / "queue", self.checkpoints.state(step)
         writer.update(status="running")
         self.checkpoints.set_aside_after(self.saved)
         writer.rewind(step)
         self._warn_of_small_disk(step)
-        queue = BatchQueue(self.run.path / "queue", step, waiting)
-        return TrainState(step, queue, self.run.metrics, self.run.evals, skipping)
+        buffer = Buffer(self.run.path / "queue", step, waiting)
+        return TrainState(step, buffer, self.run.metrics, self.run.evals, remembered)
 
     def _warn_of_small_disk(self, step: int) -> None:
         every, keep = self.config.checkpoint.every, self.config.checkpoint.keep
@@ -88,10 +84,10 @@ class Checkpointer:
             self.checkpoints.save(
                 state.step,
                 self.tensors,
-                state.queue.files(),
+                state.buffer.files(),
                 self.config.checkpoint.keep,
                 lambda folder, _: self.learner.save(folder),
-                state.skipping,
+                state.method,
             )
             self.saved = state.step
 

@@ -8,9 +8,9 @@ from offbeat.chat.prompt_template import template_fields
 from offbeat.config import load_config
 from offbeat.config.schema import EPISODE_KEYS, Rollout
 from offbeat.errors import InputError
+from offbeat.inputs.reading import open_inputs
 from offbeat.records import Request
 from offbeat.seeds import derive_seed
-from offbeat.trainer.inputs import open_inputs
 from offbeat.trainer.standalone import run_and_settings, runner_of
 from offbeat.trainer.weights import Step, Weights
 

@@ -8,7 +8,6 @@ from typing import Any
 from safetensors import SafetensorError
 
 from offbeat.config import load_config
-from offbeat.config.parts import other_models
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError, Interrupted, LearnerLost, RunError
 from offbeat.policy import Policy
@@ -44,7 +43,7 @@ def train(
         if config.cluster:
             progress.say("Starting the cluster's workers.")
         tokenizer = setup.inputs.codec.tokenizer
-        with Policy(config, tokenizer, other_models(config), progress.on_tokens, stop.check) as policy:
+        with Policy(config, tokenizer, setup.method.models, progress.on_tokens, stop.check) as policy:
             # Absolute, since a user's thread may call os.chdir at any moment.
             run = run or Run(open_run(policy.hardware).path.absolute())
             try:
@@ -75,7 +74,7 @@ def build_trainer(
     runner = RolloutRunner(policy.samplers, setup.inputs.scorer)
     policy.learner.on_wait = runner.poll  # a remote learner leaves the driver free to run episodes
     checkpointer = Checkpointer(run, setup.config, policy.learner, checkpoint)
-    state = checkpointer.restore(setup.skipping)
+    state = checkpointer.restore()
     count = sum(weight.shape.numel() for weight in checkpointer.tensors["weights"].values())
     progress.say(f"Training {count:,} weights{' in LoRA adapters' if setup.config.lora else ''}.")
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]
@@ -95,7 +94,7 @@ def run_to_end(trainer: Trainer, run: Run) -> None:
             trainer.checkpoint()
             raise
         trainer.checkpoint()
-        remove(trainer.state.queue.folder)
+        remove(trainer.state.buffer.folder)
         status = "finished"
     except Interrupted:  # raised only between updates
         trainer.checkpoint()

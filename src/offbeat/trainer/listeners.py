@@ -1,11 +1,11 @@
 """Listeners hear what the trainer does, and log it or warn of it. None of them holds any of the run's state."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config
-from offbeat.records import Batch
 from offbeat.runs import Run
 from offbeat.runs.health import accuracy_collapse, diagnose
 from offbeat.runs.trackers import Trackers
@@ -13,6 +13,8 @@ from offbeat.runs.writer import RunWriter
 from offbeat.trainer.state import TrainState
 
 log = logging.getLogger("offbeat")
+
+Logs = Mapping[str, Iterable[dict[str, Any]]]  # lines, by the name of their folder
 
 
 class Listener:
@@ -27,8 +29,8 @@ class Listener:
     def on_activity(self, text: str) -> None:
         """The run is now busy with this."""
 
-    def on_batch(self, batch: Batch) -> None:
-        """A batch has been learned from, and `on_step` follows."""
+    def on_logs(self, logs: Logs) -> None:
+        """A step has these rollouts and other lines to store, and `on_step` follows."""
 
     def on_step(self, metrics: dict[str, Any]) -> None:
         """A step has ended."""
@@ -57,11 +59,11 @@ class MetricsLogger(Listener):
         if state.evaluated:  # a tracker forgets everything from this step on
             self.trackers.log(state.step, state.evals[-1])
 
-    def on_batch(self, batch: Batch) -> None:
-        self._batch = batch
+    def on_logs(self, logs: Logs) -> None:
+        self._logs = logs
 
     def on_step(self, metrics: dict[str, Any]) -> None:
-        self.writer.record_step(self._batch, metrics)
+        self.writer.record_step(metrics, self._logs)
         self.trackers.log(metrics["step"], metrics)
 
     def on_answers(self, version: int, answers: dict[str, list[dict[str, Any]]]) -> None:

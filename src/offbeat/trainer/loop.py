@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from offbeat.console.signals import Stop
 from offbeat.errors import RunError
 from offbeat.evals.episodes import evaluate_sets
-from offbeat.evals.loss import held_out_loss
+from offbeat.formats.lines import rollout_lines
+from offbeat.inputs.reading import training_data_marks
 from offbeat.policy import Policy
 from offbeat.records import Batch
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs.best import best_key, evaluations_without_gain
 from offbeat.trainer.checkpointer import Checkpointer
-from offbeat.trainer.inputs import training_data_marks
 from offbeat.trainer.listeners import Listener
 from offbeat.trainer.schedule import AutoSchedule, steps_to_sample
 from offbeat.trainer.setup import Setup
@@ -28,6 +28,12 @@ _SKIPS_IN_A_ROW = 3
 
 @dataclass
 class Trainer:
+    """A trainer takes a run from its state to its last step.
+
+    At each step it gives the sampler new weights if the schedule says so, has the method fill the buffer, and
+    learns from the step's batch. Between steps it evaluates, writes checkpoints and tells its listeners.
+    """
+
     setup: Setup
     policy: Policy
     runner: RolloutRunner
@@ -38,8 +44,8 @@ class Trainer:
     _synced: tuple[int, int] | None = None  # the version that the engine holds, and the step of its last use
 
     def train(self) -> None:
-        config, state, runner = self.setup.config, self.state, self.runner
-        assigned = state.queue.first_unsampled  # every step before this one is sampled, or on its way
+        config, method, state, runner = self.setup.config, self.setup.method, self.state, self.runner
+        assigned = state.buffer.first_unsampled  # every step before this one is sampled, or on its way
         auto = AutoSchedule(config.schedule.sync_offset) if config.schedule.is_auto else None
         while state.step < config.steps:
             self.evaluate_if_due()
@@ -57,23 +63,23 @@ class Trainer:
             ):
                 version, assigned = 0 if config.schedule.offline else state.step, steps.stop
                 self.sync(version, f"sampling {len(steps)} batches" if len(steps) > 1 else "sampling")
-                runner.start(self.setup.source.batches(steps, version, self.enqueue))
+                runner.start(method.fill(steps, version, state.method, self.enqueue))
             # A cluster learns while later batches are sampled. On shared devices, they take turns.
-            if not config.cluster or config.cluster.colocate or state.step >= state.queue.first_unsampled:
+            if not config.cluster or config.cluster.colocate or state.step >= state.buffer.first_unsampled:
                 runner.finish(self.stop.check)
 
             self.tell("on_activity", "learning")
-            batch = state.queue.get(state.step)
-            metrics = learn(batch, self.policy.learner, self.setup.method, config)
+            batch = state.buffer.get(state.step)
+            metrics = learn(batch, self.policy.learner, method, config)
             metrics |= {"sync_interval": auto.interval} if auto else {}
             metrics["seconds"] = time.perf_counter() - started
             parts = ("sampling", "reward", "tools") if config.has_turns else ("sampling", "reward")
             metrics |= {f"seconds/{part}": runner.seconds.pop(part, 0.0) for part in parts}
 
-            state.queue.done(state.step)
+            state.buffer.done(state.step)
             state.history.append(metrics)
             state.step += 1
-            self.tell("on_batch", batch)
+            self.tell("on_logs", {"rollouts": rollout_lines(batch), **method.logs(batch)})
             self.tell("on_step", metrics)
             self.stop_if_diverged()
             if config.checkpoint.every and state.step % config.checkpoint.every == 0:
@@ -92,16 +98,13 @@ class Trainer:
         if due and sets and not state.evaluated:
             self.sync(state.step, "evaluating")
             seconds = self.runner.seconds.copy()
-            episode = evaluate_sets(sets, self.setup.inputs.player, config, state.step)
+            episode = evaluate_sets(sets, self.setup.inputs.player, config, state.step, state.evals)
             result = self.runner.run(episode, self.stop.check)
             self.runner.seconds = seconds  # an evaluation is no part of a step
             self.policy.rest_samplers()
-            losses = {
-                f"eval/{name}/loss": held_out_loss(samples, self.policy.learner.logprobs(samples))
-                for name, samples in self.setup.given_answers.items()
-            }
+            own = self.setup.method.evaluate(self.policy.learner)
             marks = training_data_marks(self.setup.inputs.data.on_training_data)
-            state.evals.append({"version": state.step} | marks | result.metrics | losses)
+            state.evals.append({"version": state.step} | marks | result.metrics | own)
             self.tell("on_answers", state.step, result.answers)
             self.tell("on_eval", state.evals[-1])
         if state.evaluated:  # also when a run resumes between an evaluation and this
@@ -116,7 +119,7 @@ class Trainer:
         self._synced = version, self.state.step
 
     def enqueue(self, batch: Batch) -> None:
-        self.state.queue.put(batch)
+        self.state.buffer.put(batch)
         self.policy.rest_samplers()
 
     def stop_if_diverged(self) -> None:
@@ -133,7 +136,7 @@ class Trainer:
         before = self.checkpointer.saved
         with self.checkpointer.tolerating_failure():
             if self._synced and self._synced[1] < self.state.step:
-                self.runner.finish()  # what older weights owe could not be sampled after a resume
+                self.runner.finish()  # the sampler's weights are gone after a resume, so its batches are needed now
             self.tell("on_activity", "saving")
             self.tell("flush")
             self.checkpointer.save(self.state, leave_room_for_model)

@@ -2,39 +2,27 @@
 
 import contextlib
 import gc
-import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offbeat.config import Config, ModelSettings
+from offbeat.config import Config
 from offbeat.config.fields import suggest
 from offbeat.config.loading import dump_config
-from offbeat.config.parts import other_models
 from offbeat.errors import InputError
 from offbeat.evals.statistics import pass_sizes
-from offbeat.records import Skipping
+from offbeat.inputs.reading import Inputs, open_inputs, require
 from offbeat.runs.stored_config import stored_form
-from offbeat.samples import TrainSample
-from offbeat.trainer.inputs import Inputs, open_inputs, require
 
-if TYPE_CHECKING:  # these load torch, which takes seconds
-    from offbeat.algorithms import Objective
-    from offbeat.rollouts.batches import SampledBatches
-    from offbeat.rollouts.recorded import RecordedBatches
-    from offbeat.rollouts.supervised import SupervisedBatches
-
-log = logging.getLogger("offbeat")
+if TYPE_CHECKING:  # this loads torch, which takes seconds
+    from offbeat.methods import Method
 
 
 @dataclass(frozen=True)
 class Setup:
     config: Config
     inputs: Inputs
-    method: "Objective"
-    source: "SampledBatches | RecordedBatches | SupervisedBatches"
-    skipping: Skipping | None = None  # the source's, which checkpoints hold
-    given_answers: dict[str, list[TrainSample]] = field(default_factory=dict)  # of each eval set, under sft
+    method: "Method"
 
 
 @contextlib.contextmanager
@@ -43,7 +31,12 @@ def set_up(config: Config) -> Iterator[Setup]:
     with contextlib.ExitStack() as held:
         with without_collecting():
             inputs = held.enter_context(open_inputs(config))
-        yield _build(inputs.config, inputs)
+        from offbeat import methods
+        from offbeat.policy.starting import check_before_loading
+
+        _check_best(inputs.config, inputs)
+        check_before_loading(inputs.config)
+        yield Setup(inputs.config, inputs, methods.build(inputs))
 
 
 @contextlib.contextmanager
@@ -117,48 +110,3 @@ def _check_best(config: Config, inputs: Inputs) -> None:
         raise InputError(
             f"checkpoint.best is {key}, which is not a score of an evaluation. {suggest(key, keys)}"
         )
-
-
-def _build(config: Config, inputs: Inputs) -> Setup:
-    from offbeat import models
-    from offbeat.algorithms import Objective
-    from offbeat.algorithms.objective import supervised_samples
-    from offbeat.policy.starting import check_before_loading
-    from offbeat.rollouts import batches, mel, recorded, supervised
-    from offbeat.rollouts.agents.chat import Chat
-    from offbeat.rollouts.single_turn import Codec
-
-    method = Objective(config.algorithm)
-    _check_best(config, inputs)
-    check_before_loading(config)
-    if inputs.recorded:
-        source = recorded.RecordedBatches(
-            config, inputs.recorded, inputs.codec.tokenizer, inputs.architecture
-        )
-        if source.lacks_logprobs and method.uses_old_logprobs:
-            message = "%s needs old log-probs and %s has none, so they are taken from the starting model."
-            log.warning(message, config.algorithm.name, config.data.rollouts)
-        return Setup(config, inputs, method, source)
-    if config.algorithm.is_supervised:
-        chat = Chat(
-            inputs.codec,
-            config.data,
-            models.loading.load_end_tokens(ModelSettings.of(config), inputs.codec.tokenizer),
-        )
-        examples = supervised.SupervisedBatches(config, inputs.train, chat)
-        held_out = {name: examples.with_answers(prompts) for name, prompts in inputs.eval.items()}
-        given = {name: supervised_samples(groups) for name, groups in held_out.items() if groups}
-        return Setup(config, inputs, method, examples, given_answers=given)
-    analyst = lessons = None
-    if name := other_models(config).get("analyst"):
-        frozen = ModelSettings.of(config).frozen(name)
-        analyst = Codec(
-            models.load_tokenizer(frozen), models.context_length(models.load_architecture(frozen))
-        )
-    if config.mel:
-        lessons = mel.LessonGenerator(
-            config, config.mel, mel.load_prompts(config.mel.prompts), inputs.codec, inputs.player, analyst
-        )
-    skipping = Skipping() if config.data.order == "signal" else None
-    sampled = batches.SampledBatches(config, inputs.train, inputs.player, lessons, skipping)
-    return Setup(config, inputs, method, sampled, skipping)

@@ -11,14 +11,14 @@ from offbeat.config import Config, ModelSettings, SamplerSettings, load_config, 
 from offbeat.data import load_data
 from offbeat.data.split import on_training_data
 from offbeat.errors import InputError
-from offbeat.records import Batch, Skipping
+from offbeat.formats.lines import rollout_lines
+from offbeat.inputs.reading import data_hash, open_inputs, require, training_data_marks
+from offbeat.records import Batch
 from offbeat.rewards import Scorer
 from offbeat.runs import Run, picture_files
 from offbeat.runs.files import replacing, to_json, write_file, write_lines
-from offbeat.runs.rows import rollout_rows
 from offbeat.runs.run import is_run, read_record
 from offbeat.runs.writer import refuse_existing, unused_folder
-from offbeat.trainer.inputs import data_hash, open_inputs, require, training_data_marks
 from offbeat.trainer.shipping import model_card
 from offbeat.trainer.weights import Step, Weights
 
@@ -125,11 +125,9 @@ def sample(config: Config, file: Path) -> None:
         raise InputError("Nothing to sample from. Add data.train=FILE.")
     config = load_config(config, {"data.rollouts": None})
     with open_inputs(config) as inputs:
-        from offbeat.rollouts.batches import SampledBatches
+        from offbeat.methods import PolicyGradient
 
-        config = inputs.config
-        skipping = Skipping() if config.data.order == "signal" else None
-        source = SampledBatches(config, inputs.train, inputs.player, skipping=skipping)
+        config, method = inputs.config, PolicyGradient(inputs)
         with (
             runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,
             replacing(file) as partial,
@@ -138,10 +136,10 @@ def sample(config: Config, file: Path) -> None:
 
             def write(batch: Batch) -> None:
                 folder = file.with_name(f"{file.stem}-{picture_files.FOLDER}")
-                rows = picture_files.with_paths(rollout_rows(batch), file, folder)
+                rows = picture_files.with_paths(rollout_lines(batch), file, folder)
                 lines.writelines(to_json(row) + "\n" for row in rows)
 
-            runner.run(source.batches(range(config.steps), 0, write))
+            runner.run(method.fill(range(config.steps), 0, {}, write))
 
 
 def serve(

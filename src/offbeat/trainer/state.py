@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from offbeat.records import Skipping
-from offbeat.runs.queue import BatchQueue
+from offbeat.trainer.buffer import Buffer
 
 
 @dataclass
 class TrainState:
     step: int  # the next one, which is also the version of the weights
-    queue: BatchQueue  # batches that are sampled and wait for their step
+    buffer: Buffer  # batches that are sampled and wait for their step
     history: list[dict[str, Any]]  # each step's metrics
     evals: list[dict[str, Any]]
-    skipping: Skipping | None = None  # for `data.order: signal`
+    method: dict[str, Any]  # what the method remembers
 
     @property
     def evaluated(self) -> bool:

@@ -1,6 +1,5 @@
 """Turns one batch into one update and its metrics. docs/metrics.md defines every key."""
 
-import dataclasses
 import math
 import random
 import statistics
@@ -8,48 +7,30 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from offbeat.algorithms import Objective
 from offbeat.config import Config
 from offbeat.learner import Learner, LossOutput, ReferenceStats, StepOutput, learning_rate
+from offbeat.methods import Method
 from offbeat.records import Batch
-from offbeat.rollouts import mel
 from offbeat.samples import TrainSample, written
 from offbeat.seeds import derive_seed
 
 
-def learn(batch: Batch, learner: Learner, method: Objective, config: Config) -> dict[str, Any]:
-    started, seed = time.perf_counter(), derive_seed(config.seed, "advantages", batch.step)
-    samples = method.train_samples(batch.groups, config.rollout.max_tokens, config.rollout.temperature, seed)
-    # A rollout file may come without old log-probs, and the reference model then stands in for its sampler.
-    if method.uses_old_logprobs and (
-        lacking := [sample for sample in samples if sample.old_logprobs is None]
-    ):
-        found = iter(learner.logprobs(lacking, reference=True))
-        samples = [s if s.old_logprobs else dataclasses.replace(s, old_logprobs=next(found)) for s in samples]
-    lessons = mel.lesson_samples(batch, config.mel.weight) if config.mel else []
-    # At weight 0 lessons are only measured, so that the weights equal the base method's to the last bit.
-    trained = lessons if config.mel and config.mel.weight else []
-    measured = learner.logprobs(lessons) if lessons and not trained else []
-    subset = kl_subset(batch, config)
+def learn(batch: Batch, learner: Learner, method: Method, config: Config) -> dict[str, Any]:
+    started, samples, subset = time.perf_counter(), method.credit(batch, learner), kl_subset(batch, config)
     stats = learner.reference_stats(subset) if subset else []
-
-    update = learner.forward_backward(samples + trained, method.loss)
+    update = learner.forward_backward(samples, method.objective.loss)
+    scored = list(zip(samples, update.logprobs, strict=True))
+    own = method.measure(batch, scored, learner, time.perf_counter() - started)
     step = learner.optim_step(lr := learning_rate(batch.step, config.steps, config.optim))
 
     metrics = {"step": batch.step} | batch.metrics | update_metrics(update, step, lr, samples)
     metrics |= {"staleness": batch.step - batch.version} | reference_metrics(subset, stats)
     if batch.step == batch.version:
-        scored = update.logprobs[: len(samples)] + [one.logprobs for one in stats]
-        metrics["sampler_gap"] = sampler_gap(samples + subset, scored)
+        logprobs = update.logprobs + [one.logprobs for one in stats]
+        metrics["sampler_gap"] = sampler_gap(samples + subset, logprobs)
     if config.schedule.is_auto:
-        metrics["sampler_drift"] = (
-            sampler_gap(samples, update.logprobs[: len(samples)]) if not step.skipped else None
-        )
-    seconds = time.perf_counter() - started
-    if config.mel:
-        metrics |= mel.lesson_metrics(batch, update.logprobs[len(samples) :] + measured)
-        metrics["mel/time_share"] = mel.time_share(batch, samples, lessons, seconds)
-    return metrics | {"seconds/learning": seconds}
+        metrics["sampler_drift"] = None if step.skipped else sampler_gap(samples, update.logprobs)
+    return metrics | own | {"seconds/learning": time.perf_counter() - started}
 
 
 def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:

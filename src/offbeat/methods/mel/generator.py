@@ -7,10 +7,10 @@ from typing import Any
 
 from offbeat.config import Config, Mel
 from offbeat.data import encode_prompt
-from offbeat.records import Batch, Completion, Lesson, Problem, Prompt, Transcript, as_text
+from offbeat.methods.mel.lessons import Lesson, draw_pairs
+from offbeat.methods.mel.prompts import Prompts
+from offbeat.records import Batch, Completion, Problem, Prompt, Transcript, as_text
 from offbeat.rewards import states_answer
-from offbeat.rollouts.mel.lessons import draw_pairs
-from offbeat.rollouts.mel.prompts import Prompts
 from offbeat.rollouts.runner import Episode, Generate
 from offbeat.rollouts.single_turn import Codec, Player, Replay
 from offbeat.samples import Request

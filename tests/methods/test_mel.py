@@ -1,15 +1,17 @@
 import dataclasses
 
+import msgspec
 import pytest
 import tiny
 import torch
 from runs_support import train, weights
 
 from offbeat.errors import InputError
-from offbeat.records import Batch, Completion, Group, Lesson, Problem, Prompt, Score
+from offbeat.methods.mel import load_prompts
+from offbeat.methods.mel.generator import LessonGenerator
+from offbeat.methods.mel.lessons import Lesson, draw_pairs, lesson_metrics, lesson_samples
+from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
 from offbeat.rewards import Scorer
-from offbeat.rollouts.mel import LessonGenerator, lesson_metrics, lesson_samples, load_prompts
-from offbeat.rollouts.mel.lessons import draw_pairs
 from offbeat.rollouts.runner import RolloutRunner
 from offbeat.rollouts.single_turn import Codec, SingleTurn
 from offbeat.samples import Sample
@@ -23,6 +25,10 @@ def group(question, rewards, gold="7319"):
         for i, reward in enumerate(rewards)
     ]
     return Group(Prompt(Problem(question, gold), [4, 5]), completions)
+
+
+def with_lessons(groups, lessons):
+    return Batch(0, 0, groups, extras={"lessons": msgspec.to_builtins(lessons)})
 
 
 class Scripted:
@@ -64,7 +70,7 @@ def test_verdicts_metrics_and_prompts_without_the_gold():
     assert all("try 0" in prompt and "7319" not in prompt for prompt in analyses)
     assert "be careful" in replays[0] and "question a" in replays[0] and "7319" not in replays[0]
     assert "be careful" in controls[2] and "question c" in controls[2]
-    assert lesson_metrics(Batch(0, 0, groups, lessons), [[-1.0, -3.0]]) == pytest.approx(
+    assert lesson_metrics(with_lessons(groups, lessons), [[-1.0, -3.0]]) == pytest.approx(
         {
             "mel/candidates": 4,
             "mel/too_long": 0,
@@ -120,7 +126,7 @@ def test_the_joint_gradient_equals_a_plain_implementations():
 
     learner = tiny.learner(algorithm="mel")
     targets = learner.objective.train_samples(groups, 8, 1.0, 0) + lesson_samples(
-        Batch(0, 0, groups, lessons), 0.7
+        with_lessons(groups, lessons), 0.7
     )
     learner.accumulate(targets)
     found, expected = (
@@ -140,7 +146,7 @@ def test_with_weight_0_or_nothing_kept_the_weights_are_the_base_methods(settings
     assert not torch.equal(
         weights(train(settings, mel=MEL, output=tmp_path / "on"))["lm_head.weight"], base["lm_head.weight"]
     )
-    monkeypatch.setattr("offbeat.rollouts.mel.generator.states_answer", lambda text, gold: True)
+    monkeypatch.setattr("offbeat.methods.mel.generator.states_answer", lambda text, gold: True)
     filtered = train(settings, mel=MEL | {"drop_leaks": True}, output=tmp_path / "filtered")
     torch.testing.assert_close(weights(filtered), base, atol=0, rtol=0)
 

@@ -1,23 +1,30 @@
-"""Makes batches of given answers, for `algorithm: sft`. Their ids are those that an episode would have had."""
+"""Supervised fine-tuning learns given answers. Their ids are those that an episode would have had."""
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
 
 from offbeat.chat.messages import as_messages
-from offbeat.config import Config
+from offbeat.config import ModelSettings
 from offbeat.data import answer_text, encode_prompt
 from offbeat.data.messages import as_prompt
 from offbeat.data.picture_cells import count_marks
 from offbeat.data.rows import column_name, is_blank
 from offbeat.errors import InputError
+from offbeat.inputs import Inputs
+from offbeat.learner import Learner
+from offbeat.methods.method import Method, State
+from offbeat.methods.order import Order
+from offbeat.models.loading import load_end_tokens
 from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Score, Transcript
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.agents.trajectory import OpenRow
 from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.rollouts.order import Order
 from offbeat.rollouts.runner import Episode
-from offbeat.samples import Sample
+from offbeat.samples import Sample, TrainSample, written
 
 log = logging.getLogger("offbeat")
 
@@ -25,15 +32,39 @@ _TRANSCRIPTS = ("messages", "conversations", "conversation")
 _COMPLETIONS = ("completion", "response", "output", "solution")
 
 
-class SupervisedBatches:
-    def __init__(self, config: Config, prompts: Sequence[Prompt], chat: Chat) -> None:
-        self.config, self.chat = config, chat
+def supervised_samples(groups: Sequence[Group]) -> list[TrainSample]:
+    """Make the loss the mean −logp of the given tokens: answers of 1 and 3 tokens weigh each by 1/4."""
+    rows = [(row, g.prompt.problem.images) for g in groups for c in g.completions for row in c.rows(g.prompt)]
+    weight = 1 / sum(row.sample.length for row, _ in rows)
+    return [
+        TrainSample(
+            row.prompt_ids, s.token_ids, weight=weight, loss="nll", loss_mask=s.loss_mask, images=images
+        )
+        for row, images in rows
+        for s in [row.sample]
+    ]
+
+
+def held_out_loss(samples: Sequence[TrainSample], logprobs: Sequence[Sequence[float]]) -> float | None:
+    """Return the mean −logp of the answers' tokens: 2 for the log-probs [−1] and [−2, −3]."""
+    own = (written(row, sample.loss_mask) for sample, row in zip(samples, logprobs, strict=True))
+    loss = -statistics.fmean(logprob for row in own for logprob in row)
+    return loss if math.isfinite(loss) else None
+
+
+class Supervised(Method):
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        config = inputs.config
+        self.chat = Chat(
+            inputs.codec, config.data, load_end_tokens(ModelSettings.of(config), inputs.codec.tokenizer)
+        )
         self.groups: list[Group] = []
         left_out: dict[str, list[Problem]] = {
             "have no answer to learn": [],
             "do not fit the model's context": [],
         }
-        for prompt in prompts:
+        for prompt in inputs.train:
             group = self._group(prompt)
             if group and self._fits(group):
                 self.groups.append(group)
@@ -50,16 +81,25 @@ class SupervisedBatches:
                     "Left out %d rows that %s; the first is %s.", len(problems), reason, problems[0].origin
                 )
         self.order = Order(config, [group.prompt for group in self.groups])
+        self.held_out = {
+            name: supervised_samples(groups)
+            for name, prompts in inputs.eval.items()
+            if (groups := [group for group in map(self._group, prompts) if group and self._fits(group)])
+        }
 
-    def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
+    def collect(self, steps: range, version: int, state: State) -> Episode[list[Batch]]:
         yield from ()  # this episode needs nothing
-        for step in steps:
-            groups = [self.groups[index] for index in self.order.of_step(step)]
-            put(Batch(step, version, groups, metrics=rollout_metrics(groups)))
+        chosen = {step: [self.groups[index] for index in self.order.of_step(step)] for step in steps}
+        return [Batch(step, version, groups, rollout_metrics(groups)) for step, groups in chosen.items()]
 
-    def with_answers(self, prompts: Sequence[Prompt]) -> list[Group]:
-        """Give other rows, such as an eval set's, as training would see them."""
-        return [group for group in map(self._group, prompts) if group and self._fits(group)]
+    def credit(self, batch: Batch, learner: Learner) -> list[TrainSample]:
+        return supervised_samples(batch.groups)
+
+    def evaluate(self, learner: Learner) -> dict[str, Any]:
+        return {
+            f"eval/{name}/loss": held_out_loss(samples, learner.logprobs(samples))
+            for name, samples in self.held_out.items()
+        }
 
     def _fits(self, group: Group) -> bool:
         return self.chat.codec.fits(len(group.prompt.ids) + len(group.completions[0].sample.token_ids))

@@ -1,27 +1,29 @@
-"""Reads batches from a rollout file, ours or anyone's."""
+"""This policy gradient learns from a rollout file, ours or anyone's, and samples nothing."""
 
+import dataclasses
 import logging
-from collections.abc import Callable
-from typing import Any
 
-from offbeat.config import Config
 from offbeat.data import RecordedCompletion, RecordedGroup, encode_prompt
 from offbeat.errors import InputError
+from offbeat.inputs import Inputs
+from offbeat.learner import Learner
+from offbeat.methods.method import State
+from offbeat.methods.order import problems_for
+from offbeat.methods.policy_gradient import PolicyGradient
 from offbeat.models import context_length
 from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
 from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.rollouts.order import problems_for
 from offbeat.rollouts.runner import Episode
-from offbeat.samples import Sample
+from offbeat.samples import Sample, TrainSample
 
 log = logging.getLogger("offbeat")
 
 
-class RecordedBatches:
-    def __init__(
-        self, config: Config, recorded: list[RecordedGroup], tokenizer: Any, architecture: Any
-    ) -> None:
-        self.config, self.tokenizer, self.architecture = config, tokenizer, architecture
+class Recorded(PolicyGradient):
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        config, recorded = inputs.config, inputs.recorded
+        self.tokenizer, self.architecture = inputs.codec.tokenizer, inputs.architecture
         self.groups = [group for group in map(self._group, recorded) if group.completions]
         left_out = sum(len(g.completions) for g in recorded) - sum(len(g.completions) for g in self.groups)
         if not self.groups:
@@ -32,22 +34,30 @@ class RecordedBatches:
             log.warning("No prompt in %s has completions whose rewards differ.", config.data.rollouts)
         # Our own files are shuffled already, and in their order they replay the offline run that they came from.
         self.in_order = all(group.prompt_ids or group.completions[0].transcript for group in recorded)
-
-    @property
-    def lacks_logprobs(self) -> bool:
         rows = (row for group in self.groups for c in group.completions for row in c.rows(group.prompt))
-        return any(row.sample.logprobs is None for row in rows)
+        if self.objective.uses_old_logprobs and any(row.sample.logprobs is None for row in rows):
+            message = "%s needs old log-probs and %s has none, so they are taken from the starting model."
+            log.warning(message, config.algorithm.name, config.data.rollouts)
 
-    def batches(self, steps: range, version: int, put: Callable[[Batch], None]) -> Episode[None]:
+    def collect(self, steps: range, version: int, state: State) -> Episode[list[Batch]]:
         yield from ()  # this episode needs nothing
+        return [Batch(step, version, own, rollout_metrics(own)) for step in steps for own in [self._of(step)]]
+
+    def credit(self, batch: Batch, learner: Learner) -> list[TrainSample]:
+        samples = super().credit(batch, learner)
+        lacking = [sample for sample in samples if sample.old_logprobs is None]
+        if not (lacking and self.objective.uses_old_logprobs):
+            return samples
+        found = iter(learner.logprobs(lacking, reference=True))
+        return [s if s.old_logprobs else dataclasses.replace(s, old_logprobs=next(found)) for s in samples]
+
+    def _of(self, step: int) -> list[Group]:
         per_step = self.config.rollout.prompts
-        for step in steps:
-            chosen = problems_for(step, per_step, len(self.groups), self.config.seed)
-            if self.in_order:
-                positions = range(step * per_step, (step + 1) * per_step)
-                chosen = [p if p < len(self.groups) else i for p, i in zip(positions, chosen, strict=True)]
-            groups = [self.groups[index] for index in chosen]
-            put(Batch(step, version, groups, metrics=rollout_metrics(groups)))
+        chosen = problems_for(step, per_step, len(self.groups), self.config.seed)
+        if self.in_order:
+            positions = range(step * per_step, (step + 1) * per_step)
+            chosen = [p if p < len(self.groups) else i for p, i in zip(positions, chosen, strict=True)]
+        return [self.groups[index] for index in chosen]
 
     def _group(self, recorded: RecordedGroup) -> Group:
         ids = recorded.prompt_ids or []

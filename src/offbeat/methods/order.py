@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from offbeat.config import Config
 from offbeat.config.sources import is_generator
 from offbeat.data.prompts import Prompts
-from offbeat.records import Group, Prompt, Skipping
+from offbeat.methods.method import State
+from offbeat.records import Group, Prompt
 from offbeat.seeds import derive_seed
 
 _LEAST_KEPT = 0.05  # so that a prompt which has come within the model's reach is found again
@@ -42,11 +43,23 @@ def skip_probability(streak: int) -> float:
     return 1 - max(0.5**streak, _LEAST_KEPT)
 
 
-def count_signal(streaks: dict[int, int], problem: int, group: Group) -> None:
-    if group.has_signal:
-        streaks.pop(problem, None)
-    elif sum(reward is not None for reward in group.rewards) > 1:  # a reward that failed says nothing
-        streaks[problem] = streaks.get(problem, 0) + 1
+class PromptFilter:
+    """This is what `data.order: signal` remembers of the groups so far. It keeps that in a method's state."""
+
+    def __init__(self, state: State) -> None:
+        # These count each problem's latest groups with equal rewards, and each source's skipped prompts.
+        self.streaks: dict[str, int] = state.setdefault("streaks", {})
+        self.skipped: dict[str, int] = state.setdefault("skipped", {})
+
+    @property
+    def total(self) -> int:
+        return sum(self.skipped.values())
+
+    def count(self, problem: int, group: Group) -> None:
+        if group.has_signal:
+            self.streaks.pop(str(problem), None)
+        elif sum(reward is not None for reward in group.rewards) > 1:  # a reward that failed says nothing
+            self.streaks[str(problem)] = self.streaks.get(str(problem), 0) + 1
 
 
 class Order:
@@ -63,8 +76,8 @@ class Order:
         self._turns = turns([config.data.mix[name].weight if name else 1 for name in self._names])
         self._taken: list[tuple[int, int]] = []
 
-    def of_step(self, step: int, skipping: Skipping | None = None) -> list[int]:
-        """List a step's problems. Those that `skipping` passes over are added to its count."""
+    def of_step(self, step: int, skipper: PromptFilter | None = None) -> list[int]:
+        """List a step's problems. Those that `skipper` passes over are added to its count."""
         size = self.config.rollout.prompts
         positions = range(step * size, (step + 1) * size)
         if len(self._names) == 1:
@@ -72,16 +85,16 @@ class Order:
         else:
             self._taken += itertools.islice(self._turns, max(positions.stop - len(self._taken), 0))
             places = [(self._names[i], count) for i, count in self._taken[positions.start : positions.stop]]
-        return [self._next_kept(*place, skipping) if skipping else self._problem(*place) for place in places]
+        return [self._next_kept(*place, skipper) if skipper else self._problem(*place) for place in places]
 
-    def _next_kept(self, name: str | None, count: int, skipping: Skipping) -> int:
+    def _next_kept(self, name: str | None, count: int, skipper: PromptFilter) -> int:
         while True:
-            skipped = skipping.skipped.get(name or "", 0)
+            skipped = skipper.skipped.get(name or "", 0)
             problem = self._problem(name, count + skipped)
             draw = random.Random(derive_seed(self.config.seed, "skip", name or "", count + skipped)).random()
-            if draw >= skip_probability(skipping.streaks.get(problem, 0)):
+            if draw >= skip_probability(skipper.streaks.get(str(problem), 0)):
                 return problem
-            skipping.skipped[name or ""] = skipped + 1
+            skipper.skipped[name or ""] = skipped + 1
 
     def _problem(self, name: str | None, position: int) -> int:
         own, seed = self.sources[name], derive_seed(self.config.seed, name) if name else self.config.seed

@@ -1,12 +1,42 @@
-"""Decides which pairs are analysed, and what the kept lessons add to the loss."""
+"""Decides which pairs are analysed, what the kept lessons add to the loss, and what is logged of them."""
 
 import itertools
 import random
 import statistics
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-from offbeat.records import Batch, Group
+import msgspec
+
+from offbeat.formats.lines import images_of
+from offbeat.records import Batch, Group, as_text
 from offbeat.samples import TrainSample
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    """A lesson is the analysis of one right and one wrong completion, and how its replay went.
+
+    A waiting batch stores these fields by name.
+    """
+
+    group: int
+    right: int  # positions in the group
+    wrong: int
+    verdict: str  # kept | failed_replay | leaked | empty | too_long
+    prompt_ids: list[int] = field(default_factory=list)  # the analysis prompt
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    leaks: bool = False
+    replay: str | None = None
+    replay_correct: bool | None = None
+    control_correct: bool | None = None  # the replay with another problem's lesson
+
+
+def lessons_of(batch: Batch) -> list[Lesson]:
+    return msgspec.convert(batch.extras["lessons"], list[Lesson])
 
 
 def draw_pairs(group: Group, count: int, seed: int) -> list[tuple[int, int]]:
@@ -23,7 +53,7 @@ def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
 
     One kept lesson of 10 tokens, among 4 prompts, gives each token a weight of 1/40.
     """
-    kept = [lesson for lesson in batch.lessons if lesson.verdict == "kept"]
+    kept = [lesson for lesson in lessons_of(batch) if lesson.verdict == "kept"]
     per_prompt = Counter(lesson.group for lesson in kept)
     counts = [len(lesson.token_ids) * per_prompt[lesson.group] * len(batch.groups) for lesson in kept]
     return [
@@ -39,7 +69,7 @@ def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
 
 
 def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, float | None]:
-    written = [lesson for lesson in batch.lessons if lesson.token_ids]
+    written = [lesson for lesson in lessons_of(batch) if lesson.token_ids]
     groups = [batch.groups[lesson.group] for lesson in written]
     shares: dict[str, list[float]] = {
         "kept_fraction": [lesson.verdict == "kept" for lesson in written],
@@ -51,7 +81,7 @@ def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, 
     }
     return {
         "mel/candidates": len(written),
-        "mel/too_long": sum(lesson.verdict == "too_long" for lesson in batch.lessons),
+        "mel/too_long": sum(lesson.verdict == "too_long" for lesson in lessons_of(batch)),
     } | {f"mel/{name}": statistics.fmean(values) if values else None for name, values in shares.items()}
 
 
@@ -63,5 +93,25 @@ def time_share(
     others = sum(len(one.token_ids) for one in samples) + sum(
         map(len, {tuple(s.prompt_ids) for s in samples})
     )
-    mel = batch.mel_seconds + learning * lesson_tokens / max(lesson_tokens + others, 1)
-    return mel / (batch.seconds + batch.mel_seconds + learning)
+    writing, sampling = batch.extras["lesson_seconds"], batch.extras["sampling_seconds"]
+    return (writing + learning * lesson_tokens / max(lesson_tokens + others, 1)) / (
+        sampling + writing + learning
+    )
+
+
+def lesson_lines(batch: Batch) -> Iterator[dict[str, Any]]:
+    for lesson in lessons_of(batch):
+        group = batch.groups[lesson.group]
+        yield {
+            "step": batch.step,
+            "version": batch.version,
+            "group": lesson.group,
+            "prompt": group.prompt.problem.prompt,
+            **images_of(group.prompt.problem),
+            "answer": group.prompt.problem.answer,
+            "right": as_text(group.completions[lesson.right]),
+            "wrong": as_text(group.completions[lesson.wrong]),
+            "lesson": lesson.text,
+            **{key: getattr(lesson, key) for key in ("leaks", "replay", "replay_correct", "control_correct")},
+            "verdict": lesson.verdict,
+        }

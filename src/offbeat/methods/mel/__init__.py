@@ -4,6 +4,5 @@ Ours, where the paper is silent: one pair per group by default, the prompts, a p
 counting as 0, the answer-leak filter, and the control replay.
 """
 
-from offbeat.rollouts.mel.generator import LessonGenerator
-from offbeat.rollouts.mel.lessons import lesson_metrics, lesson_samples, time_share
-from offbeat.rollouts.mel.prompts import load_prompts
+from offbeat.methods.mel.method import MetaExperience
+from offbeat.methods.mel.prompts import load_prompts

@@ -18,10 +18,10 @@ from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read
 from offbeat.data.identity import overlap
 from offbeat.data.prompts import Prompts
 from offbeat.errors import InputError
+from offbeat.inputs.budget import default_max_tokens
 from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer
 from offbeat.rollouts.agents.task import Task
-from offbeat.trainer.budget import default_max_tokens
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
     from offbeat.rollouts.single_turn import Codec, Player
@@ -171,8 +171,6 @@ def allow_pictures(tokenizer: Any, config: Config, problems: Iterable[Problem]) 
     obstacles = {
         "vLLM is sent only token ids. Remove rollout.engine": config.rollout.engine == "vllm",
         "an agent's requests can hold only text. Use tools or an environment": config.agent,
-        "mel.analyst is shown only text. Remove it, and the policy writes its own lessons": config.mel
-        and config.mel.analyst,
     }
     if reason := next((reason for reason, holds in obstacles.items() if holds), None):
         raise InputError(f"{origin} has a picture, but {reason}.")
@@ -271,7 +269,5 @@ def _with_rollouts(fingerprint: str, recorded: list[RecordedGroup]) -> str:
         completions = [(c.text, c.reward, c.token_ids, c.logprobs, c.truncated) for c in group.completions]
         digest.update(repr((group.problem.prompt, group.prompt_ids, completions)).encode())
         digest.update("".join(picture.digest for picture in group.problem.images).encode())
-        digest.update(
-            "".join(repr((c.loss_mask, c.transcript)) for c in group.completions if c.transcript).encode()
-        )
+        digest.update("".join(c.hashed_episode for c in group.completions).encode())
     return digest.hexdigest()

@@ -1,0 +1,78 @@
+"""Defines the line in which a sampled batch waits for its step."""
+
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+
+from offbeat.formats import lines, upgrades
+from offbeat.records import Batch, Group, Message, Problem, Prompt
+from offbeat.samples import Picture
+
+
+class StoredPicture(TypedDict):
+    digest: str
+    size: tuple[int, int]
+    format: str
+
+
+class StoredGroup(TypedDict):
+    prompt: str | list[Message]
+    prompt_ids: list[int]
+    answer: str | None
+    source: str | None
+    origin: str
+    images: list[StoredPicture]
+    rollouts: list[lines.Rollout]  # with `rewards` even if there is only one
+
+
+class StoredBatch(TypedDict):
+    format_version: int
+    step: int
+    version: int
+    metrics: dict[str, Any]
+    extras: dict[str, Any]
+    groups: list[StoredGroup]
+
+
+def to_line(batch: Batch) -> StoredBatch:
+    groups = [
+        StoredGroup(
+            prompt=problem.prompt,
+            prompt_ids=group.prompt.ids,
+            answer=problem.answer,
+            source=problem.source,
+            origin=problem.origin,
+            images=[{"digest": x.digest, "size": x.size, "format": x.format} for x in problem.images],
+            rollouts=[
+                lines.to_rollout(group, x) | {"rewards": dict(x.score.parts)} for x in group.completions
+            ],
+        )
+        for group in batch.groups
+        for problem in [group.prompt.problem]
+    ]
+    return StoredBatch(
+        format_version=lines.VERSION,
+        step=batch.step,
+        version=batch.version,
+        metrics=batch.metrics,
+        extras=batch.extras,
+        groups=groups,
+    )
+
+
+def from_line(line: dict[str, Any], pictures: Path) -> Batch:
+    """Read a line of any version. `pictures` is the folder that holds a copy of each picture."""
+
+    def picture(stored: StoredPicture) -> Picture:
+        return Picture(**stored, path=str(pictures / Picture(**stored).file_name))
+
+    def group(stored: StoredGroup) -> Group:
+        place: dict[str, Any] = {"origin": stored["origin"], "source": stored["source"]}
+        images = tuple(map(picture, stored["images"]))
+        problem = Problem(stored["prompt"], stored["answer"], images=images, **place)
+        return Group(Prompt(problem, stored["prompt_ids"]), list(map(lines.from_rollout, stored["rollouts"])))
+
+    batch = msgspec.convert(upgrades.batch(line), StoredBatch)
+    groups = list(map(group, batch["groups"]))
+    return Batch(batch["step"], batch["version"], groups, batch["metrics"], batch["extras"])

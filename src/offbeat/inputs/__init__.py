@@ -1,0 +1,3 @@
+"""This package reads and checks a job's data, rewards, user code and tokenizer, before any weights load."""
+
+from offbeat.inputs.reading import Inputs, open_inputs
