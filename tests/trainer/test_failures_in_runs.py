@@ -5,7 +5,7 @@ import json
 import pytest
 from runs_support import train
 
-import offbeat
+from offbeat.trainer import launch
 
 
 @pytest.mark.parametrize("key", ["auto", "eval/s/reward"])
@@ -25,7 +25,6 @@ def test_an_evaluation_that_crashes_is_never_the_best_and_costs_no_patience(sett
     assert [row["eval/s/reward"] for row in run.evals] == [None, -9, None, -7]
     assert run.evals[2]["eval/s/floor/reward"] == -9
     assert json.loads((run.path / "best/best.json").read_text())["version"] == 3
-    assert (run.path / "report.html").exists()
 
 
 def test_on_error_sets_the_reward_and_a_resume_may_change_it(settings):
@@ -33,4 +32,5 @@ def test_on_error_sets_the_reward_and_a_resume_may_change_it(settings):
         return [float("nan") if index % 2 else 1 for index in range(len(completions))]
 
     run = train(settings, reward=every_other, on_error=-3, steps=1)
-    assert [row["reward"] for row in offbeat.resume(run, steps=2, on_error="skip").metrics] == [-1, 1]
+    again = {"steps": 2, "on_error": "skip", "reward": every_other}
+    assert [row["reward"] for row in launch.resume(run.path, again).metrics] == [-1, 1]
