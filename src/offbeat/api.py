@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from offbeat.config import Config, load_config, merge, to_plain
-from offbeat.config.plugins import fresh_plugins
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError
 from offbeat.report.live import LiveReport
@@ -16,6 +15,7 @@ from offbeat.trainer import generation, launch, loaded, standalone
 from offbeat.trainer.callbacks import Callbacks
 from offbeat.trainer.load import load as load_policy
 from offbeat.trainer.progress import Progress
+from offbeat.usercode import job
 
 if TYPE_CHECKING:
     from offbeat.policy import Policy
@@ -40,7 +40,7 @@ def train(
     listeners = Callbacks(callbacks), LiveReport()
     model = loaded.take_loaded(settings)
     whole = load_config(config, settings)
-    with fresh_plugins(), Stop().on_signals(at_once=True), contextlib.ExitStack() as held:
+    with job(), Stop().on_signals(at_once=True), contextlib.ExitStack() as held:
         if model:
             whole = held.enter_context(loaded.in_run_folder(launch.with_new_output(whole), *model))
         return _finished(launch.start(whole, None, listeners), whole, callbacks)
@@ -50,7 +50,7 @@ def resume(run: Run | str | os.PathLike[str], *, callbacks: Any = None, **settin
     """Carry on from a run's last good checkpoint. `steps=N` extends it. A path needs Python rewards again."""
     run = run if isinstance(run, Run) else Run(run)
     settings, callbacks = merge(run._functions, settings), run._callbacks if callbacks is None else callbacks
-    with fresh_plugins(), Stop().on_signals(at_once=True):
+    with job(), Stop().on_signals(at_once=True):
         resumed = launch.resume(run.path, settings, None, [Callbacks(callbacks), LiveReport()])
         return _finished(resumed, load_config(run.config, settings), callbacks)
 
@@ -66,7 +66,7 @@ def evaluate(model_or_run: Any, *, step: int | str | None = None, **settings: An
             return evaluate(copy, step=step, **settings)
     if isinstance(model_or_run, Run):
         settings = merge(model_or_run._functions, settings)
-    with fresh_plugins():
+    with job():
         metrics, folder = standalone.evaluate(model_or_run, settings, step)
     Progress().say(f"The answers are in {folder}")
     return metrics
@@ -80,7 +80,7 @@ def generate(model_or_run: Any, prompts: Any, *, step: int | str | None = None, 
     if loaded.is_loaded(model_or_run):
         with loaded.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
             return generate(copy, prompts, step=step, **settings)
-    with fresh_plugins():
+    with job():
         functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
         return generation.generate(model_or_run, prompts, functions, settings, step)
 

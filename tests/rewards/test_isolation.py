@@ -14,21 +14,19 @@ import numpy as np
 import pytest
 
 from offbeat.config import load_config
-from offbeat.config.plugins import fresh_plugins
 from offbeat.config.rewards import Reward
 from offbeat.errors import InputError, RunError
 from offbeat.inputs.reading import open_inputs
 from offbeat.records import Attempt, Outcome, Problem
 from offbeat.rewards import Scorer
-from offbeat.rewards.user import timeout
+from offbeat.usercode import job
 
 ATTEMPTS = [Attempt(Problem("Q", "1", {"data_source": "set"}, "line 1"), text) for text in ("1", "bad")]
 
 
 @pytest.fixture(autouse=True)
-def _as_one_job(monkeypatch):
-    monkeypatch.setattr(timeout, "GRACE_SECONDS", 0.02)
-    with fresh_plugins():
+def _as_one_job():
+    with job():
         yield
 
 
@@ -162,40 +160,35 @@ def test_a_huge_value_is_no_reward():
 
 
 @pytest.mark.parametrize("way", ["main thread", "other thread", "async", "blocking async"])
-def test_a_function_that_swallows_its_timeout_is_stopped(way):
-    threads = []
+def test_a_function_that_hangs_costs_only_its_row(way):
+    release = threading.Event()
 
-    def stubborn(solution_str):
-        threads.append(threading.current_thread())
-        while solution_str == "bad":
-            with contextlib.suppress(BaseException):
-                while True:
-                    try:  # noqa: SIM105
-                        time.sleep(0.01)
-                    except:  # noqa: E722
-                        pass
-        return 1
+    def hangs(solution_str):
+        return solution_str != "bad" or release.wait()
 
     async def waits(solution_str):
-        threads.append(threading.current_thread())
-        while solution_str == "bad":
-            with contextlib.suppress(BaseException):
-                await asyncio.sleep(0.01)
-        return 1
+        return await asyncio.sleep(600 * (solution_str == "bad"), 1)
 
     async def blocks(solution_str):
-        return stubborn(solution_str)
+        return hangs(solution_str)
 
-    arguments = {"async": waits, "blocking async": blocks}.get(way, stubborn), ATTEMPTS, 0.2
+    arguments = {"async": waits, "blocking async": blocks}.get(way, hangs), ATTEMPTS[::-1], 0.3
     with ThreadPoolExecutor(1) as pool:
-        assert (pool.submit(run, *arguments).result() if way == "other thread" else run(*arguments)) == [
-            1,
-            None,
-        ]
-    assert sys.gettrace() is None
-    if way != "main thread":
-        threads[-1].join(30)
-        assert not threads[-1].is_alive()
+        found = pool.submit(run, *arguments).result() if way == "other thread" else run(*arguments)
+    release.set()
+    assert found == [None, 1]
+
+
+def test_a_users_signal_is_no_timeout():
+    heard = []
+
+    def signals(solution_str):
+        os.kill(os.getpid(), signal.SIGUSR2)
+        return 1
+
+    before = signal.signal(signal.SIGUSR2, lambda *_: heard.append(1))
+    assert run(signals) == heard == [1, 1]
+    signal.signal(signal.SIGUSR2, before)
 
 
 def test_a_late_answer_from_an_except_block_is_no_reward():

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from offbeat.config import Algorithm
-from offbeat.config.plugins import load_plugin, split_plugin
+from offbeat.config.plugins import split_plugin
 from offbeat.errors import InputError
+from offbeat.usercode import load_plugin
 
 
 class OwnFunction:

@@ -18,6 +18,7 @@ LIMITS = {
     "rollout.tool_tokens": 10**7,
     "rollout.max_turns": 10**5,
     "rollout.concurrency": 10**5,
+    "rollout.tool_threads": 10**5,
     "rollout.cache_gib": 10**5,
     "lora.rank": 10**4,
     "mel.pairs": 10**4,

@@ -112,6 +112,9 @@ class Rollout(Section):
     tool_timeout: PositiveFloat = setting(
         60.0, "One call of a tool or environment may take this many seconds."
     )
+    tool_threads: PositiveInt = setting(
+        1, "This many calls of plain tools, environments and games run at a time. With 1, on the main thread."
+    )
     tool_tokens: PositiveInt = setting(1024, "A longer result or observation loses its middle.")
     concurrency: PositiveInt = setting(256, "At most this many episodes of several turns run at a time.")
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from offbeat.config.fields import shown
 from offbeat.config.limits import MAX_MADE_PROBLEMS, refuse_over
-from offbeat.config.plugins import FROM_PYTHON, load_plugin
-from offbeat.config.process import users_code
+from offbeat.config.plugins import FROM_PYTHON
 from offbeat.config.sources import snapshot
 from offbeat.errors import InputError, describe_error
+from offbeat.usercode import load_plugin, users_code
 
 
 def draw_rows(source: Any, count: int, seed: int, key: str) -> list[Any]:
@@ -23,7 +23,7 @@ def draw_rows(source: Any, count: int, seed: int, key: str) -> list[Any]:
             f"{key} was a generator in Python, which a run cannot store. Pass it again, from its start."
         )
     refuse_over(MAX_MADE_PROBLEMS, count, f"The number of problems to draw for {key}")
-    function, seed = source if callable(source) else load_plugin(source, key), seed % 2**31
+    function, seed = load_plugin(source, key), seed % 2**31
     states = random.getstate(), np.random.get_state()
     try:
         random.seed(seed)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from offbeat.errors import InputError
+from offbeat.usercode import after_job
 
 T = TypeVar("T")
 
@@ -53,10 +54,18 @@ def has_onednn(dtype: torch.dtype) -> bool:
 def keep_freed_memory() -> None:
     """Stop glibc from returning large buffers to the system, which must then zero them again page by page."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # mallopt's names for its settings
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+        _tune_malloc(mmap_max=0, trim_threshold=-1)
+        after_job(_return_freed_memory)
+
+
+def _return_freed_memory() -> None:
+    _tune_malloc(mmap_max=65536, trim_threshold=64 << 20)  # glibc's default, and the most that it adapts to
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def _tune_malloc(mmap_max: int, trim_threshold: int) -> None:
+    ctypes.CDLL(None).mallopt(-4, mmap_max)  # these two numbers are mallopt's names for the settings
+    ctypes.CDLL(None).mallopt(-1, trim_threshold)
 
 
 def release_idle_threads() -> None:

@@ -7,10 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-DEFAULT_CONCURRENCY = 16
 
-
-def in_background(function: Callable[[], T]) -> tuple[Future[T], threading.Thread]:
+def in_background(function: Callable[[], T]) -> Future[T]:
     """Starts a call on a daemon thread, which unlike an executor's cannot hold up the exit."""
     future: Future[T] = Future()
 
@@ -20,14 +18,14 @@ def in_background(function: Callable[[], T]) -> tuple[Future[T], threading.Threa
         except BaseException as error:
             future.set_exception(error)
 
-    (thread := threading.Thread(target=work, daemon=True)).start()
-    return future, thread
+    threading.Thread(target=work, daemon=True).start()
+    return future
 
 
 def on_threads(work: Callable[[], None], count: int) -> None:
     """Runs `work` on this many threads at once, or for one on this thread."""
     if count <= 1:
         return work()
-    for future, _ in [in_background(work) for _ in range(count)]:
+    for future in [in_background(work) for _ in range(count)]:
         future.result()
     return None

@@ -11,17 +11,16 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
-from offbeat.config.plugins import FROM_PYTHON, load_plugin
-from offbeat.config.process import users_code
 from offbeat.config.rewards import BUILT_IN_REWARDS, Reward
-from offbeat.errors import InputError, RunError
+from offbeat.errors import RunError
 from offbeat.records import STOP_REASONS, Attempt, Outcome, Problem, Score
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
-from offbeat.rewards.builtin import BUILT_IN, OverlongReward
+from offbeat.rewards.builtin import BUILT_IN, SANDBOXED, OverlongReward
 from offbeat.rewards.failures import ErrorLog
 from offbeat.rewards.parallel import in_background
 from offbeat.rewards.user.conventions import as_result
 from offbeat.rewards.user.reward import UserReward
+from offbeat.usercode import load_plugin, users_code
 
 logger = logging.getLogger("offbeat")
 
@@ -85,14 +84,16 @@ class Scorer:
         self.names = _unique([reward_fn.name for reward_fn in self._reward_fns])
         self._weights = {name: reward.weight for name, reward in zip(self.names, rewards, strict=True)}
         self._slow = dict.fromkeys(self.names, False)
-        self._early: dict[tuple[str, int], list[_Call]] = {}  # by reward and step
+        self._early: dict[tuple[str, int], list[_Call]] = defaultdict(list)  # by reward and step
         self._names_by_source = {source: [self.names[at] for at in found] for source, found in places.items()}
         self._built_in = {
             name for name, one in zip(self.names, rewards, strict=True) if one.fn in BUILT_IN_REWARDS
         }
-        self.reads_environments = any(
-            isinstance(fn, UserReward) and fn.takes("environments") for fn in self._reward_fns
-        )
+        self.reads_environments = [
+            name
+            for name, fn in zip(self.names, self._reward_fns, strict=True)
+            if isinstance(fn, UserReward) and fn.takes("environments")
+        ]
 
     def needs_gold(self, problem: Problem) -> bool:
         return not self._built_in.isdisjoint(self._names_for(problem))
@@ -154,18 +155,16 @@ class Scorer:
         columns, asked = {}, set(map(id, everything))
         logged: dict[str, list[tuple[float, float]]] = defaultdict(list)  # each value with its call's share
         own = {name: self._open(everything, name) for name in self.names}
-        # Early calls for other attempts are left from a step that a cluster abandoned.
-        early = {
-            name: [c for c in self._early.pop((name, step), []) if c.results.keys() <= asked] for name in own
-        }
-        done = {name: {key for call in calls for key in call.results} for name, calls in early.items()}
-        late = self._call_each(
-            {name: [one for one in own[name] if id(one) not in done[name]] for name in own}, step
-        )
+        late = self._call_each(self.names, everything, step)
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
             if not (attempts := own[name]):
                 continue
-            calls = early[name] + ([late[name]] if name in late else [])
+            early = self._early.pop((name, step), [])
+            if others := [call for call in early if not call.results.keys() <= asked]:
+                self._early[name, step] = others
+            calls = [call for call in early if call.results.keys() <= asked] + (
+                [late[name]] if name in late else []
+            )
             may_wait = reward_fn.overlaps or isinstance(reward_fn, UserReward)
             self._slow[name] = may_wait and sum(call.waited for call in calls) > SLOW_SECONDS
             found = {key: result for call in calls for key, result in call.results.items()}
@@ -181,18 +180,15 @@ class Scorer:
         return columns, {key: fmean(*zip(*weighted, strict=True)) for key, weighted in logged.items()}
 
     @property
-    def is_slow(self) -> bool:
-        """This is true if one of the user's rewards spent its last step waiting, as on a server."""
-        return any(self._slow.values())
+    def slow(self) -> list[str]:
+        """These rewards spent their last step waiting, as on a server."""
+        return [name for name in self.names if self._slow[name]]
 
-    def score_early(self, attempts: Sequence[Attempt], step: int) -> None:
-        """Gives the slow rewards some whole groups now, and keeps the results for the step's `score`."""
+    def score_early(self, names: Sequence[str], attempts: Sequence[Attempt], step: int) -> None:
+        """Gives some rewards these attempts now, and keeps the results for the step's `score`."""
         with users_code():
-            calls = self._call_each(
-                {name: self._open(attempts, name) for name in self.names if self._slow[name]}, step
-            )
-        for name, call in calls.items():
-            self._early.setdefault((name, step), []).append(call)
+            for name, call in self._call_each(names, attempts, step).items():
+                self._early[name, step].append(call)
 
     def refuse_wrong_form(self, problems: Iterable[Problem]) -> None:
         """Refuses a user's function that reads messages, where one of these problems would give it text."""
@@ -203,15 +199,14 @@ class Scorer:
                 with users_code():
                     reward_fn.refuse_text(text)
 
-    def _call_each(self, asked: Mapping[str, Sequence[Attempt]], step: int) -> dict[str, _Call]:
-        """Gives each reward its attempts. Those that only wait do so beside the others."""
-        reward_fns = dict(zip(self.names, self._reward_fns, strict=True))
-        calls = {
-            name: functools.partial(self._call, reward_fns[name], own, step)
-            for name, own in asked.items()
-            if own
-        }
-        waiting = {name: in_background(call)[0] for name, call in calls.items() if reward_fns[name].overlaps}
+    def _call_each(self, names: Sequence[str], attempts: Sequence[Attempt], step: int) -> dict[str, _Call]:
+        """Gives each reward those of its attempts that it has not had. Rewards that only wait do so side by side."""
+        reward_fns, calls = dict(zip(self.names, self._reward_fns, strict=True)), {}
+        for name in names:
+            done = {key for call in self._early.get((name, step), ()) for key in call.results}
+            if own := [one for one in self._open(attempts, name) if id(one) not in done]:
+                calls[name] = functools.partial(self._call, reward_fns[name], own, step)
+        waiting = {name: in_background(call) for name, call in calls.items() if reward_fns[name].overlaps}
         done = {name: call() for name, call in calls.items() if name not in waiting}
         return done | {name: future.result() for name, future in waiting.items()}
 
@@ -337,13 +332,10 @@ def _load(reward: Reward, device: str) -> RewardFn:
         return OverlongReward(reward.buffer)
     if callable(reward.fn):
         return UserReward(reward.fn, reward.timeout, None, reward.concurrency)
+    if reward.fn in SANDBOXED:
+        return SANDBOXED[reward.fn](reward)
     if reward.fn in BUILT_IN:
         return BUILT_IN[reward.fn]()
-    if reward.fn.startswith(FROM_PYTHON):
-        raise InputError(
-            f"reward: {reward.fn.removeprefix(FROM_PYTHON)} was passed in from Python, so it cannot be "
-            "loaded again. Pass it as reward= to offbeat.resume, offbeat.evaluate or offbeat.train."
-        )
     return UserReward(
         load_plugin(reward.fn, "reward"), reward.timeout, reward.fn.rpartition(":")[2], reward.concurrency
     )

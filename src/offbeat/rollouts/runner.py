@@ -5,30 +5,37 @@ An episode is a generator. It yields what it needs, is sent the answer, and retu
     samples = yield Generate(request)
     scores, logged = yield Grade(attempts, step)
     in_time = yield Wait(future, seconds)
+    value = yield from call(caller, name, function)
     results = yield [episode, episode]
 """
 
 import contextlib
 import functools
 import itertools
+import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from offbeat.config.process import users_folder
 from offbeat.inference import Sampler
 from offbeat.models.hardware import release_idle_threads
 from offbeat.records import Attempt
 from offbeat.rewards import Scorer
 from offbeat.rewards.failures import with_penalties
-from offbeat.rollouts.waiting import Waiting
 from offbeat.samples import Request, Sample
+from offbeat.usercode import Caller, users_code
+from offbeat.usercode.process import torch_watch, users_folder
+from offbeat.usercode.waiting import QUICK_SECONDS, Waiting
 
 T = TypeVar("T")
+log = logging.getLogger("offbeat")
+
+_CALLING_SECONDS = 1.0  # after which the main thread looks up from users' calls, so that it can notice Ctrl-C
+_NOTICE_SECONDS = 1.0  # that plain tools must have taken before they are worth a word
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Generate:
 
 @dataclass(frozen=True)
 class Wait:
-    """Asks whether another thread's work ended within a time. Other episodes go on meanwhile."""
+    """Asks whether a user's call, or other work, ended within a time. Other episodes go on meanwhile."""
 
     future: Future[Any]
     seconds: float | None = None
@@ -56,11 +63,18 @@ class Grade:
     attempts: list[Attempt]
     step: int
     evaluating: bool = False
+    ahead: bool = False  # only has the rewards that read environments called now, so that those can be closed
 
 
 Episode = Generator[Generate | Grade | Wait | list[Any], Any, T]
 Resume = Callable[[Any], None]
 Place = tuple[int, ...]  # an episode's index among its siblings, after those of its ancestors
+
+
+def call(caller: Caller, name: str, function: Callable[[], Any]) -> Episode[Any]:
+    """Returns what a user's plain or async function returns, or raises `CallFailed`."""
+    yield Wait(made := caller.submit(name, function))
+    return made.value()
 
 
 class RolloutRunner:
@@ -71,8 +85,10 @@ class RolloutRunner:
         self._watched: dict[int, Generate] = {}
         self._waiting: Waiting[tuple[Place, Resume]] = Waiting()
         self._grading: list[tuple[Place, Grade, Resume]] = []
+        self._ahead: list[tuple[Place, Grade, Resume]] = []
         self._graded_early = 0  # how many of those the slow rewards have had
         self._keys, self._busy_since = itertools.count(), 0.0
+        self._began, self._calling_seconds = time.perf_counter(), 0.0
         self._failure: Exception | None = None
         self._away: contextlib.ExitStack | None = None  # while episodes run, since a tool may call os.chdir
 
@@ -94,27 +110,37 @@ class RolloutRunner:
         """Run all episodes to their end. `check` is called between steps, and may raise to pause them."""
         with self._away or contextlib.nullcontext():
             try:
-                while self._failure is None and (self._generating or self._waiting or self._grading):
+                while self._failure is None and (
+                    self._generating or self._waiting or self._grading or self._ahead
+                ):
                     check()
                     self.poll()
             finally:
                 self._away = None
         if self._failure:
             raise self._failure
+        if self._calling_seconds > max((time.perf_counter() - self._began) / 2, _NOTICE_SECONDS):
+            self._calling_seconds = float("-inf")  # it is said once
+            log.warning(
+                "Most of the time goes to your plain tools, environments or games, which are called one at a "
+                "time. If they mostly wait, make them async, or raise rollout.tool_threads if they are thread-safe."
+            )
 
     def poll(self) -> None:
         """Make one step of progress. A failure waits for `finish`, since a learner may be in mid-update."""
         try:
             if self._failure:
                 return
-            if self._waiting:
-                self._wake()
-            if not self._generating and not self._waiting:
+            if self._waiting.to_run:
+                self._make_calls()
+            if self._ahead:
+                self._grade_ahead()
+            elif self._grading and not self._generating and self._waiting.is_idle:
                 self._grade()
-            elif len(self._grading) > self._graded_early and self.scorer.is_slow:
+            elif len(self._grading) > self._graded_early and self.scorer.slow:
                 self._grade_early()
-            elif self._generating:
-                self._generate()
+            else:
+                self._step()
         except Exception as error:
             self._failure = error
 
@@ -137,7 +163,7 @@ class RolloutRunner:
         elif isinstance(asked, Wait):
             self._waiting.add(asked.future, asked.seconds, (place, resume))
         elif isinstance(asked, Grade):
-            self._grading.append((place, asked, resume))
+            (self._ahead if asked.ahead else self._grading).append((place, asked, resume))
         else:
             self._join(asked, place, resume)
         return None
@@ -155,12 +181,16 @@ class RolloutRunner:
         if not episodes:
             then([])
 
-    def _wake(self) -> None:
-        """Resume the episodes whose calls have ended, in the order that they began."""
-        ended = self._waiting.ended(block=not self._generating)
-        self.seconds["tools"] += self._waiting.take_busy_seconds()
-        for (_, resume), in_time in sorted(ended, key=lambda one: one[0][0]):
-            resume(in_time)
+    def _step(self, beside: bool = False) -> None:
+        """Resume the episodes whose calls have ended, in the order that they began, and let the engines step."""
+        if self._waiting:
+            ended = self._waiting.ended(block=not self._generating and (beside or not self._waiting.to_run))
+            self.seconds["tools"] += self._waiting.busy_seconds
+            self._waiting.busy_seconds = 0.0
+            for (_, resume), in_time in sorted(ended, key=lambda one: one[0][0]):
+                resume(in_time)
+        if self._generating:
+            self._generate()
 
     def _generate(self) -> None:
         for engine in self.engines.values():
@@ -180,33 +210,58 @@ class RolloutRunner:
             self.seconds["sampling"] += time.perf_counter() - self._busy_since
         resume(samples)
 
-    def _grade_early(self) -> None:
-        """Run the slow rewards on finished groups while another thread goes on sampling.
-
-        Rewards keep this thread, since many set an alarm. No episode resumes yet, so no batch depends on a clock.
-        """
-        by_step: dict[int, list[Attempt]] = defaultdict(list)
-        done = threading.Event()
-        for _, grade, _ in self._grading[self._graded_early :]:
-            if not grade.evaluating:  # an evaluation has a group for each problem, which would be many calls
-                by_step[grade.step] += grade.attempts
-        self._graded_early = len(self._grading)
+    @contextlib.contextmanager
+    def _sampling_beside(self) -> Iterator[None]:
+        """Has another thread go on with the episodes while users' code has this one, unless it changes torch."""
+        done, torch_is_ours = threading.Event(), torch_watch()
 
         def go_on() -> None:
-            while self._generating and not done.is_set():
-                self._generate()
+            while (self._generating or self._waiting) and not done.is_set() and torch_is_ours():
+                self._step(beside=True)
 
-        if by_step:
-            release_idle_threads()
-            with ThreadPoolExecutor(1, "sampling") as pool:
-                sampling, started = pool.submit(go_on), time.perf_counter()
-                try:
-                    for step, attempts in by_step.items():
-                        self.scorer.score_early(attempts, step)
-                finally:
-                    done.set()
-                self.seconds["reward"] += time.perf_counter() - started
-                sampling.result()
+        release_idle_threads()
+        with ThreadPoolExecutor(1, "sampling") as pool:
+            sampling = pool.submit(go_on)
+            try:
+                yield
+            finally:
+                done.set()
+                self._waiting.unblock()
+            sampling.result()
+
+    def _make_calls(self) -> None:
+        """Make the calls of plain functions in turn. While they are quick, the engine waits for them."""
+        calls, quick, started = self._waiting.to_run, self._waiting.all_quick, time.perf_counter()
+        with contextlib.nullcontext() if quick else self._sampling_beside(), users_code():
+            while calls and (before := time.perf_counter()) < started + _CALLING_SECONDS:
+                calls.popleft().run_here()
+                self._calling_seconds += (seconds := time.perf_counter() - before)
+                if quick and seconds > QUICK_SECONDS:
+                    self._waiting.all_quick = False
+                    return
+
+    def _grade_early(self) -> None:
+        """Give the slow rewards the groups that have ended. None resumes yet, so no batch depends on a clock."""
+        # An evaluation has a group for each problem, which would be many calls.
+        grades = [grade for _, grade, _ in self._grading[self._graded_early :] if not grade.evaluating]
+        self._graded_early = len(self._grading)
+        if grades:
+            with self._sampling_beside():
+                self._score_early(self.scorer.slow, grades)
+
+    def _grade_ahead(self) -> None:
+        asked, self._ahead = sorted(self._ahead, key=lambda waiting: waiting[0]), []
+        self._score_early(self.scorer.reads_environments, [grade for _, grade, _ in asked])
+        for *_, resume in asked:
+            resume(None)
+
+    def _score_early(self, names: list[str], grades: list[Grade]) -> None:
+        started, calls = time.perf_counter(), defaultdict(list)
+        for grade in grades:
+            calls[grade.step, grade.evaluating] += grade.attempts
+        for (step, evaluating), attempts in calls.items():
+            (self.scorer.for_evaluation() if evaluating else self.scorer).score_early(names, attempts, step)
+        self.seconds["reward"] += time.perf_counter() - started
 
     def _grade(self) -> None:
         """Score what is waiting, in the order that the episodes began, so that finishing order cannot matter."""

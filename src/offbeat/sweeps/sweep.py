@@ -9,8 +9,9 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from offbeat import usercode
 from offbeat.config import load_config
-from offbeat.config.plugins import fresh_plugins, split_plugin
+from offbeat.config.plugins import split_plugin
 from offbeat.config.sources import is_generator
 from offbeat.config.unused import check_unused
 from offbeat.console.signals import Stop
@@ -99,7 +100,7 @@ def _run_job(job: Job, heading: str, keep_weights: bool, progress: Progress | No
     # It lies beside the run's folder, which a run that fails early does not have.
     traceback_file = job.folder.with_name(f"{job.folder.name}.traceback.txt")
     try:
-        with fresh_plugins():
+        with usercode.job():
             _complete_job(job, heading, progress)
         traceback_file.unlink(missing_ok=True)
         for name in () if keep_weights else ("model", "best", "checkpoints"):

@@ -122,8 +122,8 @@ def _rehearse(config: Config) -> tuple[Config, datasets.Dataset, Callable[[Probl
 def _opening(inputs: Inputs) -> str | None:
     """Reset one environment, and return the prompt that its episode would start with."""
     from offbeat.rollouts.agents.player import MultiTurn
-    from offbeat.rollouts.agents.threads import CallFailed
     from offbeat.rollouts.runner import RolloutRunner
+    from offbeat.usercode import CallFailed
 
     if not (isinstance(inputs.player, MultiTurn) and inputs.train):
         return None

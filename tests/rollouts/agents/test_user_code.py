@@ -48,7 +48,7 @@ async def leaves() -> None:
         (call("subtract"), "no tool called subtract. The tools are: add, fails, leaves"),
         (call(a=1), "missing 1 required positional argument: 'b'"),
         (call("fails"), "KeyError: 'no such thing'"),
-        (call("leaves"), "sys.exit(3)"),
+        (call("leaves"), "SystemExit: 3"),
     ],
 )
 def test_a_bad_call_gets_an_error_and_is_counted(model, turn, cause):
@@ -86,7 +86,9 @@ def test_a_tool_that_hangs_holds_up_only_its_own_episode(model):
         return ANSWER
 
     turns = [call("work") + END] * 2 + [answer]
-    batch, _ = play(turns, model=model, tools=[work], **EIGHT, **{"rollout.tool_timeout": 1})
+    batch, _ = play(
+        turns, model=model, tools=[work], **EIGHT, **{"rollout.tool_timeout": 1, "rollout.tool_threads": 2}
+    )
     release.set()
     late = [results(done)[0] for done in batch.groups[0].completions if done.transcript.errors]
     assert late == ["Error: work did not answer within 1 s"] and batch.metrics["reward"] == 1

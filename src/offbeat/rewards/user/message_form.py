@@ -1,10 +1,10 @@
 """This module notices a reward function that reads messages where it gets text, or the other way round."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from types import CodeType
 from typing import Any
 
 ADVICE = (
@@ -14,32 +14,26 @@ ADVICE = (
 
 
 def reads_messages(function: Callable[..., Any]) -> bool:
-    """Says whether a function's code, or that of a helper in its file, names a message's key without testing types.
+    """Says whether a function's source, or that of a helper in its file, names a message's key without testing types.
 
     Only such a function is given a trial call, because a call may cost money or be counted.
     """
     while isinstance(function, partial):
         function = function.func
     function = inspect.unwrap(function)
-    function = function if hasattr(function, "__code__") else type(function).__call__
-    if not hasattr(function, "__code__"):
-        return False
-    codes, scope = list(_with_nested(function.__code__)), function.__globals__
-    for code in codes:  # which grows
-        for helper in map(scope.get, code.co_names):
-            if inspect.isfunction(helper) and helper.__globals__ is scope and helper.__code__ not in codes:
-                codes += _with_nested(helper.__code__)
-    return any(
-        {"content", "role"}.intersection(code.co_consts) and not {"isinstance", "type"} & set(code.co_names)
-        for code in codes
-    )
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+    functions: list[Any] = [function if inspect.isroutine(function) else type(function).__call__]
+    for one in functions:  # which grows
+        with contextlib.suppress(OSError, TypeError):  # it has no source
+            source, scope = inspect.getsource(one), one.__globals__
+            if re.search(r"[\[(]['\"](content|role)['\"]", source) and not re.search(
+                r"\b(isinstance|type)\(", source
+            ):
+                return True
+            helpers = filter(inspect.isfunction, map(scope.get, set(re.findall(r"\w+", source))))
+            functions += [
+                helper for helper in helpers if helper.__globals__ is scope and helper not in functions
+            ]
+    return False
 
 
 def took_text_for_messages(error: BaseException) -> bool:

@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-import inspect
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,13 +11,14 @@ from functools import partial
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
+from offbeat.config.rewards import DEFAULT_CONCURRENCY
 from offbeat.errors import InputError, describe_error
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
-from offbeat.rewards.parallel import DEFAULT_CONCURRENCY, on_threads
+from offbeat.rewards.parallel import on_threads
 from offbeat.rewards.user import conventions, message_form
 from offbeat.rewards.user.conventions import ConventionError
-from offbeat.rewards.user.timeout import RewardTimeout, TimedCaller
+from offbeat.usercode import Caller, TimedOut, is_async, name_of
 
 logger = logging.getLogger("offbeat")
 
@@ -34,13 +35,12 @@ class UserReward(RewardFn):
         name: str | None = None,
         concurrency: int | None = None,
     ) -> None:
-        self.name = name or _name_of(function)
+        self.name = name or name_of(function)
         self._function = function
         self._signature = conventions.read_signature(function, self.name)
-        self._caller = TimedCaller(timeout)
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._concurrency = concurrency or (DEFAULT_CONCURRENCY if is_async else 1)
-        self.overlaps = is_async or self._concurrency > 1  # any other keeps the main thread, for its alarms
+        self._timeout = timeout
+        self._concurrency = concurrency or (DEFAULT_CONCURRENCY if is_async(function) else 1)
+        self.overlaps = is_async(function) or self._concurrency > 1  # any other keeps the main thread
         self._warned_of_retry = False
         self._tokenizer: Any = None  # a copy, since the function may change it
 
@@ -89,21 +89,18 @@ class UserReward(RewardFn):
                     f"prompts and completions are text: it raised {describe_error(error)}. {message_form.ADVICE}"
                 ) from None
 
-    def close(self) -> None:
-        self._caller.close()
-
     def _call_in_parts(
         self, parts: list[list[int]], attempts: Sequence[Attempt], context: RewardContext
     ) -> list[RewardResult]:
         """Calls the function on each part of a batch, and then row by row on the parts that failed."""
-        results = [RewardResult(None, self._describe(RewardTimeout()))] * len(attempts)
+        results = [RewardResult(None, self._describe(TimedOut()))] * len(attempts)
         queue, hangs = deque(parts), 0
         patience = EVALUATION_PATIENCE if context.evaluating else 0
 
         def work() -> None:
             nonlocal hangs
             with contextlib.suppress(IndexError):  # another thread took the last part
-                while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._caller.seconds):
+                while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._timeout):
                     rows = queue.popleft()
                     try:
                         part, hangs = _blamed(self._call([attempts[row] for row in rows], context)), 0
@@ -114,7 +111,7 @@ class UserReward(RewardFn):
                         part = [RewardResult(None, self._describe(error), cause=error, blamed=alone)] * len(
                             rows
                         )
-                        hangs = hangs + 1 if isinstance(error, RewardTimeout) else 0
+                        hangs = hangs + 1 if isinstance(error, TimedOut) else 0
                         if len(rows) > 1:
                             queue.extend([row] for row in rows)
                     for row, result in zip(rows, part, strict=True):
@@ -155,11 +152,14 @@ class UserReward(RewardFn):
         return conventions.read_trl_result(self._run(keywords), len(attempts), extra), metrics
 
     def _run(self, offered: dict[str, Any]) -> Any:
-        return self._caller.call(partial(self._function, **self._signature.select(offered)))
+        call = partial(self._function, **self._signature.select(offered))
+        threads = threading.Semaphore() if self.overlaps else None
+        with contextlib.closing(Caller(self._timeout, threads=threads)) as caller:
+            return caller.call(f"The reward {self.name}", call)
 
     def _describe(self, error: BaseException) -> str:
-        if isinstance(error, RewardTimeout):
-            return f"it did not return within {self._caller.seconds:g} s (the reward's `timeout`)"
+        if isinstance(error, TimedOut):
+            return f"it did not return within {self._timeout:g} s (the reward's `timeout`)"
         if isinstance(error, ConventionError):
             return str(error)
         return f"it raised {describe_error(error)}{message_form.hint(error)}"
@@ -178,9 +178,3 @@ def _blamed(results: list[RewardResult]) -> list[RewardResult]:
 def _single_rows(groups: list[list[int]]) -> list[list[int]]:
     """Takes rows from each group in turn, so that one problem that always hangs does not end the search."""
     return [[row] for row in chain.from_iterable(zip_longest(*groups)) if row is not None]
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    if isinstance(function, partial):
-        return _name_of(function.func)
-    return getattr(function, "__name__", type(function).__name__).strip("<>")

@@ -16,7 +16,7 @@ from aiohttp import web
 
 from offbeat.errors import InputError
 from offbeat.rollouts.agents import wire
-from offbeat.rollouts.agents.threads import background_loop
+from offbeat.usercode.loop import start_loop
 
 _MOST_BYTES = 8 * 2**20  # in a request, which is some two million tokens
 
@@ -88,7 +88,8 @@ class Endpoint:
             await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
 
         # The server has a loop of its own, since an async agent may block the one that users' code shares.
-        with background_loop() as loop:
+        with contextlib.ExitStack() as stack:
+            stack.callback((loop := start_loop()).call_soon_threadsafe, loop.stop)
             try:
                 asyncio.run_coroutine_threadsafe(start(), loop).result()
             except (OSError, OverflowError) as error:

@@ -1,28 +1,28 @@
 """Plays a group of episodes side by side, has them scored, and cleans up after them."""
 
-import asyncio
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import logging
+import math
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from offbeat.config import Config
 from offbeat.errors import InputError
 from offbeat.records import Attempt, Completion, Group, Message, Outcome, Problem, Prompt
 from offbeat.rollouts.agents.chat import Chat
-from offbeat.rollouts.agents.draws import separate_draws
 from offbeat.rollouts.agents.task import Task
-from offbeat.rollouts.agents.threads import CallFailed, EpisodeThread, background_loop
 from offbeat.rollouts.agents.trajectory import Trajectory
 from offbeat.rollouts.agents.worlds import Change, Game, Tools, ToolWatch, TurnTaking, World
-from offbeat.rollouts.runner import Episode, Grade, Wait
+from offbeat.rollouts.runner import Episode, Grade, Wait, call
 from offbeat.rollouts.single_turn import Replay, Scored
 from offbeat.samples import Request
 from offbeat.seeds import derive_seed
+from offbeat.usercode import Caller, CallFailed, users_code
 
 log = logging.getLogger("offbeat")
 
@@ -34,16 +34,19 @@ class MultiTurn:
         self,
         config: Config,
         chat: Chat,
-        make_world: Callable[[EpisodeThread, int], World],
-        loop: asyncio.AbstractEventLoop,
+        make_world: Callable[[Caller, int], World],
         keep_for_rewards: bool,
     ) -> None:
         """With `keep_for_rewards`, an environment is closed only once its episode has been scored."""
-        self.limits, self.chat, self.make_world, self.loop = config.rollout, chat, make_world, loop
+        self.limits, self.chat, self.make_world = config.rollout, chat, make_world
         self.keep_for_rewards = keep_for_rewards
         self._open: set[World] = set()
         self._free, self._queue = config.rollout.concurrency, deque[Future[None]]()
         self._warned = False
+        # An agent has a thread for each episode, and its limit is on its silences.
+        threads = self.limits.concurrency if config.agent else self.limits.tool_threads
+        self._threads = threading.Semaphore(threads) if config.agent or threads > 1 else None
+        self._seconds = math.inf if config.agent else self.limits.tool_timeout
 
     def play(
         self,
@@ -60,7 +63,21 @@ class MultiTurn:
         own = [dataclasses.replace(request, seeds=[seed], cache_key=start) for seed in request.seeds]
         trajectories = [Trajectory(self.chat, prompt.problem, one, self.limits) for one in own]
         change = replay.change if replay else None
-        attempts = yield [self._episode(*pair, change) for pair in zip(worlds, trajectories, strict=True)]
+
+        def make_room(worlds: list[World], attempts: list[Attempt]) -> Episode[None]:
+            """Has rewards read these environments now, if other episodes wait for their places."""
+            if self._queue and self._open.intersection(worlds):
+                yield Grade(attempts, step, evaluating, ahead=True)
+                yield list(map(self._close, worlds))
+
+        def episode(world: World, trajectory: Trajectory) -> Episode[Attempt]:
+            attempt = yield from self._episode(world, trajectory, change)
+            if len(worlds) > self.limits.concurrency:  # the whole group can never be open at once
+                yield from make_room([world], [attempt])
+            return attempt
+
+        attempts = yield list(map(episode, worlds, trajectories))
+        yield from make_room(worlds, attempts)
         scores, logged = yield Grade(attempts, step, evaluating)
         yield list(map(self._close, worlds))
         completions = [
@@ -71,7 +88,7 @@ class MultiTurn:
         return Group(prompt, completions), logged
 
     def _world(self, seed: int) -> World:
-        return self.make_world(EpisodeThread(self.loop, seed, self.limits.tool_timeout), seed)
+        return self.make_world(Caller(self._seconds, seed, self._threads), seed)
 
     def _episode(self, world: World, trajectory: Trajectory, change: Change | None) -> Episode[Attempt]:
         yield from self._take_place()
@@ -97,7 +114,6 @@ class MultiTurn:
         )
         if failure or not self.keep_for_rewards or world.environment is None:
             yield from self._close(world)
-        self._leave_place()
         if world.final_text is not None:
             return Attempt(trajectory.problem, world.final_text, outcome=outcome)
         last = trajectory.last_turn
@@ -121,25 +137,34 @@ class MultiTurn:
             self._queue.popleft().set_result(None)
 
     def _close(self, world: World) -> Episode[None]:
+        if world not in self._open:
+            return
         try:
             if hasattr(world.environment, "close"):
-                yield from world.thread.call("close", world.close_environment)
+                yield from call(world.caller, "close", world.close_environment)
         except CallFailed as error:
             if not self._warned:
                 log.warning("%s: %s. The episode keeps its reward.", world.name, error)
             self._warned = True
-        world.thread.stop()
+        world.caller.close()
         self._open.discard(world)
+        self._leave_place()
 
     def abandon(self) -> None:
         """Close the environments of the episodes that will never end, since the run has stopped."""
-        closing = []
+        with users_code():
+            closing = [
+                world.caller.submit("close", world.close_environment)
+                for world in self._open
+                if hasattr(world.environment, "close")
+            ]
+            give_up = time.monotonic() + _CLOSING_SECONDS
+            for one in closing:
+                if one.runs_here and time.monotonic() < give_up:
+                    one.run_here()
+            wait(closing, give_up - time.monotonic())
         for world in self._open:
-            if hasattr(world.environment, "close"):
-                closing.append(world.thread.submit_last(world.close_environment))
-            else:
-                world.thread.stop()
-        concurrent.futures.wait(closing, _CLOSING_SECONDS)
+            world.caller.close()
         self._open, self._free = set(), self.limits.concurrency
         self._queue.clear()
 
@@ -178,7 +203,6 @@ def multi_turn(config: Config, task: Task, chat: Chat, keep_for_rewards: bool) -
             make_world = functools.partial(
                 Program, task, endpoint=stack.enter_context(Endpoint(str(config.model)).serving())
             )
-        stack.enter_context(separate_draws())
-        player = MultiTurn(config, chat, make_world, stack.enter_context(background_loop()), keep_for_rewards)
+        player = MultiTurn(config, chat, make_world, keep_for_rewards)
         stack.callback(player.abandon)
         yield player

@@ -1,6 +1,7 @@
 """Answers the endpoint's requests, for an agent that is being trained and for `offbeat serve`."""
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,13 @@ from offbeat.records import Message, Problem
 from offbeat.rollouts.agents.chat import Chat
 from offbeat.rollouts.agents.endpoint import Endpoint, Exchange, Inbox, Refusal
 from offbeat.rollouts.agents.task import Task
-from offbeat.rollouts.agents.threads import EpisodeThread
 from offbeat.rollouts.agents.trajectory import NoRoom, OpenRow, Trajectory
 from offbeat.rollouts.agents.wire import ChatAnswer, ChatRequest
 from offbeat.rollouts.agents.worlds import Change, World, as_reward, row_of
 from offbeat.rollouts.runner import Episode, Wait
 from offbeat.samples import Request, Sample
 from offbeat.seeds import derive_seed
+from offbeat.usercode import Call, Caller, CallFailed
 
 _SERVED_TOKENS = 4096  # for a request to `offbeat serve` that sets no limit
 
@@ -46,8 +47,8 @@ class Program(World):
 
     name = "agent"
 
-    def __init__(self, task: Task, thread: EpisodeThread, seed: int, endpoint: Endpoint) -> None:
-        super().__init__(task, thread, seed)
+    def __init__(self, task: Task, caller: Caller, seed: int, endpoint: Endpoint) -> None:
+        super().__init__(task, caller, seed)
         self.endpoint = endpoint
         self._answered: list[_Answered] = []
         self._refused_at: str | None = None  # the limit at which a request was refused
@@ -56,20 +57,20 @@ class Program(World):
         agent, row = self.task.agent, row_of(trajectory.problem)
         assert agent is not None
         with self.endpoint.new_key() as (key, inbox):
-            ended = self.thread.submit(lambda: agent(row, self.endpoint.base_url, key))
+            ended = self.caller.submit(
+                "the agent", functools.partial(agent, row, self.endpoint.base_url, key)
+            )
             ended.add_done_callback(inbox.put)
             while True:
-                if not (yield Wait(inbox.next, self.thread.seconds)):
-                    raise self.thread.timeout("the agent")
+                if not ended.is_async:
+                    inbox.next.add_done_callback(ended.turn.__exit__)  # it then waits, and so cannot draw
+                if not (yield Wait(inbox.next, seconds := trajectory.limits.tool_timeout)):
+                    raise CallFailed.late("the agent", seconds)
                 if not isinstance(exchange := inbox.take(), Exchange):
                     break
-                yield from self._answer(trajectory, exchange, change)
+                yield from self._answer(trajectory, _with_draws(exchange, ended), change)
         # A program that lets our refusal through has not broken: it has hit a limit with no verdict.
-        value = (
-            None
-            if self._refused_at and trajectory.turns and ended.exception()
-            else self.thread.result("the agent", ended)
-        )
+        value = None if self._refused_at and trajectory.turns and ended.exception() else ended.value()
         if isinstance(value, str):
             self.final_text = value
         elif value is not None:
@@ -134,6 +135,17 @@ class Program(World):
             trajectory.messages += messages
         else:
             trajectory.problem = problem
+
+
+def _with_draws(exchange: Exchange, program: Call) -> Exchange:
+    """Puts a program's own state of `random` back in place just before it hears its answer."""
+
+    def send(event: Any) -> None:
+        if not isinstance(event, str) and not program.is_async:
+            program.turn.renew()
+        exchange.send(event)
+
+    return dataclasses.replace(exchange, send=send)
 
 
 def serve_forever(inbox: Inbox, chat: Chat, start: Callable[[Episode[None]], None]) -> Episode[None]:

@@ -3,16 +3,16 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from offbeat.config import Config, Reward
 from offbeat.config.fields import shown, suggest
-from offbeat.config.plugins import FROM_PYTHON, load_plugin
+from offbeat.envs.toolbox import Code, describe, load_tools
 from offbeat.errors import InputError, describe_error
 from offbeat.records import Problem
+from offbeat.usercode import load_plugin, name_of
 
-Code = Callable[..., Any]
 _NOT_TOOLS = ("reset", "get_reward", "close")
 
 
@@ -26,14 +26,16 @@ class EnvironmentKind:
 
 class Task:
     def __init__(self, config: Config) -> None:
-        tools = [_load(tool, "tools") for tool in config.tools]
-        self.schemas = [_schema(tool, "tools") for tool in tools]
-        self.tools = {schema["name"]: tool for schema, tool in zip(self.schemas, tools, strict=True)}
+        tools = load_tools(config.tools)
+        self.schemas = [schema for schema, _ in tools]
+        self.tools = {schema["name"]: function for schema, function in tools}
         given: Any = config.environment
         named = given if isinstance(given, dict) else {None: given} if given else {}
-        self.environments = {name: _describe(_load(make, "environment")) for name, make in named.items()}
-        self.gym = _load(config.gym, "gym") if config.gym else None
-        self.agent = _load(config.agent, "agent") if config.agent else None
+        self.environments = {
+            name: _describe(load_plugin(make, "environment")) for name, make in named.items()
+        }
+        self.gym = load_plugin(config.gym, "gym") if config.gym else None
+        self.agent = load_plugin(config.agent, "agent") if config.agent else None
         if self.gym:
             _check_call(
                 self.gym, 0, "gym", "Write a function or class that makes one game from no arguments."
@@ -78,39 +80,11 @@ class Task:
         ]
 
 
-def _load(spec: Any, key: str) -> Code:
-    if callable(spec):
-        return spec
-    if spec.startswith(FROM_PYTHON):
-        raise InputError(
-            f"{key}: {spec.removeprefix(FROM_PYTHON)} was passed in from Python, so it cannot be loaded again. "
-            f"Pass it as {key}= to offbeat.resume, offbeat.evaluate or offbeat.train."
-        )
-    return load_plugin(spec, key)
-
-
-def _name(code: Code) -> str:
-    return getattr(code, "__name__", type(code).__name__)
-
-
 def _check_call(code: Code, count: int, key: str, advice: str) -> None:
     try:
         inspect.signature(code).bind(*range(count))
     except TypeError as error:
-        raise InputError(f"{key}: {_name(code)} cannot be called: {error}. {advice}") from None
-
-
-def _schema(function: Code, key: str) -> dict[str, Any]:
-    from transformers.utils import get_json_schema
-
-    try:
-        return get_json_schema(function)["function"]
-    except Exception as error:  # it has several kinds, and a type hint may raise anything
-        hidden = " If it is no tool, start its name with _." * (key == "environment")
-        raise InputError(
-            f"{key}: {_name(function)} cannot be described to the model: {str(error).rstrip('.!')}. A tool needs "
-            f"type hints, and a docstring whose `Args:` section describes each argument.{hidden}"
-        ) from None
+        raise InputError(f"{key}: {name_of(code)} cannot be called: {error}. {advice}") from None
 
 
 def _describe(make: Code) -> EnvironmentKind:
@@ -120,7 +94,7 @@ def _describe(make: Code) -> EnvironmentKind:
     if "reset" not in methods:
         raise InputError(f"environment: {kind.__name__} has no method reset(self, **row). Add one.")
     names = [name for name in methods if not name.startswith("_") and name not in _NOT_TOOLS]
-    schemas = [_schema(methods[name], "environment") | {"name": name} for name in names]
+    schemas = [describe(methods[name], "environment") | {"name": name} for name in names]
     return EnvironmentKind(make, kind.__name__, schemas, "get_reward" in methods)
 
 
@@ -128,7 +102,7 @@ def _class_made_by(make: Code) -> type:
     try:
         made = make()
     except Exception as error:
-        raise InputError(f"environment: {_name(make)} raised {describe_error(error)}") from error
+        raise InputError(f"environment: {name_of(make)} raised {describe_error(error)}") from error
     with contextlib.suppress(Exception):  # it has no `close`, or one that expects a `reset`
         made.close()
     return type(made)

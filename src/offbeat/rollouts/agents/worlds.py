@@ -1,7 +1,9 @@
 """A world is the user's side of one episode. It opens the episode, drives its turns, and may give a reward."""
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import logging
 from abc import ABC, abstractmethod
@@ -11,13 +13,14 @@ from typing import Any
 
 from offbeat.chat.calls import Call
 from offbeat.config.fields import finite_number, shown
+from offbeat.envs.toolbox import bind
 from offbeat.pictures import row_for_users
 from offbeat.records import Message, Problem
 from offbeat.rollouts.agents.task import Task
-from offbeat.rollouts.agents.threads import CallFailed, EpisodeThread
 from offbeat.rollouts.agents.trajectory import NoRoom, Trajectory
-from offbeat.rollouts.runner import Episode
+from offbeat.rollouts.runner import Episode, call
 from offbeat.samples import Sample
+from offbeat.usercode import Caller, CallFailed
 
 log = logging.getLogger("offbeat")
 
@@ -35,8 +38,8 @@ class World(ABC):
     limit: str | None = None  # the one that ended the episode before the user's code gave its verdict
     environment: Any = None  # the user's object
 
-    def __init__(self, task: Task, thread: EpisodeThread, seed: int) -> None:
-        self.task, self.thread, self.seed = task, thread, seed
+    def __init__(self, task: Task, caller: Caller, seed: int) -> None:
+        self.task, self.caller, self.seed = task, caller, seed
 
     @abstractmethod
     def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
@@ -130,14 +133,14 @@ class ToolWatch:
 class Tools(TurnTaking):
     """Runs the calls in each turn, of plain tools and of an environment's methods."""
 
-    def __init__(self, task: Task, thread: EpisodeThread, seed: int, watch: ToolWatch) -> None:
-        super().__init__(task, thread, seed)
+    def __init__(self, task: Task, caller: Caller, seed: int, watch: ToolWatch) -> None:
+        super().__init__(task, caller, seed)
         self.watch = watch
 
     def run(self, trajectory: Trajectory, change: Change | None) -> Episode[None]:
         yield from super().run(trajectory, change)
         if hasattr(self.environment, "get_reward"):
-            value = yield from self.thread.call("get_reward", self.environment.get_reward)
+            value = yield from call(self.caller, "get_reward", self.environment.get_reward)
             self.reward = None if value is None else as_reward(value, "get_reward")
             if value is None:
                 self.note_limit(trajectory)
@@ -149,10 +152,10 @@ class Tools(TurnTaking):
         self.name, row = kind.name, row_of(problem)
         if None not in self.task.environments:
             del row["environment"]
-        self.environment = environment = yield from self.thread.call(kind.name, kind.make)
+        self.environment = environment = yield from call(self.caller, kind.name, kind.make)
         self.functions |= {schema["name"]: getattr(environment, schema["name"]) for schema in kind.schemas}
-        text = yield from self.thread.call(
-            "reset", lambda: environment.reset(**_taken_by(environment.reset, row))
+        text = yield from call(
+            self.caller, "reset", functools.partial(environment.reset, **_taken_by(environment.reset, row))
         )
         if not isinstance(text, str | None):
             raise CallFailed(f"reset returned {shown(text)}, not text or None")
@@ -166,46 +169,44 @@ class Tools(TurnTaking):
         if cut and trajectory.left < 1:
             return [], False
         results, done = [], False
-        for call in calls:
+        for asked in calls:
             try:
                 if cut or done:
                     raise CallFailed(
                         "the turn was cut off, so no call was run" if cut else "the episode is over"
                     )
-                content = yield from self._run(call)
+                content = yield from self._run(asked)
             except CallFailed as failure:
                 content, trajectory.errors = f"Error: {failure.brief}", trajectory.errors + 1
             trajectory.calls += 1
-            results.append({"role": "tool", "name": call.name or "unknown", "content": _as_text(content)})
+            results.append({"role": "tool", "name": asked.name or "unknown", "content": _as_text(content)})
             done = yield from self._is_done()
         return results, done
 
-    def _run(self, call: Call) -> Episode[str]:
-        if call.name is None or not call.closed:
-            raise CallFailed(call.error or "the call is not closed")
-        if (function := self.functions.get(call.name)) is None:
-            raise CallFailed(
-                f"there is no tool called {call.name}. The tools are: {', '.join(self.functions)}"
-            )
-        arguments = copy.deepcopy(call.arguments)  # the transcript keeps its own
+    def _run(self, asked: Call) -> Episode[str]:
+        function, name = bind(asked, self.functions), str(asked.name)
         try:
-            result = yield from self.thread.call(call.name, lambda: function(**arguments))
+            result = yield from call(self.caller, name, function)
         except CallFailed as failure:
-            self.watch.note(call.name, failure)
+            self.watch.note(name, failure)
             raise
-        self.watch.note(call.name, None)
-        return (
-            result
-            if isinstance(result, str)
-            else (yield from self.thread.call(call.name, lambda: str(result)))
-        )
+        self.watch.note(name, None)
+        return (yield from self._text_of(name, result))
+
+    def _text_of(self, name: str, result: Any) -> Episode[str]:
+        if isinstance(result, str | int | float | list | tuple | dict | None):
+            with contextlib.suppress(Exception):  # these need not wait for a turn among the user's calls
+                return str(result)
+        return (yield from call(self.caller, name, lambda: str(result)))
 
     def _is_done(self) -> Episode[bool]:
         def read() -> bool:
             done = getattr(self.environment, "done", False)
             return not callable(done) and bool(done)  # a method of that name is a tool
 
-        return self.environment is not None and (yield from self.thread.call("done", read))
+        if isinstance(done := inspect.getattr_static(self.environment, "done", None), bool):
+            return done
+        return self.environment is not None and (yield from call(self.caller, "done", read))
 
 
 class Game(TurnTaking):
@@ -225,8 +226,8 @@ class Game(TurnTaking):
         assert self.task.gym is not None
         given = finite_number(problem.columns.get("seed"))
         seed = self.seed % 2**31 if given is None else int(given)
-        self.environment = game = yield from self.thread.call("gym", self.task.gym)
-        match (yield from self.thread.call("reset", lambda: game.reset(seed=seed))):
+        self.environment = game = yield from call(self.caller, "gym", self.task.gym)
+        match (yield from call(self.caller, "reset", functools.partial(game.reset, seed=seed))):
             case (str(text), _):
                 return f"\n\n{text}" if problem.prompt else text
             case other:
@@ -235,7 +236,7 @@ class Game(TurnTaking):
     def respond(self, trajectory: Trajectory, sample: Sample) -> Episode[tuple[list[Message], bool]]:
         action = trajectory.chat.codec.text(sample)
         trajectory.messages.append({"role": "assistant", "content": action})
-        match (yield from self.thread.call("step", lambda: self.environment.step(action))):
+        match (yield from call(self.caller, "step", functools.partial(self.environment.step, action))):
             case (str() | None as text, reward, terminated, truncated, _):
                 self.reward = (self.reward or 0.0) + as_reward(reward, "step")
                 self._over = done = bool(terminated or truncated)
