@@ -1,4 +1,4 @@
-"""Lays weights out once for the CPU's matrix kernel, with any adapter merged in."""
+"""Prepares weights once for the CPU's matrix kernel, with any adapter merged in."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offbeat import kernels
 from offbeat.models import LanguageModel, precision
 from offbeat.models.adapters import lora_update, merge_experts_once
 from offbeat.models.hardware import has_onednn
@@ -22,7 +23,7 @@ def _base(module: Any) -> Any:
 
 
 def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
-    """Copy linear layers that read one input, such as q, k and v, into a single product."""
+    """Join linear layers that read one input, such as q, k and v, into a single product."""
     dtype, layers = model.dtype, [model.module.get_submodule(name) for name in names]
     if any(isinstance(_base(layer), QuantisedLinear) for layer in layers):
         parts = [_unmerged(layer, dtype) for layer in layers]
@@ -33,9 +34,8 @@ def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
         )
         for name, one in zip(names, layers, strict=True)
     ]
-    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
-    return _product(weight, bias)
+    return _product(weights, bias)
 
 
 def _unmerged(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -44,16 +44,20 @@ def _unmerged(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
 
     def frozen(inputs: Tensor) -> Tensor:
         matrix = base.matrix() if isinstance(base, QuantisedLinear) else base.weight
-        return _product(matrix, bias, reused=False)(inputs)
+        return _product([matrix], bias, reused=False)(inputs)
 
     if base is layer:
         return frozen
-    down, up = (_product(side["default"].weight.to(dtype), None) for side in (layer.lora_A, layer.lora_B))
+    down, up = (_product([side["default"].weight.to(dtype)], None) for side in (layer.lora_A, layer.lora_B))
     return lambda inputs: frozen(inputs).add_(up(down(inputs)), alpha=layer.scaling["default"])
 
 
-def _product(weight: Tensor, bias: Tensor | None, reused: bool = True) -> Callable[[Tensor], Tensor]:
-    dtype = weight.dtype
+def _product(weights: list[Tensor], bias: Tensor | None, reused: bool = True) -> Callable[[Tensor], Tensor]:
+    """Multiply by stacked weights. Our kernel reads them where they lie, and oneDNN takes a copy."""
+    dtype, ops = weights[0].dtype, kernels.on(weights[0].device)
+    if ops and torch.backends.cpu.get_cpu_capability() == "AVX2" and all(map(ops.fits_linear, weights)):
+        return ops.linear_with(weights, bias)
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     if not has_onednn(dtype):
         return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
     weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if reused else weight

@@ -1,10 +1,12 @@
 """Offers the kernels as functions of torch tensors."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.kernels import delta_rule, layers, logits, row_attention
+from offbeat.kernels import delta_rule, layers, linear, logits, row_attention
 from offbeat.kernels.simd import LANES
 
 
@@ -29,6 +31,29 @@ def _empty(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def scratch(*shape: int) -> np.ndarray:
     """Make working room for each thread, on whole cache lines."""
     return torch.empty(torch.get_num_threads(), *shape).numpy()
+
+
+def fits_linear(weight: Tensor) -> bool:
+    columns, size = weight.shape
+    return weight.dtype == torch.float32 and columns % linear.COLUMNS == 0 and size % linear.WIDTH == 0
+
+
+def linear_with(weights: list[Tensor], bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Give the linear layer whose weights are these, stacked. They are not copied."""
+    # Empty arrays fill the tuple up to q, k and v's length, since each length would be compiled apart.
+    arrays, columns = (
+        tuple(map(array, weights + [weights[0][:0]] * (3 - len(weights)))),
+        sum(map(len, weights)),
+    )
+
+    def forward(inputs: Tensor) -> Tensor:
+        rows = _rows(inputs.float())
+        out = np.empty((len(rows), columns), np.float32)
+        linear.linear(-(-len(rows) // linear.ROWS) * (columns // linear.COLUMNS), rows, arrays, out)
+        result = torch.from_numpy(out.reshape(*inputs.shape[:-1], columns))
+        return result if bias is None else result.add_(bias)
+
+    return forward
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
