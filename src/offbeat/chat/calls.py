@@ -78,7 +78,7 @@ def parse_reply(
     `tools` are JSON schemas, which type the values that a form writes as bare text. `opened` is the end of the
     context, in which the chat template may have opened the thinking.
     """
-    schemas = {str(tool.get("name")): _parameters(tool) for tool in tools or []}
+    schemas = {str(tool.get("name")): parameters_of(tool) for tool in tools or []}
     text = _open_marker(opened) + _without_stop_token(text)
     if _HARMONY.match(text):
         reply = _harmony_reply(text, schemas)
@@ -113,7 +113,8 @@ def _markers(*openers: str) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, [*openers, *TAGS])))
 
 
-def _parameters(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+def parameters_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the schema of each of a tool's parameters, by name."""
     parameters = tool.get("parameters")
     # xLAM's files list the parameters with no "properties" around them.
     properties = parameters.get("properties", parameters) if isinstance(parameters, Mapping) else None

@@ -3,16 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from offbeat.chat.messages import THOUGHT_KEYS
+from offbeat.chat.prelude import TEXT_AS_PARTS
+
 _PROBE = "offbeat_probe"
 _USER = {"role": "user", "content": "Hello"}
-
-# Many vision models' templates read only a list of parts, and silently drop a message that is plain text.
-TEXT_AS_PARTS = (
-    "{%- set wrapped = namespace(messages=[]) -%}{%- for message in messages -%}"
-    "{%- set wrapped.messages = wrapped.messages + [dict(message, content=[{'type': 'text', 'text': "
-    "message.content}]) if message.content is string else message] -%}"
-    "{%- endfor -%}{%- set messages = wrapped.messages -%}"
-)
 
 
 def _render(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
@@ -49,6 +44,9 @@ class _Markers:
         added = tokenizer.added_tokens_decoder.items()
         self.ids = {index for index, token in added if token.content.strip()} - {tokenizer.unk_token_id}
 
+    def count(self, *messages: dict[str, Any]) -> int:
+        return _render(self.tokenizer, list(messages), **self.options).count(_PROBE)
+
     def after(self, *messages: dict[str, Any], probe: int = -1) -> list[int]:
         """Give those between the probe with this index and the next one, or the end."""
         pieces = _render(self.tokenizer, list(messages), **self.options).split(_PROBE)[1:]
@@ -67,7 +65,13 @@ def turn_end_tokens(tokenizer: Any, options: Mapping[str, Any]) -> frozenset[int
 
 def _end_of_answer(markers: _Markers) -> list[int]:
     answer = {"role": "assistant", "content": _PROBE}
-    at_end, before_user = markers.after(_USER, answer), markers.after(_USER, answer, _USER)
+    # gpt-oss and Inkling close a thought with the token that closes a user's turn, so it must not stop the model.
+    thoughtful = answer | dict.fromkeys(THOUGHT_KEYS, _PROBE)
+    inside = markers.after(_USER, thoughtful, probe=0) if markers.count(_USER, thoughtful) > 1 else []
+    at_end, before_user = (
+        [token for token in markers.after(_USER, answer, *more) if token not in inside]
+        for more in ([], [_USER])
+    )
     # Phi-3 adds <|endoftext|> only after the last turn, and Command writes a closing tag before its end token.
     always = [token for token in at_end if token in before_user]
     after_user = markers.after({"role": "user", "content": _PROBE})

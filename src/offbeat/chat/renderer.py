@@ -1,31 +1,45 @@
-"""Turns messages into the ids that lie between the model's turns, and the model's ids into messages.
+"""This module turns messages into the ids that lie between the model's turns, and the model's ids into messages.
 
-The model's own ids are never rendered or encoded again. What follows them is cut out of a made-up conversation,
-in which a marker stands for the model's turn.
+The model's own ids are never rendered or encoded again. What follows them is cut out of an outline of the
+conversation, in which a marker stands for each of the model's turns.
 """
 
 import dataclasses
 import functools
 import itertools
 import operator
-import re
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from offbeat.chat.calls import Call, parse_reply
-from offbeat.chat.messages import as_messages, call_and_results
-from offbeat.chat.template import ChatTemplate
+from offbeat.chat.adapting import PROBE, conversation
+from offbeat.chat.calls import FORMS, Call, Forms, form_of, parse_reply
+from offbeat.chat.control_tokens import encode
+from offbeat.chat.messages import (
+    as_messages,
+    leading_results,
+    outline,
+    tool_call,
+    with_parts,
+    with_pictures_written,
+)
+from offbeat.chat.template import MARKER, ChatTemplate, refusing
+from offbeat.chat.turn_text import turn_text
 from offbeat.config import Data
 from offbeat.errors import InputError
 from offbeat.records import Message, Problem
-from offbeat.samples import Sample
+from offbeat.samples import Picture, Sample
 
-# No result can guess it, and a tokenizer will not join its last digit with what follows.
-_MARKER = f"offbeat{secrets.randbits(64)}"
-_TAIL = 16  # tokens before a turn, which show whether the template has opened a thought
-# Some templates write the date, and two renderings on either side of midnight must agree.
-_FIXED_DATE = "{% macro strftime_now(format) %}2026-01-01{% endmacro %}"
+_TAIL = 32  # tokens before a turn, which show whether the template has opened a thought
+_ARGUMENTS = {"text": "a b", "number": 3, "items": [1, "x"]}
+_PROPERTIES = {"text": {"type": "string"}, "number": {"type": "integer"}, "items": {"type": "array"}}
+_TOOL = {
+    "name": "try_it",
+    "description": "A tool.",
+    "parameters": {
+        "type": "object",
+        "properties": {k: v | {"description": k} for k, v in _PROPERTIES.items()},
+    },
+}
 
 
 class Renderer:
@@ -35,9 +49,8 @@ class Renderer:
         self, tokenizer: Any, data: Data, context: int | None = None, end_tokens: frozenset[int] = frozenset()
     ) -> None:
         self.tokenizer, self.context, self.end_tokens = tokenizer, context, end_tokens
-        self._first = ChatTemplate(tokenizer, data)
-        # Later turns get no system prompt, which Mistral's template would move to the newest message.
-        self.template = ChatTemplate(tokenizer, dataclasses.replace(data, system_prompt=None))
+        self.template = ChatTemplate(tokenizer, data)
+        self.warned: set[str] = set()  # so that a fault of many rows is reported once
 
     def text(self, sample: Sample) -> str:
         return self.decode(sample.token_ids)
@@ -50,106 +63,139 @@ class Renderer:
     def fits(self, tokens: int) -> bool:
         return self.context is None or tokens <= self.context
 
-    @functools.cached_property
-    def _undated(self) -> dict[str, Any]:
-        if not self.template.has_template:
-            return {}
-        return {"chat_template": _FIXED_DATE + self.tokenizer.get_chat_template(tools=[])}
-
     def opening(self, problem: Problem) -> list[int]:
-        return self._first.encode_as_text(dataclasses.replace(problem, prompt=as_messages(problem.prompt)))
+        """Gives the ids of a conversation's start, up to where the model begins to write."""
+        if problem.tools:
+            self.check_calls()
+        return self.template.encode_as_text(dataclasses.replace(problem, prompt=as_messages(problem.prompt)))
 
     def between(
-        self, problem: Problem, last_id: int, messages: list[Message], then_model: bool = True
+        self,
+        problem: Problem,
+        last_id: int,
+        messages: list[Message],
+        then_model: bool = True,
+        images: Sequence[Picture] = (),
     ) -> list[int]:
-        """Give the ids that close a turn which ended on `last_id`, show the messages, and open the next turn.
+        """Gives the ids that close a turn which ended on `last_id`, show the messages, and open the next turn.
 
-        With ChatML, after `<|im_end|>`, they spell "\\n<|im_start|>tool\\n42<|im_end|>\\n<|im_start|>assistant\\n".
+        The problem's prompt is the conversation before that turn, and `images` are the messages' pictures.
+        With ChatML, after `<|im_end|>`, the ids spell "\\n<|im_start|>tool\\n42<|im_end|>\\n<|im_start|>assistant\\n".
         """
-        calls = messages[0]["role"] == "tool" and self.template.shows_calls
-        problem = self._after_marker(messages, calls)
-        text = self.template.render(problem, then_model, **self._undated)
-        head = text[: text.rindex(_MARKER) + len(_MARKER) + self._models_share(calls)]
-        ids = self.template.encode_as_text(problem, then_model, **self._undated)
-        head_ids = self.template.with_one_start(self.tokenizer.encode(head, add_special_tokens=False))
-        ids = ids[_shared(head_ids, ids) :]
+        problem = dataclasses.replace(problem, images=(*problem.images, *images))
+        messages = list(map(with_parts, messages)) if images else messages
+        messages = self.template.hidden(messages, self.template.every_marker)
+        with refusing(problem):
+            text = self._after_turn(problem, messages, then_model)
+            if images:
+                processor = self.tokenizer.processor
+                if text.count(processor.token) != len(images):  # many templates show only the user's pictures
+                    messages = [with_pictures_written(one, self._picture) for one in messages]
+                    text = self._after_turn(problem, messages, then_model)
+                text = processor.expand(text, images)
+            share = self._models_share(bool(leading_results(messages)))
+            share = self.turn_end(text)[0] if share is None else share
+            ids = encode(self.tokenizer, text[share:], after=MARKER + text[:share])
         return ids[1:] if ids[:1] == [last_id] and last_id in self.end_tokens else ids
 
-    def as_turn(self, problem: Problem, message: Message, following: list[Message]) -> list[int]:
-        """Give the ids with which the model would write this message after the problem's prompt, and then stop."""
-        tokenizer, history, text = self.tokenizer, as_messages(problem.prompt), message["content"]
-        is_raw = not self.template.has_template and isinstance(problem.prompt, str) and not problem.tools
-        if not is_raw and history[-1]["role"] != "assistant":
-            before = self._first.render(problem)
-            after, marked = (
-                self._first.render(dataclasses.replace(problem, prompt=[*history, turn]), then_model=False)
-                for turn in (message, {"role": "assistant", "content": _MARKER})
-            )
-            # The template may open a turn with more than it shows of a finished one, such as `<think>`.
-            text = after[len(before) if after.startswith(before) else _shared(before, marked) :]
-            at, end = max(
-                (text.rfind(self.decode([end], special=True)), end) for end in self.end_tokens or [0]
-            )
-            if at >= 0 and self.end_tokens:
-                return [*tokenizer.encode(text[:at], add_special_tokens=False), end]
-        opener = self.between(problem, -1, following or as_messages("Hello"))[
-            0
-        ]  # with GLM, the next role ends a turn
-        end = opener if opener in self.end_tokens else tokenizer.eos_token_id
-        return tokenizer.encode(text, add_special_tokens=False) + [end] * (end is not None)
+    def _after_turn(self, problem: Problem, messages: list[Message], then_model: bool) -> str:
+        results = leading_results(messages)
+        past = [*as_messages(problem.prompt), {"role": "assistant"}, *results]
+        return self.template.after_marker(problem, past, messages[len(results) :], then_model)
 
-    def _after_marker(self, messages: list[Message], calls: bool) -> Problem:
-        turn: list[Message] = [{"role": "assistant", "content": _MARKER}]
-        if calls:
-            count = next((at for at, one in enumerate(messages) if one["role"] != "tool"), len(messages))
-            results = [(_plain_name(one.get("name")), one["content"]) for one in messages[:count]]
-            turn, messages = call_and_results(_MARKER, results), messages[count:]
-            if not self._takes_several_calls:
-                del turn[0]["tool_calls"][1:]
-        return Problem([*as_messages("Hello"), *turn, *messages])
+    def turn_end(self, text: str) -> tuple[int, int | None]:
+        """Finds the first token that would stop the model: where it stands in the text, and its id."""
+        found = [(at, token) for name, token in self._end_names.items() if (at := text.find(name)) >= 0]
+        return min(found, default=(len(text), None))
 
     @functools.cached_property
-    def _takes_several_calls(self) -> bool:
-        try:
-            self.template.render(Problem([*as_messages("Hello"), *call_and_results("1", [("f", "1")] * 2)]))
-        except InputError:  # as with Llama 3's
-            return False
-        return True
+    def _end_names(self) -> dict[str, int]:
+        return {name: token for token in self.end_tokens if (name := self.decode([token], special=True))}
 
     @functools.cache  # noqa: B019
-    def _models_share(self, calls: bool) -> int:
-        """Count the characters after the marker that the model would write itself, such as the end of its call."""
-        problem = self._after_marker(
-            [{"role": "tool" if calls else "user", "content": "offbeat_next"}], calls
+    def _models_share(self, calls: bool) -> int | None:
+        """Counts the characters after the marker that the model would write. None says: all up to an end token."""
+        asked, following = Problem("Hello"), [{"role": "tool" if calls else "user", "content": PROBE}]
+        gap = self._after_turn(asked, following, True).partition(PROBE)[0]
+        if self.turn_end(gap)[1] is not None:
+            return None
+        turn = outline([{"role": "assistant"}, *following], MARKER)[:1]
+        alone = self.template.after_marker(asked, as_messages("Hello"), turn, False)
+        same = map(
+            operator.eq, ids := encode(self.tokenizer, gap, MARKER), encode(self.tokenizer, alone, MARKER)
         )
-        gap = self.template.render(problem).rpartition(_MARKER)[2].partition("offbeat_next")[0]
-        ends = [gap.find(self.decode([token], special=True)) for token in self.end_tokens]
-        if found := [at for at in ends if at >= 0]:
-            return min(found)
-        alone = self.template.render(Problem(problem.prompt[:-1]), then_model=False).rpartition(_MARKER)[2]
-        return len(gap[: _shared(alone, gap)].rstrip()) if calls else 0
+        return (
+            len(self.decode(ids[: len(list(itertools.takewhile(bool, same)))], True).rstrip()) if calls else 0
+        )
+
+    @functools.cached_property
+    def _picture(self) -> str:
+        """This is what the template writes for a picture in a user's message."""
+        parts = [{"type": "text", "text": MARKER}, {"type": "image"}, {"type": "text", "text": MARKER}]
+        pieces = self.template.adapted_for_pictures.probe([{"role": "user", "content": parts}]).split(MARKER)
+        token = self.tokenizer.processor.token
+        return pieces[1] if len(pieces) == 3 and token in pieces[1] else token
 
     def read(
         self, context: list[int], sample: Sample, tools: Sequence[dict[str, Any]]
     ) -> tuple[Message, list[Call]]:
-        """Give a turn as a message, with every call that it attempts. The message lists only the sound ones."""
+        """Gives a turn as a message, with every call that it attempts. The message lists only the sound ones."""
         ids = sample.token_ids[:-1] if sample.token_ids[-1] in self.end_tokens else sample.token_ids
         text, opened = self.decode(ids, special=True), self.decode(context[-_TAIL:], special=True)
-        reply = parse_reply(text, tools, opened)
+        text = text.removesuffix(self._answer_closer)
+        reply = parse_reply(text, tools, opened, self._forms)
         sound = [call for call in reply.calls if call.name is not None and call.closed]
         message: Message = {"role": "assistant", "content": reply.content if sound == reply.calls else text}
         if reply.thinking and sound == reply.calls:
             message["reasoning_content"] = reply.thinking
         if sound:
-            functions = [{"name": call.name, "arguments": call.arguments} for call in sound]
-            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+            message["tool_calls"] = [tool_call(call.name, call.arguments, call.id) for call in sound]
         return message, reply.calls
 
+    def check_calls(self) -> None:
+        """Refuses a model whose calls, as its own template writes them, would never be run."""
+        written, expected = self._trial
+        if not self._reads_back(self._forms):
+            raise InputError(
+                f"offbeat cannot read this model's tool calls, so none would be run. Its chat template writes a "
+                f"call of {expected[0].name} with {_ARGUMENTS} as {written[:400]!r}. Use another model, or give the "
+                "tokenizer a template that writes calls as JSON between two tags."
+            )
 
-def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
+    @functools.cached_property
+    def _trial(self) -> tuple[str, list[Call]]:
+        """This is a turn of calls as the template writes it, with the calls that it holds."""
+        count = self.template.adapted.most_calls or 2
+        turn = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [tool_call(_TOOL["name"], _ARGUMENTS)] * count,
+        }
+        problem = Problem(as_messages("Hello"), origin="a trial call", tools=[_TOOL])
+        with refusing(problem):
+            text = turn_text(self.template, problem, turn).text
+        return text[: self.turn_end(text)[0]], [Call("try_it", _ARGUMENTS)] * count
 
+    @functools.cached_property
+    def _forms(self) -> Forms:
+        """These are the known forms of a call, and the template's own if it is none of them."""
+        try:
+            return (
+                FORMS
+                if self._reads_back(FORMS)
+                else FORMS | form_of(parse_reply(self._trial[0], known={}).content)
+            )
+        except InputError:  # `check_calls` says so, if there are tools
+            return FORMS
 
-def _plain_name(name: str | None) -> str:
-    """Make a name that the model chose safe to stand in a template."""
-    return re.sub(r"[^\w.-]", "", name or "")[:64] or "unknown"
+    def _reads_back(self, forms: Forms) -> bool:
+        written, expected = self._trial
+        calls = parse_reply(written.removesuffix(self._answer_closer), [_TOOL], known=forms).calls
+        return calls == expected
+
+    @functools.cached_property
+    def _answer_closer(self) -> str:
+        """This is what the template writes between an answer and its end token, as Command's <|END_RESPONSE|>."""
+        text = self.template.adapted.probe(conversation((("user", 0), ("assistant", 0))), None, False)
+        at, end = self.turn_end(after := text.partition(f"{PROBE}1x")[2])
+        return after[:at] if end is not None else ""

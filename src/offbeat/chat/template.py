@@ -1,233 +1,187 @@
-"""This module applies a model's chat template, and makes up for what the template cannot show."""
+"""This module turns prompts into text and ids with a model's chat template."""
 
-import json
-from collections.abc import Sequence
+import contextlib
+import secrets
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from offbeat.chat.control_tokens import ControlTokens, control_tokens
-from offbeat.chat.messages import as_messages, call_and_results, with_marks, with_parts, with_system
+from offbeat.chat.adapting import Adapted, Tools, adapted, conversation, shape_of
+from offbeat.chat.calls import FORMS
+from offbeat.chat.control_tokens import ControlTokens, control_tokens, encode
+from offbeat.chat.messages import (
+    as_messages,
+    outline,
+    with_marks,
+    with_parts,
+    with_pictures_written,
+    with_system,
+    without_stray_nulls,
+)
 from offbeat.chat.thinking import TAGS
 from offbeat.config import Data
 from offbeat.errors import InputError
 from offbeat.records import IMAGE_MARK, Message, Problem
 
-_PROBE = "offbeat_probe"
-_TOOL_GUIDE = """You can call these functions, given as JSON schemas:
-<tools>
-{schemas}
-</tools>
-Write each call in this form:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>"""
+# No message can guess it, and a tokenizer will not join its last digit with what follows.
+MARKER = f"offbeat{secrets.randbits(64)}"
 
 
 class ChatTemplate:
-    """This finds out what a chat template supports by trying it once, and makes up for what it lacks."""
+    """This is a model's chat template, with the user's system prompt and options."""
 
     def __init__(self, tokenizer: Any, data: Data) -> None:
         self.tokenizer, self.data = tokenizer, data
-        self.has_template = bool(getattr(tokenizer, "chat_template", None))
+        self._own = data.chat_template_kwargs.get("chat_template") or getattr(
+            tokenizer, "chat_template", None
+        )
+        self.has_template = bool(self._own)
+
+    @cached_property
+    def adapted(self) -> Adapted:
+        return adapted(self.tokenizer, self.data.chat_template_kwargs, self._own)
+
+    @cached_property
+    def adapted_for_pictures(self) -> Adapted:
+        own = self.tokenizer.processor.template or self._own
+        return adapted(self.tokenizer, self.data.chat_template_kwargs, own)
 
     def encode(self, problems: Sequence[Problem]) -> list[list[int]]:
         """Encodes prompts. A control token in a row stays text, unless the user has rendered the prompts."""
-        texts = [self.render(problem) for problem in problems]
+        hidings = [self._turn_markers if self.control_token_in(problem) else None for problem in problems]
+        texts = list(map(self.render, problems, hidings))
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        prompts = [self.with_one_start(ids) for ids in encoded["input_ids"]]
-        for at, problem in enumerate(problems):
-            if self.control_token_in(problem):
-                prompts[at] = self._encode_hiding(self._control, problem)
-            if not prompts[at]:
+        prompts = []
+        for problem, hiding, text, ids in zip(problems, hidings, texts, encoded["input_ids"], strict=True):
+            prompts.append(self.with_one_start(encode(self.tokenizer, text) if hiding else ids))
+            if not prompts[-1]:
                 raise InputError(f"{problem.origin}: the prompt has no tokens. Check it, and the tokenizer.")
         return prompts
 
-    def encode_as_text(self, problem: Problem, then_model: bool = True, **variables: Any) -> list[int]:
-        """Encodes a conversation in which only the template may write control tokens, such as a turn's end."""
-        return self._encode_hiding(self._every_marker, problem, then_model, **variables)
+    def encode_as_text(self, problem: Problem) -> list[int]:
+        """Encodes a conversation in which only the template may write its markers, such as that of a result."""
+        return self.with_one_start(encode(self.tokenizer, self.render(problem, self.every_marker)))
 
     def control_token_in(self, problem: Problem) -> str | None:
         """Returns the first control token that a prompt holds and that is to stay text."""
         prompt = str(problem.prompt).replace(IMAGE_MARK, " ") if problem.images else problem.prompt
         parts = (prompt, problem.tools or "", self.data.system_prompt or "")
-        found = not self.data.rendered and self._control.pattern.search(" ".join(map(str, parts)))
+        found = not self.data.rendered and self._turn_markers.pattern.search(" ".join(map(str, parts)))
         return found[0] if found else None
 
-    def _encode_hiding(
-        self, control: ControlTokens, problem: Problem, then_model: bool = True, **variables: Any
-    ) -> list[int]:
-        return self.with_one_start(control.encode(self.render(problem, then_model, control, **variables)))
+    def is_raw(self, problem: Problem) -> bool:
+        """Says whether the model continues the prompt's text as it is, with no template around it."""
+        return isinstance(problem.prompt, str) and (
+            self.data.rendered or not (self.has_template or problem.tools)
+        )
 
-    @cached_property
-    def _control(self) -> ControlTokens:
-        """These mark turns. Tags such as <think> and <tool_call> are no part of it, since prompts ask for them."""
-        turns = [*as_messages("Hello"), {"role": "assistant", "content": "Hello"}, *as_messages("Hello")]
-        written = self._probe(turns, None) + self._probe(with_system(turns, "Hello"), None)
-        return control_tokens(self.tokenizer, written, spared=TAGS)
-
-    @cached_property
-    def _every_marker(self) -> ControlTokens:
-        written = str(getattr(self.tokenizer, "chat_template", ""))
-        return control_tokens(self.tokenizer, " ".join([written, *self._control.tokens]))
-
-    def render(
-        self, problem: Problem, then_model: bool = True, hiding: ControlTokens | None = None, **variables: Any
-    ) -> str:
-        """Returns the text of a conversation. With `then_model`, it ends where the model begins to write."""
-        try:
-            messages, tools = self._adapted(problem)
+    def render(self, problem: Problem, hiding: ControlTokens | None = None) -> str:
+        """Returns the text of a prompt, which ends where the model begins to write."""
+        messages, tools = with_system(as_messages(problem.prompt), self.data.system_prompt), problem.tools
+        if self.data.rendered and isinstance(problem.prompt, str):
+            messages, hiding = as_messages(problem.prompt), None
+        with refusing(problem):
             if processor := self.tokenizer.processor if problem.images else None:
                 messages = list(map(with_parts, with_marks(messages, len(problem.images))))
             if hiding:
-                messages, tools = hiding.hidden([messages, tools])
-            if processor and not processor.template:
-                messages = [_with_pictures_written(message, processor.token) for message in messages]
-            if self.data.rendered and isinstance(problem.prompt, str):
-                text = problem.prompt.replace(IMAGE_MARK, processor.token) if processor else problem.prompt
-            elif processor and processor.template:
-                text = self._apply(messages, tools, then_model, chat_template=processor.template, **variables)
-            elif self.has_template:
-                text = self._apply(messages, tools, then_model, **variables)
-            elif isinstance(problem.prompt, str) and not problem.tools:
+                messages, tools = self.hidden(messages, hiding), hiding.hidden(tools)
+            if processor and (not processor.template or self.is_raw(problem)):
+                messages = [with_pictures_written(message, processor.token) for message in messages]
+            if self.is_raw(problem):
                 text = "\n\n".join(message["content"] for message in messages)
             else:
-                text = _as_dialogue(messages, then_model)
+                begun = messages[-1]["role"] == "assistant"
+                text = self.write(problem, messages, tools, not begun, continue_final_message=begun)
             text = processor.expand(text, problem.images) if processor else text
             text.encode()
-        except UnicodeError:
-            raise InputError(
-                f"{problem.origin} holds half of a Unicode character. Fix or remove it."
-            ) from None
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(
-                f"The model's chat template refuses {problem.origin or 'a prompt'}: {error}. "
-                "Check its messages, and data.chat_template_kwargs."
-            ) from error
         return text
 
-    def _adapted(self, problem: Problem) -> tuple[list[Message], list[dict[str, Any]] | None]:
-        """Writes into the messages' text whatever the template would drop or refuse."""
-        messages, tools = with_system(as_messages(problem.prompt), self.data.system_prompt), problem.tools
-        if tools and not self._shows_tools:
-            messages, tools = _with_tools_described(messages, tools), None
-        if any(message.get("tool_calls") for message in messages) and not self.shows_calls:
-            messages = [_with_calls_written(message) for message in messages]
-        if any(message["role"] == "tool" for message in messages) and not self._shows_results:
-            messages = _without_tool_role(messages)
-        if self.has_template and messages[0]["role"] == "system" and not self._shows_system:
-            messages = _without_system_role(messages)
-        return messages, tools
+    def write(
+        self, problem: Problem, messages: list[Message], tools: Tools, then_model: bool, **options: Any
+    ) -> str:
+        """Renders messages that belong to a problem, and refuses any that the template would drop."""
+        template = self.adapted_for_pictures if problem.images else self.adapted
+        if (at := template.dropped(shape := shape_of(messages), bool(tools))) is not None:
+            role, calls = shape[at]
+            what, advice = f"a message with the role {role[:60]!r}", "Remove it, move it or change its role."
+            if calls > 1:
+                what, advice = f"a turn's {calls} calls but the first", "Give each call a turn of its own."
+            raise InputError(
+                f"{problem.origin or 'A prompt'}: the model's chat template drops {what}. {advice}"
+            )
+        messages = [without_stray_nulls(message, tools or ()) for message in messages]
+        return template.write(messages, tools, then_model, **options)
 
-    def _apply(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None,
-        then_model: bool = True,
-        **more: Any,
-    ) -> Any:
-        begun = messages[-1]["role"] == "assistant"
-        options = {
-            "add_generation_prompt": then_model and not begun,
-            "continue_final_message": then_model and begun,
-        }
-        wrapped = [{"type": "function", "function": schema} for schema in tools] if tools else None
-        settings = options | {"tools": wrapped} | self.data.chat_template_kwargs | {"tokenize": False} | more
-        return self.tokenizer.apply_chat_template(messages, **settings)
+    def after_marker(
+        self, problem: Problem, past: list[Message], new: list[Message], then_model: bool
+    ) -> str:
+        """Renders an outline of the past and then the new messages, and returns what follows the last marker."""
+        past, tools = outline(past, MARKER, self.adapted.most_calls), problem.tools
+        past = with_system(past, self.data.system_prompt)
+        if self.adapted.moves_preamble and len(past) > 1:  # it must not be shown again
+            past, tools = past[past[0]["role"] == "system" :], [] if tools else None
+        return self.write(problem, [*past, *new], tools, then_model).rpartition(MARKER)[2]
 
-    def _shows_probe(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> bool:
-        return _PROBE in self._probe(messages, tools)
-
-    def _probe(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
-        try:
-            return self._apply(messages, tools) if self.has_template else ""
-        except Exception:  # refusing is one way of not showing it
-            return ""
+    def hidden(self, messages: list[Message], hiding: ControlTokens) -> list[Message]:
+        """Hides control tokens in messages. The model's own turns keep their tags of thinking and of calls."""
+        return [
+            hiding.hidden(one) | {"content": self.outside_turns.hidden(one["content"])}
+            if one["role"] == "assistant"
+            else hiding.hidden(one)
+            for one in messages
+        ]
 
     @cached_property
-    def _shows_system(self) -> bool:
-        return self._shows_probe(with_system(as_messages("Hello"), _PROBE), None)
+    def _frames(self) -> str:
+        """This is what the template writes around the turns of a plain conversation."""
+        turns = (("user", 0), ("assistant", 0), ("user", 0))
+        return "".join(self.adapted.probe(conversation(one)) for one in (turns, (("system", 0), *turns)))
 
     @cached_property
-    def _shows_tools(self) -> bool:
-        schema = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        return self._shows_probe(as_messages("Hello"), [schema])
+    def _turn_markers(self) -> ControlTokens:
+        """These mark turns. Tags such as <think> and <tool_call> are no part of it, since prompts ask for them."""
+        return control_tokens(self.tokenizer, self._frames, spared=TAGS)
 
     @cached_property
-    def shows_calls(self) -> bool:
-        return self._shows_probe([*as_messages("Hello"), *call_and_results(_PROBE, [("f", "1")])], None)
+    def outside_turns(self) -> ControlTokens:
+        """These are the control tokens that the model does not write within a turn."""
+        asked = conversation((("user", 0), ("assistant", 2)))
+        call = self.adapted.probe(asked, [], False).partition("0x")[2].rpartition("c1x")[0]
+        own = " ".join([call, *TAGS, *FORMS, *(closer or "" for closer, _ in FORMS.values())])
+        return ControlTokens(
+            token
+            for token in self._turn_markers.tokens
+            if token not in own or (token in self._frames and token not in TAGS)
+        )
 
     @cached_property
-    def _shows_results(self) -> bool:
-        call, result = call_and_results("1", [("f", _PROBE)])
-        call = call if self.shows_calls else _with_calls_written(call)
-        return not self.has_template or self._shows_probe([*as_messages("Hello"), call, result], None)
+    def every_marker(self) -> ControlTokens:
+        return control_tokens(
+            self.tokenizer, " ".join([str(self.adapted.template), *self._turn_markers.tokens])
+        )
 
     @cached_property
-    def _adds_start(self) -> bool:
-        start = [self.tokenizer.bos_token_id]
-        return self.tokenizer("a")["input_ids"][:1] == start
+    def adds_start(self) -> bool:
+        return self.tokenizer("a")["input_ids"][:1] == [self.tokenizer.bos_token_id]
 
     def with_one_start(self, ids: list[int]) -> list[int]:
         start = self.tokenizer.bos_token_id
         while ids[:2] == [start, start]:
             ids = ids[1:]
-        return [start, *ids] if self._adds_start and ids[:1] != [start] else ids
+        return [start, *ids] if self.adds_start and ids[:1] != [start] else ids
 
 
-def _with_pictures_written(message: Message, token: str) -> Message:
-    """Turns a message's parts back into text, for a model whose template cannot show a picture."""
-    if isinstance(content := message["content"], str):
-        return message
-    return message | {"content": "".join(part.get("text", token) for part in content)}
-
-
-def _with_tools_described(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    guide = _TOOL_GUIDE.format(
-        schemas="\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)
-    )
-    first, *rest = messages
-    if first["role"] != "system":
-        return with_system(messages, guide)
-    return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]
-
-
-def _with_calls_written(message: Message) -> Message:
-    """Moves a turn's calls into its text, in the form that the guide asks for."""
-    calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
-    blocks = [
-        f"<tool_call>\n{json.dumps(call, ensure_ascii=False, default=str)}\n</tool_call>" for call in calls
-    ]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], *blocks]))}
-
-
-def _without_tool_role(messages: list[Message]) -> list[Message]:
-    """Gives results as the user's text. Neighbours are joined, since such templates want the roles to alternate."""
-    joined: list[Message] = []
-    for message in messages:
-        if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if joined and joined[-1]["role"] == message["role"] == "user":
-            message = message | {"content": f"{joined.pop()['content']}\n{message['content']}"}
-        joined.append(message)
-    return joined
-
-
-def _without_system_role(messages: list[Message]) -> list[Message]:
-    system, *rest = messages
-    if not rest or rest[0]["role"] != "user":
-        return [system | {"role": "user"}, *rest]
-    return [rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
-
-
-def _as_dialogue(messages: list[Message], then_model: bool) -> str:
-    """Writes messages out for a base model. No space follows the last colon, since a word's token has its own."""
-    turns = [
-        message["content"]
-        if message["role"] == "system"
-        else f"{message['role'].title()}: {message['content']}"
-        for message in messages
-    ]
-    return "\n\n".join(
-        turns if messages[-1]["role"] == "assistant" or not then_model else [*turns, "Assistant:"]
-    )
+@contextlib.contextmanager
+def refusing(problem: Problem) -> Iterator[None]:
+    """Turns whatever a template raises into an error that names the problem."""
+    try:
+        yield
+    except InputError:
+        raise
+    except UnicodeError:
+        raise InputError(f"{problem.origin} holds half of a Unicode character. Fix or remove it.") from None
+    except Exception as error:  # a template is a program, and may raise anything
+        raise InputError(
+            f"The model's chat template refuses {problem.origin or 'a prompt'}: {error}. "
+            "Check its messages, and data.chat_template_kwargs."
+        ) from error

@@ -55,7 +55,7 @@ def _rows_of(value: Iterable[Any]) -> list[Any] | _Endless:
         return value.astype(object).where(value.notna(), None).to_dict("records")  # type: ignore[attr-defined]
     if isinstance(value, Sized) and len(value) <= _LONGEST_LIST:
         if is_split(value):
-            return list(undecoded(value))
+            return list(map(without_padding, undecoded(value)))
         return list(value if isinstance(value, list | tuple) else map(snapshot, value))
     rest = map(snapshot, value)
     rows = list(itertools.islice(rest, 1 if isinstance(value, Sized) else ENDLESS_AFTER))
@@ -77,6 +77,20 @@ def undecoded(split: Any) -> Any:
         if name.lower() in ("image", "images") and type(kind).__name__ == "Image":
             kind.decode = False
     return split
+
+
+def without_padding(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Removes the nulls from the calls and tools in a row from Arrow, which gives each the keys of all the others."""
+
+    def cleaned(value: Any, inside: bool = False) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], dict | list):
+            return [cleaned(item, inside) for item in value]
+        if not isinstance(value, dict):
+            return value
+        inside = inside or ("name" in value and ("arguments" in value or "parameters" in value))
+        return {key: cleaned(item, inside) for key, item in value.items() if not (inside and item is None)}
+
+    return {name: cleaned(cell) for name, cell in row.items()}
 
 
 def is_built_in_task(name: str) -> bool:

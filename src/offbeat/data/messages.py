@@ -1,18 +1,17 @@
-"""This module reads a prompt from a cell, as text or as chat messages in one of their common spellings."""
+"""This module reads a prompt from a cell, as text or as chat messages."""
 
 import contextlib
 import itertools
 import json
 from typing import Any
 
+from offbeat.chat.dialects import standard_messages
 from offbeat.config.fields import shown
 from offbeat.data.answers import cell_text
 from offbeat.data.picture_cells import is_picture_part
 from offbeat.data.rows import is_blank
 from offbeat.errors import InputError
 from offbeat.records import IMAGE_MARK, Message
-
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 
 
 def decoded(cell: Any) -> Any:
@@ -24,7 +23,7 @@ def decoded(cell: Any) -> Any:
 
 
 def as_prompt(cell: Any, origin: str) -> str | list[Message]:
-    if isinstance(cell, str) and '"content"' not in cell:
+    if isinstance(cell, str) and '"content"' not in cell and not ('"from"' in cell and '"value"' in cell):
         return cell
     value = decoded(cell)
     if not isinstance(value, list | dict):
@@ -33,24 +32,8 @@ def as_prompt(cell: Any, origin: str) -> str | list[Message]:
         if len(value) > 1:
             raise InputError(f"{origin} has {len(value)} turns to answer, but a problem has one. Remove it.")
         value = value[0]
-    return [_message(item, origin) for item in (value if isinstance(value, list) else [value])]
-
-
-def _message(item: Any, origin: str) -> Message:
-    if isinstance(item, dict) and {"from", "value"} <= item.keys():
-        item = {"role": item["from"], "content": item["value"]}
-    role = item.get("role") if isinstance(item, dict) else None
-    if not isinstance(role, str) or not item.keys() & {"content", "tool_calls"}:
-        raise InputError(
-            f"{origin} holds {shown(item)} where text or a {{role, content}} message should be. "
-            "Fix it, or name another column with data.prompt_key."
-        )
-    # Parquet gives every message the keys of all the others, as nulls, and chat templates test for keys.
-    message = {key: value for key, value in item.items() if value is not None}
-    return message | {
-        "role": _ROLES.get(role.lower(), role.lower()),
-        "content": _text(item.get("content"), origin),
-    }
+    items = value if isinstance(value, list) else [value]
+    return standard_messages(items, lambda content: _text(content, origin), origin)
 
 
 def _text(content: Any, origin: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from offbeat.chat.dialects import without_null_keys
 from offbeat.chat.messages import as_messages, with_system
 from offbeat.chat.prompt_template import template_fields
 from offbeat.config import Data, Source
@@ -141,7 +142,9 @@ def tool_schemas(cell: Any, origin: str) -> list[dict[str, Any]] | None:
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list) or not any(isinstance(item, dict) for item in items):
         return None  # such as a column `function` that holds "f(x) = 2x"
-    schemas = [item.get("function", item) if isinstance(item, dict) else item for item in items]
+    schemas = [
+        item.get("function", item) if isinstance(item, dict) else item for item in without_null_keys(items)
+    ]
     for schema in schemas:
         if not (isinstance(schema, dict) and isinstance(schema.get("name"), str)):
             raise InputError(f"{origin} has a tool with no name: {shown(schema)}. Give it a `name`.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from offbeat import pictures
 from offbeat.config import Source
-from offbeat.config.sources import is_built_in_task, undecoded
+from offbeat.config.sources import is_built_in_task, undecoded, without_padding
 from offbeat.data.folders import FORMATS, GOLD_FOLDER, SPLIT_NAMES, file_format, split_files
 from offbeat.data.json_rows import json_line, read_json
 from offbeat.data.picture_cells import with_pictures
@@ -158,7 +158,7 @@ def _read_datasets(spec: Mapping[str, str], split_names: Sequence[str], on_disk:
         name, loaded = f"{name} {split}", loaded[split]
     for number, row in enumerate(undecoded(loaded.with_format(None)), 1):
         check_limits(row, f"{name} row {number}")
-        yield f"{name} row {number}", row
+        yield f"{name} row {number}", without_padding(row)
 
 
 def _first_line(error: Exception) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config.fields import shown
+from offbeat.config.sources import without_padding
 from offbeat.data.rows import (
     FENCE,
     MAX_COLUMNS,
@@ -204,4 +205,4 @@ def read_parquet(path: Path) -> Rows:
                 origin = f"{name} row {next(numbers)}"
                 if large or at == 0:  # the rows of a batch share their nesting
                     check_limits(row, origin)
-                yield origin, row
+                yield origin, without_padding(row)

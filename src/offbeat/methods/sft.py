@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from offbeat.chat.messages import as_messages
+from offbeat.chat.renderer import Renderer
+from offbeat.chat.turns import as_rows, turns
 from offbeat.config import ModelSettings
-from offbeat.data import answer_text, encode_prompt
-from offbeat.data.messages import as_prompt
+from offbeat.data import answer_text
+from offbeat.data.messages import as_prompt, decoded
 from offbeat.data.picture_cells import count_marks
 from offbeat.data.rows import column_name, is_blank
 from offbeat.errors import InputError
@@ -19,9 +21,7 @@ from offbeat.learner import Learner
 from offbeat.methods.method import Method, State
 from offbeat.methods.order import Order
 from offbeat.models.loading import load_end_tokens
-from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Score, Transcript
-from offbeat.rollouts.agents.chat import Chat
-from offbeat.rollouts.agents.trajectory import OpenRow
+from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Row, Score, Transcript
 from offbeat.rollouts.metrics import rollout_metrics
 from offbeat.rollouts.runner import Episode
 from offbeat.samples import Sample, TrainSample, written
@@ -56,8 +56,9 @@ class Supervised(Method):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         config = inputs.config
-        self.chat = Chat(
-            inputs.codec, config.data, load_end_tokens(ModelSettings.of(config), inputs.codec.tokenizer)
+        tokenizer = inputs.codec.tokenizer
+        self.renderer = Renderer(
+            tokenizer, config.data, inputs.codec.context, load_end_tokens(ModelSettings.of(config), tokenizer)
         )
         self.groups: list[Group] = []
         left_out: dict[str, list[Problem]] = {
@@ -102,55 +103,73 @@ class Supervised(Method):
         }
 
     def _fits(self, group: Group) -> bool:
-        return self.chat.codec.fits(len(group.prompt.ids) + len(group.completions[0].sample.token_ids))
+        rows = group.completions[0].rows(group.prompt)
+        return all(self.renderer.fits(len(row.prompt_ids) + len(row.sample.token_ids)) for row in rows)
 
     def _group(self, prompt: Prompt) -> Group | None:
         problem, messages = _prompt_and_replies(prompt.problem, self.config.data.answer_key)
-        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        if turns[:1] != [0] or not problem.prompt:
+        replies = [message for message in messages if message["role"] == "assistant"]
+        if not problem.prompt or not replies:
             return None
         if problem.images and count_marks(messages):
             raise InputError(
                 f"{problem.origin} shows a picture after the first answer, but sft takes them only before it."
             )
-        unchanged = problem is prompt.problem and prompt.ids
-        row = OpenRow(
-            prompt.ids if unchanged else encode_prompt(problem, self.chat.codec.tokenizer, self.config.data)
+        found = turns(self.renderer, problem, messages, prompt.ids if problem is prompt.problem else None)
+        is_episode = len(found) > 1
+        rows = [
+            Row(prompt_ids, Sample(ids, None, False, mask if is_episode else None))
+            for prompt_ids, ids, mask in as_rows(found)
+        ]
+        if not rows:
+            return None
+        first = rows[0]
+        transcript = Transcript(
+            problem.prompt, first.prompt_ids, messages, "answered", len(found), other_rows=rows[1:]
         )
-        for turn, following in zip(turns, [*turns[1:], None], strict=True):
-            so_far = (
-                dataclasses.replace(problem, prompt=[*as_messages(problem.prompt), *messages[:turn]])
-                if turn
-                else problem
-            )
-            between = messages[turn + 1 : following]
-            ids = self.chat.as_turn(so_far, messages[turn], between)
-            row.extend(ids, [0.0] * len(ids))
-            if following is not None and between:
-                row.extend(self.chat.between(ids[-1], between))
-        transcript = (
-            Transcript(problem.prompt, row.prompt_ids, messages, "answered", len(turns))
-            if len(turns) > 1
-            else None
+        completion = Completion(
+            first.sample, replies[-1]["content"], Score(None), transcript if is_episode else None
         )
-        sample = Sample(row.token_ids, None, False, row.loss_mask if transcript else None)
-        completion = Completion(sample, messages[turns[-1]]["content"], Score(None), transcript)
-        return Group(Prompt(problem, row.prompt_ids), [completion])
+        return Group(Prompt(problem, first.prompt_ids), [completion])
 
 
 def _prompt_and_replies(problem: Problem, answer_key: str | None) -> tuple[Problem, list[Message]]:
-    """Split a row at the first turn to learn. In `messages` that is the assistant's first."""
+    """Splits a row at the first turn to learn. In `messages` that is the assistant's first after the user's."""
     cells = {column_name(name): cell for name, cell in problem.columns.items() if not is_blank(cell)}
-    whole = next((as_prompt(cells[name], problem.origin) for name in _TRANSCRIPTS if name in cells), "")
-    if isinstance(whole, list) and isinstance(problem.prompt, list) and whole[-1]["role"] == "assistant":
-        whole = [*problem.prompt, whole[-1]]  # the prompt has any template applied
-        roles = [message["role"] for message in whole]
-        first = roles.index("assistant", roles.index("user") if "user" in roles else 0)
-        return dataclasses.replace(problem, prompt=whole[:first]), whole[first:]
+    logged = next((as_prompt(cells[name], problem.origin) for name in _TRANSCRIPTS if name in cells), "")
+    asked, given = as_messages(problem.prompt), _given_replies(problem, cells, answer_key)
+    if isinstance(logged, str) or not logged or (answer_key and isinstance(problem.prompt, str)):
+        return _split(problem, [*asked, *given], len(asked))
+    if logged[0]["role"] == "assistant" != asked[0]["role"]:  # our rollouts hold only what follows the prompt
+        return problem, logged
+    # The prompt is the start of these messages, with any template applied.
+    has_system, logs_system = asked[0]["role"] == "system", logged[0]["role"] == "system"
+    rest = logged[len(asked) - has_system + logs_system :]
+    if given and not any(message["role"] == "assistant" for message in rest):
+        return _split(problem, [*asked, *given], len(asked))
+    whole = [*logged[: logs_system and not has_system], *asked, *rest]
+    return _split(problem, whole, next((at for at, one in enumerate(whole) if one["role"] == "user"), 0))
+
+
+def _given_replies(problem: Problem, cells: dict[str, Any], answer_key: str | None) -> list[Message]:
     given = None if answer_key else next((cells[name] for name in _COMPLETIONS if name in cells), None)
-    if isinstance(given, list) and isinstance(given[0], dict) and "role" in given[0]:
-        return problem, as_messages(as_prompt(given, problem.origin))
+    listed = decoded(given)
+    if (
+        isinstance(listed, list)
+        and listed
+        and isinstance(listed[0], dict)
+        and listed[0].keys() & {"role", "from"}
+    ):
+        return as_messages(as_prompt(listed, problem.origin))
     text = (
         given if isinstance(given, str) else answer_text(given) or problem.answer_as_written or problem.answer
     )
-    return problem, [{"role": "assistant", "content": text}] if text else []
+    return [{"role": "assistant", "content": text}] if text else []
+
+
+def _split(problem: Problem, whole: list[Message], start: int) -> tuple[Problem, list[Message]]:
+    """Gives the messages from the first assistant turn at or after `start`, and a problem of those before."""
+    first = next((at for at in range(start, len(whole)) if whole[at]["role"] == "assistant"), len(whole))
+    if whole[:first] != as_messages(problem.prompt):
+        problem = dataclasses.replace(problem, prompt=whole[:first])
+    return problem, whole[first:]

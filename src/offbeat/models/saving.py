@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from offbeat.chat.probing import TEXT_AS_PARTS
+from offbeat.chat.prelude import TEXT_AS_PARTS
 from offbeat.config import ModelSettings, read_config
 from offbeat.errors import InputError
 from offbeat.models import precision

@@ -32,10 +32,15 @@ def _call_score(call: Call, wanted: Call) -> float:
 
 def _share_right(given: dict[str, Any], wanted: dict[str, Any], loose: bool = False) -> float:
     """Returns the right share of the arguments given or required, so an invented and a missing one both cost."""
-    required = {key for key, value in wanted.items() if not (isinstance(value, OneOf) and value.optional)}
+    required = {key for key, value in wanted.items() if not _is_optional(value)}
     counted = required | set(given)
     right = sum(key in wanted and _matches(value, wanted[key], loose) for key, value in given.items())
     return right / len(counted) if counted else 1.0
+
+
+def _is_optional(wanted: Any) -> bool:
+    """Says whether a gold argument may be left out. A null may, since a table pads each call with the others' keys."""
+    return wanted is None or (isinstance(wanted, OneOf) and wanted.optional)
 
 
 def _matches(value: Any, wanted: Any, loose: bool) -> bool:

@@ -65,12 +65,19 @@ def _is_string(value: Any) -> bool:
 
 
 def _as_bfcl_call(value: Any) -> Call | None:
-    if not isinstance(value, dict) or len(value) != 1 or deeper_than(value, MAX_DEPTH):
+    if not isinstance(value, dict) or deeper_than(value, MAX_DEPTH) or len(value := _filled(value)) != 1:
         return None
     [(name, arguments)] = value.items()
     if not isinstance(arguments, dict) or not all(isinstance(item, list) for item in arguments.values()):
         return None
     return Call(name, _with_alternatives(arguments))
+
+
+def _filled(value: Any) -> Any:
+    """Removes the nulls with which Parquet pads. BFCL's own stand in lists."""
+    if isinstance(value, dict):
+        return {key: _filled(item) for key, item in value.items() if item is not None}
+    return list(map(_filled, value)) if isinstance(value, list) else value
 
 
 def _with_alternatives(value: Any) -> Any:

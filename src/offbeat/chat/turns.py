@@ -1,0 +1,113 @@
+"""This module turns a finished conversation into what the model saw and wrote at each of its turns."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from offbeat.chat.calls import parse_reply
+from offbeat.chat.control_tokens import encode
+from offbeat.chat.dialects import is_learned
+from offbeat.chat.messages import as_messages, paired
+from offbeat.chat.renderer import Renderer
+from offbeat.chat.template import refusing
+from offbeat.chat.turn_text import turn_text
+from offbeat.records import Message, Problem
+
+log = logging.getLogger("offbeat")
+
+
+class Turn(NamedTuple):
+    """After the ids of `context`, the model would write this turn by sampling those of `target`."""
+
+    context: list[int]
+    target: list[int]  # the last is the token that stops it
+    learned: bool = True  # False where the data give the turn a weight of 0
+
+
+class MaskedRow(NamedTuple):
+    prompt_ids: list[int]
+    token_ids: list[int]
+    loss_mask: list[bool]
+
+
+def turns(
+    renderer: Renderer, problem: Problem, messages: list[Message], prompt_ids: list[int] | None = None
+) -> list[Turn]:
+    """Gives a `Turn` for each assistant message of those that follow a problem's prompt, which begin with one.
+
+    A context is what the chat template gives at that turn, except that earlier thinking stays, as in an episode.
+    """
+    template, asked = renderer.template, as_messages(problem.prompt)
+    with refusing(problem):
+        whole = paired([*asked, *map(_written_once, messages)], template.adapted.id_style)
+    starts = [at for at in range(len(asked), len(whole)) if whole[at]["role"] == "assistant"]
+    context, found = prompt_ids or template.encode([problem])[0], []
+    for start, end in zip(starts, [*starts[1:], None], strict=True):
+        so_far = dataclasses.replace(problem, prompt=whole[:start]) if found else problem
+        turn, following = whole[start], whole[start + 1 : end]
+        with refusing(problem):
+            target, stop = _body(
+                renderer,
+                so_far,
+                turn,
+                continues=not found and (template.is_raw(problem) or asked[-1]["role"] == "assistant"),
+            )
+        if end is not None or stop is None:
+            # Some templates end a turn with the next role's token, or the last turn with a token of its own.
+            answers = [{"role": "tool" if turn.get("tool_calls") else "user", "content": "Hello"}]
+            gap = renderer.between(so_far, -1, following if end else following or answers)
+            stop = gap[0] if gap and gap[0] in renderer.end_tokens else stop
+        stop = renderer.tokenizer.eos_token_id if stop is None else stop
+        found.append(Turn(context, target + [stop] * (stop is not None), is_learned(turn, problem.origin)))
+        if end is None:
+            break
+        if template.adapted.moves_preamble:
+            context = template.encode_as_text(dataclasses.replace(problem, prompt=whole[:end]))
+        else:  # without a template nothing closes a turn, so its stop token stays
+            keeps_stop = not template.has_template and gap[:1] != [stop]
+            context = context + (found[-1].target if keeps_stop else target) + gap
+    return found
+
+
+def as_rows(found: Iterable[Turn]) -> list[MaskedRow]:
+    """Joins the learned turns into as few sequences as hold each in its own context. Usually that is one."""
+    rows: list[MaskedRow] = []
+    for context, target, learned in found:
+        if not learned:
+            continue
+        if not rows or context[: len(known := rows[-1].prompt_ids + rows[-1].token_ids)] != known:
+            rows.append(MaskedRow(known := context, [], []))
+        rows[-1].token_ids.extend(context[len(known) :] + target)
+        rows[-1].loss_mask.extend([False] * (len(context) - len(known)) + [True] * len(target))
+    return rows
+
+
+def _body(
+    renderer: Renderer, problem: Problem, turn: Message, continues: bool
+) -> tuple[list[int], int | None]:
+    """Gives a turn's ids, and apart from them the end token with which the template closes it, if there is one."""
+    template, lost = renderer.template, ""
+    if continues:  # the prompt's own text
+        if turn.get("tool_calls"):
+            raise ValueError("a call cannot go on from a prompt that is plain text or has begun the turn")
+        before, text = (
+            as_messages(problem.prompt)[-1]["content"][-64:],
+            template.outside_turns.hidden(turn["content"]),
+        )
+    else:
+        before, text, lost = turn_text(template, problem, turn)
+    if lost and lost not in renderer.warned:
+        renderer.warned.add(lost)
+        log.warning("%s is learned without its %s. Other rows may be too.", problem.origin, lost)
+    length, stop = renderer.turn_end(text)
+    return encode(renderer.tokenizer, text[:length], before or " "), stop
+
+
+def _written_once(message: Message) -> Message:
+    """A sampled turn with a broken call keeps its whole text, which holds its sound calls too."""
+    calls = [call.get("function", call)["name"] for call in message.get("tool_calls") or ()]
+    in_text = [call.name for call in parse_reply(message["content"]).calls if call.name and call.closed]
+    if calls and calls == in_text:
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    return message
