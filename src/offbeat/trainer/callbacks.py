@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.config.fields import shown
-from offbeat.errors import InputError, RunError, describe_error
+from offbeat.errors import InputError, Interrupted, RunError, describe_error
 from offbeat.trainer.listeners import Listener
 
 _EVENTS = ("on_step", "on_eval", "on_checkpoint")
@@ -39,8 +39,10 @@ class Callbacks(Listener):
         for one in self.callbacks:
             try:
                 answer = getattr(one, event, lambda _: None)(copy.copy(argument))
-            except Exception as error:
+            except BaseException as error:
                 self.callbacks = ()  # so that none can fail again while the run is saved
+                if isinstance(error, SystemExit | KeyboardInterrupt):
+                    raise Interrupted from error
                 raise RunError(
                     f"The callback {type(one).__name__}.{event} raised {describe_error(error)}"
                 ) from error

@@ -96,10 +96,13 @@ def run_to_end(trainer: Trainer, run: Run) -> None:
         trainer.checkpoint()
         remove(trainer.state.buffer.folder)
         status = "finished"
-    except Interrupted:  # raised only between updates
+    except Interrupted as stop:  # raised only between updates
         trainer.checkpoint()
-        status = "interrupted"
-        raise Interrupted(f"Stopped. {checkpointer.how_to_resume()}") from None
+        status, message = "interrupted", f"Stopped. {checkpointer.how_to_resume()}"
+        if isinstance(stop.__cause__, SystemExit):  # a callback's, which keeps its exit status
+            log.warning(message)
+            raise stop.__cause__ from None
+        raise Interrupted(message) from None
     except KeyboardInterrupt:  # may have come in the middle of one
         status = "interrupted"
         raise
