@@ -1,10 +1,15 @@
+import gc
+import importlib
 import json
 import logging
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from hypothesis import settings as hypothesis_settings
+
+from offbeat.rewards.maths.pool import WorkerPool
 
 if not shutil.which("nvidia-smi"):  # Triton reads this when it is first imported, which torch may do
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -12,11 +17,58 @@ if not shutil.which("nvidia-smi"):  # Triton reads this when it is first importe
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
+_FIGURES = {}
 REWARD = '''
 def starts_low(completions, **columns):
     """Right about half the time on a random model, so that groups are mixed."""
     return [float(text[:1] < "h") for text in completions]
 '''
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the libraries makes a million objects that last, which each full collection would go through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_wait_for_the_disk():
+    """Only a power cut could tell, and a run syncs dozens of files."""
+    with mock.patch("os.fsync", os.fstat):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_pool_of_graders():
+    """A worker of the `math` reward takes a second to start, so all scorers share the same ones."""
+    pool = WorkerPool()
+    with mock.patch("offbeat.rewards.maths.reward.WorkerPool", lambda: pool):
+        with mock.patch.object(pool, "close"):
+            yield
+        pool.close()
+
+
+@pytest.fixture
+def _each_kind_of_figure_is_drawn_once():
+    """A figure takes longer to draw than a tiny run to train, so the reports of the same metrics share one."""
+    from offbeat.report import figures
+
+    def once(curves, pools, log, formats, render=figures.render):
+        if (kind := (*curves, len(pools), *formats)) not in _FIGURES:
+            _FIGURES[kind] = render(curves, pools, log, formats)
+        return dict(_FIGURES[kind])
+
+    with mock.patch.object(figures, "render", once):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +88,13 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def settings(tiny_model, tmp_path):
+def fakes(monkeypatch):
+    """Runs take the sampler and the learner of `fakes.py`, and only the tokenizer of their model."""
+    monkeypatch.setattr("offbeat.policy.policy.start", importlib.import_module("fakes").start)
+
+
+@pytest.fixture
+def settings(tiny_model, tmp_path, _each_kind_of_figure_is_drawn_once):
     """A config that trains in a moment."""
     rows = [{"question": f"what is {i} + {i % 3}?", "answer": str(i + i % 3)} for i in range(10)]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

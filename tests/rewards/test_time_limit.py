@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from offbeat.config.rewards import Reward
 from offbeat.records import Attempt, Problem
+from offbeat.rewards import Scorer
+from offbeat.rewards.maths.pool import WorkerPool
 
 ENDLESS = r"\boxed{\frac{999999^{999999} + 1}{999997^{999999} + 1}}"  # millions of digits to reduce
 
@@ -79,6 +82,16 @@ def test_a_worker_that_was_killed_is_replaced(math_scorer):
     score(math_scorer, r"\boxed{\sqrt{4}}")
     os.killpg(math_scorer._reward_fns[0]._pool._idle[-1]._process.pid, signal.SIGKILL)
     assert score(math_scorer, r"\boxed{\sqrt{4}}").reward == 1
+
+
+def test_a_scorer_that_is_closed_stops_its_workers(monkeypatch):
+    monkeypatch.setattr(
+        "offbeat.rewards.maths.reward.WorkerPool", WorkerPool
+    )  # and not the one that tests share
+    with Scorer([Reward(fn="math")]) as scorer:
+        score(scorer, r"\boxed{\sqrt{4}}")
+        assert living_members(group := scorer._reward_fns[0]._pool._idle[0]._process.pid)
+    assert not living_members(group)
 
 
 def test_a_plain_script_stays_light_and_leaves_no_process_when_killed(tmp_path):

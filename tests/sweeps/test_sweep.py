@@ -21,6 +21,8 @@ from offbeat.runs.run import read_record
 from offbeat.sweeps import sweep as sweeping
 from offbeat.trainer import launch
 
+pytestmark = pytest.mark.usefixtures("fakes")
+
 
 @pytest.fixture
 def sweep_file(settings, tmp_path):

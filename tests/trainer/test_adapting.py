@@ -100,6 +100,7 @@ def mixed_only_on_some(completions, prompts, **_):
     return [None if n == 3 else float(n < 3 and index % 2) for index, n in enumerate(numbers)]
 
 
+@pytest.mark.usefixtures("fakes")
 def test_after_the_first_epoch_the_prompts_with_a_signal_come_more_often(settings, tmp_path):
     settings |= {"reward": mixed_only_on_some, "steps": 20, "log": {"kl_share": 0}}
     settings["rollout"] = {"prompts": 5, "group_size": 2, "max_tokens": 2}

@@ -67,6 +67,7 @@ def falls(completions, trainer_state, **columns):
     return [[0.02, 0.04, 0.03, 0.01, 0.05][trainer_state.global_step]] * len(completions)
 
 
+@pytest.mark.usefixtures("fakes")
 def test_a_resume_under_another_key_replaces_the_best_only_with_better(watched):
     watched |= {"reward": [peaks, falls], "steps": 3, "checkpoint": {}}
     run = offbeat.train(watched)
@@ -95,6 +96,7 @@ class Recorder:
         return "a true value that is not True"
 
 
+@pytest.mark.usefixtures("fakes")
 def test_a_callback_finishes_the_run_saved_and_hears_of_its_extension(watched, tmp_path):
     watched |= {"schedule": {"sync_interval": 4}, "eval": {"every": 0}}
     run = offbeat.train(watched, callbacks=[recorder := Recorder(2)])
@@ -105,6 +107,7 @@ def test_a_callback_finishes_the_run_saved_and_hears_of_its_extension(watched, t
     assert_same_run(run, train(watched, output=str(tmp_path / "whole")), evals=False)
 
 
+@pytest.mark.usefixtures("fakes")
 def test_a_callback_that_raises_loses_nothing(watched):
     class Broken:
         def on_step(self, metrics):

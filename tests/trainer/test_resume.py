@@ -125,6 +125,7 @@ def test_no_prefix_that_an_evaluation_cached_makes_a_resume_differ(settings, tmp
     assert [size for size in passes[len(expected) :] if size > 96] == [size for size in expected if size > 96]
 
 
+@pytest.mark.usefixtures("fakes")
 def test_a_checkpoint_cut_short_is_never_used(settings):
     run = stopped(settings, 3, schedule={"sync_interval": 4})
     partial = run.path / "checkpoints" / ".step-000003.partial"
@@ -137,6 +138,7 @@ def test_a_checkpoint_cut_short_is_never_used(settings):
 
 
 @pytest.mark.parametrize(("steps", "number"), [(2, signal.SIGINT), (3, signal.SIGTERM)])
+@pytest.mark.usefixtures("fakes")
 def test_a_signal_saves_the_weights_and_the_queue(settings, steps, number):
     run = stopped(settings, steps, number, schedule={"sync_interval": 4})
     assert run.status == "interrupted"
@@ -147,6 +149,7 @@ def test_a_signal_saves_the_weights_and_the_queue(settings, steps, number):
 @pytest.mark.parametrize(
     "file", ["weights.safetensors", "optimiser.safetensors", "checkpoint.json", "queue/000003.jsonl"]
 )
+@pytest.mark.usefixtures("fakes")
 def test_a_damaged_checkpoint_falls_back(settings, caplog, file):
     run = stopped(settings, 3, schedule={"sync_interval": 4})
     damaged = run.path / "checkpoints" / "step-000003" / file
@@ -158,6 +161,7 @@ def test_a_damaged_checkpoint_falls_back(settings, caplog, file):
     assert "step-000003 is damaged" in caplog.text
 
 
+@pytest.mark.usefixtures("fakes")
 def test_a_full_disk_keeps_the_last_good_checkpoint(settings, monkeypatch, caplog):
     def fill_up(function, name):
         def write(*arguments, **options):
@@ -179,6 +183,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(settings, monkeypatch, caplo
     assert_same_run(launch.resume(settings["output"]), unbroken(settings))
 
 
+@pytest.mark.usefixtures("fakes")
 def test_a_second_process_is_refused(settings, processes):
     run = stopped(settings, 2)
     with (
@@ -189,6 +194,7 @@ def test_a_second_process_is_refused(settings, processes):
         pool.submit(train_or_resume, settings).result()
 
 
+@pytest.mark.usefixtures("fakes")
 def test_changed_data_or_method_is_refused_and_nothing_is_lost(settings):
     run = stopped(settings, 2)
     with pytest.raises(InputError, match=r"cannot change optim\.lr"):
@@ -220,6 +226,7 @@ def test_extending_a_finished_run(settings, schedule, versions):
         assert row["logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.usefixtures("fakes")
 def test_a_finished_run_without_checkpoints_keeps_its_logs(settings):
     run = train(settings)
     shutil.rmtree(run.path / "checkpoints")
@@ -244,6 +251,7 @@ def nudge(folder):
 
 
 @pytest.mark.parametrize("old", [False, True])
+@pytest.mark.usefixtures("fakes")
 def test_another_model_is_refused_and_a_moved_one_is_not(settings, tmp_path, old):
     first, other = (shutil.copytree(settings["model"], tmp_path / name) for name in ("first", "other"))
     nudge(other)
@@ -261,6 +269,7 @@ def test_another_model_is_refused_and_a_moved_one_is_not(settings, tmp_path, old
 
 @pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("name", ["band.py", "prompts.yaml"])
+@pytest.mark.usefixtures("fakes")
 def test_an_edited_method_is_refused_until_it_is_restored(settings, tmp_path, name, old):
     (tmp_path / "band.py").write_text("def band(ratio, advantage):\n    return ratio < 2\n")
     (tmp_path / "prompts.yaml").write_text("replay: '{lesson} 2 {question}'")
@@ -276,6 +285,7 @@ def test_an_edited_method_is_refused_until_it_is_restored(settings, tmp_path, na
     assert launch.resume(run.path).status == "finished"
 
 
+@pytest.mark.usefixtures("fakes")
 def test_config_yaml_may_be_edited_only_as_a_resume_may_change_it(settings):
     run = train(settings, steps=2)
     file = run.path / "config.yaml"
@@ -289,6 +299,7 @@ def test_config_yaml_may_be_edited_only_as_a_resume_may_change_it(settings):
     ]
 
 
+@pytest.mark.usefixtures("fakes")
 def test_an_edited_reward_is_recorded_from_the_first_step_that_it_scores(settings, tmp_path):
     run = stopped(settings, 2, schedule={"sync_interval": 3})
     (tmp_path / "reward.py").write_text(
@@ -335,6 +346,7 @@ def test_a_small_disk_goes_to_the_model(settings, monkeypatch, caplog, models):
     ]
 
 
+@pytest.mark.usefixtures("fakes")
 def test_lost_log_lines_are_reported(settings, caplog):
     run = stopped(settings, 3)
     file = run.path / "metrics.jsonl"

@@ -1,6 +1,7 @@
 """Whole runs on a tiny model."""
 
 import gc
+import itertools
 import json
 import statistics
 from pathlib import Path
@@ -68,19 +69,19 @@ def test_every_epoch_is_a_fresh_shuffle():
     assert len({tuple(epoch) for epoch in epochs}) == 3
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "sft"])
-def test_every_preset_learns(settings, name):
-    mel = {"max_tokens": 4} if name == "mel" else None
-    run = train(
-        settings,
-        algorithm=name,
-        mel=mel,
-        steps=10,
-        schedule={"sync_interval": 2},
-        rollout={"prompts": 6, "max_tokens": 1},
-        optim={"lr": 1e-2},
-    )
-    assert statistics.fmean(row["reward"] for row in run.metrics[-2:]) > run.metrics[0]["reward"] + 0.2
+def test_every_preset_learns_and_no_two_take_the_same_steps(settings, tmp_path):
+    """Stale batches and answers of two lengths bring out every mask, weight and normaliser."""
+    settings |= {"steps": 10, "schedule": {"sync_interval": 2}, "optim": {"lr": 1e-2}, "log": {"kl_share": 0}}
+    settings["rollout"] = {"prompts": 6, "group_size": 4, "max_tokens": 2, "stop": list("aeiou13579")}
+    gains, norms = {}, {}
+    for name in [name for name in PRESETS if name != "sft"]:
+        mel = {"max_tokens": 4} if name == "mel" else None
+        rows = train(settings, algorithm=name, mel=mel, output=tmp_path / name).metrics
+        first, last = (statistics.fmean(row["reward"] for row in part) for part in (rows[:2], rows[-2:]))
+        gains[name], norms[name] = last - first, [row["grad_norm"] for row in rows]
+    assert not {name: gain for name, gain in gains.items() if gain < 0.2}
+    pairs = itertools.combinations(norms, 2)
+    assert not [(one, other) for one, other in pairs if norms[one] == pytest.approx(norms[other], rel=1e-3)]
 
 
 def test_the_run_folder(settings):
