@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -19,6 +20,7 @@ from offbeat.config.limits import MAX_ALIASED, MAX_YAML_BYTES
 from offbeat.config.plugins import FROM_PYTHON, map_code
 from offbeat.config.schema import EPISODE_KEYS, Config, Schedule
 from offbeat.config.sources import is_split
+from offbeat.config.tools import map_files
 from offbeat.errors import InputError
 
 FORMAT_VERSION = 1
@@ -142,9 +144,8 @@ def read_config(source: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _with_recipes_code(recipe: dict[str, Any]) -> dict[str, Any]:
     """Points a recipe at the Python files that lie beside it."""
-    return recipe | {
-        key: map_code(lambda name: str(RECIPES / name), recipe[key]) for key in EPISODE_KEYS if key in recipe
-    }
+    beside = functools.partial(map_files, lambda name: str(RECIPES / name))
+    return recipe | {key: map_code(beside, recipe[key]) for key in EPISODE_KEYS if key in recipe}
 
 
 def _without_derived(content: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -270,6 +271,10 @@ def to_plain(value: Any, keep_functions: bool = False) -> Any:
         for key in {Config: ("environment",), Data: ("eval", "mix")}.get(type(value), ()):
             if isinstance(plain[key], dict):  # by name
                 plain[key] = {name: to_plain(item, keep_functions) for name, item in plain[key].items()}
+        if isinstance(value, Config):
+            plain["tools"] = [
+                map_files(lambda one: to_plain(one, keep_functions), tool) for tool in value.tools
+            ]
         return plain
     if isinstance(value, tuple):
         return [to_plain(item, keep_functions) for item in value]

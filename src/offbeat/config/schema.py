@@ -23,6 +23,7 @@ from offbeat.config.kinds import (
 from offbeat.config.limits import MAX_COMPLETIONS, MAX_MADE_PROBLEMS, refuse_over
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.rewards import Reward, parse_rewards
+from offbeat.config.tools import parse_tools
 from offbeat.errors import InputError
 from offbeat.records import LARGEST_REWARD
 from offbeat.samples import Truncation
@@ -38,11 +39,6 @@ def _parse_code(value: Any, key: str) -> Any:
     raise InputError(
         f"{key} is {shown(value)}, but must be my_file.py:name, or in Python a function or class."
     )
-
-
-def _parse_tools(value: Any, key: str) -> tuple[NameOrFunction, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return tuple(_parse_code(item, key) for item in items if item is not None)
 
 
 def _parse_environment(value: Any, key: str) -> Any:
@@ -302,7 +298,11 @@ class Config(Section):
         "It is one reward, or a list to sum. Null means `math`, unless a `gym` or `environment` gives its own.",
         parse=parse_rewards,
     )
-    tools: tuple[NameOrFunction, ...] = setting((), "The model may call these functions.", parse=_parse_tools)
+    tools: tuple[Any, ...] = setting(
+        (),
+        "The model may call these: functions, `python`, `{sql: FILE}`, `{mcp: …}` or `{schema, fn}`.",
+        parse=parse_tools,
+    )
     environment: NameOrFunction | dict[str, NameOrFunction] | None = setting(
         None, "It is a class whose methods are tools, or `{name: class}`.", parse=_parse_environment
     )

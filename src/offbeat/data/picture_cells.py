@@ -40,7 +40,7 @@ def with_pictures(row: Row, origin: str, folder: Path) -> Row:
     cells = {name: cell for name, cell in row.items() if is_picture_column(name) or _may_hold_parts(cell)}
     if not cells:
         return row
-    found, read = copy.copy(row), functools.partial(_picture, origin=origin, folder=folder)
+    found, read = copy.copy(row), functools.partial(read_picture, origin=origin, folder=folder)
     for name, cell in cells.items():
         if is_picture_column(name):
             items = _listed(cell)
@@ -94,7 +94,8 @@ def _source(cell: Any) -> Any:
     return None if is_blank(cell) else cell
 
 
-def _picture(cell: Any, origin: str, folder: Path) -> Picture:
+def read_picture(cell: Any, origin: str, folder: Path = Path()) -> Picture:
+    """Reads and checks a path, a file's bytes, a PIL image or a data URL, alone or in a message's part."""
     from PIL import Image
 
     source = _source(cell)

@@ -12,6 +12,7 @@ from typing import Any
 
 from offbeat.config import Config, flatten, to_plain
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
+from offbeat.config.tools import function_of
 from offbeat.runs.files import sha256
 from offbeat.runs.run import read_record
 
@@ -64,7 +65,7 @@ def _values(settings: dict[str, Any]) -> Iterator[Any]:
         if not isinstance(value, list):
             yield value
         elif key == "tools":
-            yield from value
+            yield from map(function_of, value)
         elif key.endswith("reward"):  # other lists may be rows of data
             yield from (reward["fn"] for reward in value if isinstance(reward, dict) and "fn" in reward)
 

@@ -1,5 +1,6 @@
 """This module stores a config in a run folder, complete and with absolute paths, and compares stored configs."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from offbeat.config.loading import dump_config
 from offbeat.config.plugins import map_code, split_plugin
 from offbeat.config.schema import EPISODE_KEYS
 from offbeat.config.sources import is_built_in_task
+from offbeat.config.tools import map_files
 from offbeat.runs.files import sha256, write_file
 
 Flat = dict[str, Any]  # dotted key to value
@@ -48,7 +50,15 @@ def stored_form(config: Config) -> dict[str, Any]:
     functions += [(plain["algorithm"], key) for key in OWN_FUNCTIONS]
     for section, key in paths + [(section, key) for section, key in functions if split_plugin(section[key])]:
         section[key] = absolute(section[key])
-    return plain | {key: map_code(absolute, plain[key]) for key in EPISODE_KEYS} | {"output": str(output)}
+    code = {key: map_code(_absolute_code, plain[key]) for key in EPISODE_KEYS}
+    return plain | code | {"output": str(output)}
+
+
+def _absolute_code(entry: Any) -> Any:
+    if isinstance(entry, dict) and isinstance(command := entry.get("mcp"), list):
+        # Links are not followed, since a virtual environment's Python is one.
+        return {"mcp": [str(Path(word).absolute()) if os.path.isfile(word) else word for word in command]}  # noqa: PTH113
+    return map_files(absolute, entry)
 
 
 def write_config(config: Config, folder: Path) -> None:

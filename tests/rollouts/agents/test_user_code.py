@@ -46,7 +46,7 @@ async def leaves() -> None:
         ('<tool_call>{"arguments": {}}</tool_call>', "name"),
         (call(a=1, b=2).removesuffix("</tool_call>"), "clos"),
         (call("subtract"), "no tool called subtract. The tools are: add, fails, leaves"),
-        (call(a=1), "missing 1 required positional argument: 'b'"),
+        (call(a=1), "b: Field required"),
         (call("fails"), "KeyError: 'no such thing'"),
         (call("leaves"), "SystemExit: 3"),
     ],

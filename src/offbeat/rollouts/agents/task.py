@@ -8,7 +8,7 @@ from typing import Any
 
 from offbeat.config import Config, Reward
 from offbeat.config.fields import shown, suggest
-from offbeat.envs.toolbox import Code, describe, load_tools
+from offbeat.envs.toolbox import Code, Tool, describe, load_tools
 from offbeat.errors import InputError, describe_error
 from offbeat.records import Problem
 from offbeat.usercode import load_plugin, name_of
@@ -20,15 +20,19 @@ _NOT_TOOLS = ("reset", "get_reward", "close")
 class EnvironmentKind:
     make: Code
     name: str
-    schemas: list[dict[str, Any]]  # of its methods
+    tools: list[Tool]  # its methods
     has_reward: bool
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        return [tool.schema for tool in self.tools]
 
 
 class Task:
     def __init__(self, config: Config) -> None:
         tools = load_tools(config.tools)
-        self.schemas = [schema for schema, _ in tools]
-        self.tools = {schema["name"]: function for schema, function in tools}
+        self.schemas = [tool.schema for tool in tools]
+        self.tools = {tool.name: tool for tool in tools}
         given: Any = config.environment
         named = given if isinstance(given, dict) else {None: given} if given else {}
         self.environments = {
@@ -94,8 +98,8 @@ def _describe(make: Code) -> EnvironmentKind:
     if "reset" not in methods:
         raise InputError(f"environment: {kind.__name__} has no method reset(self, **row). Add one.")
     names = [name for name in methods if not name.startswith("_") and name not in _NOT_TOOLS]
-    schemas = [describe(methods[name], "environment") | {"name": name} for name in names]
-    return EnvironmentKind(make, kind.__name__, schemas, "get_reward" in methods)
+    tools = [describe(methods[name], "environment", name) for name in names]
+    return EnvironmentKind(make, kind.__name__, tools, "get_reward" in methods)
 
 
 def _class_made_by(make: Code) -> type:

@@ -13,13 +13,13 @@ from typing import Any
 
 from offbeat.chat.calls import Call
 from offbeat.config.fields import finite_number, shown
-from offbeat.envs.toolbox import bind
+from offbeat.envs.toolbox import bind, content_of
 from offbeat.pictures import row_for_users
 from offbeat.records import Message, Problem
 from offbeat.rollouts.agents.task import Task
 from offbeat.rollouts.agents.trajectory import NoRoom, Trajectory
 from offbeat.rollouts.runner import Episode, call
-from offbeat.samples import Sample
+from offbeat.samples import Picture, Sample
 from offbeat.usercode import Caller, CallFailed
 
 log = logging.getLogger("offbeat")
@@ -153,7 +153,7 @@ class Tools(TurnTaking):
         if None not in self.task.environments:
             del row["environment"]
         self.environment = environment = yield from call(self.caller, kind.name, kind.make)
-        self.functions |= {schema["name"]: getattr(environment, schema["name"]) for schema in kind.schemas}
+        self.functions |= {tool.name: tool.method_of(environment) for tool in kind.tools}
         text = yield from call(
             self.caller, "reset", functools.partial(environment.reset, **_taken_by(environment.reset, row))
         )
@@ -191,13 +191,16 @@ class Tools(TurnTaking):
             self.watch.note(name, failure)
             raise
         self.watch.note(name, None)
-        return (yield from self._text_of(name, result))
+        text, pictures = yield from self._content_of(name, result)
+        if pictures:
+            raise CallFailed(f"{name} returned a picture, which this model cannot be shown")
+        return text
 
-    def _text_of(self, name: str, result: Any) -> Episode[str]:
+    def _content_of(self, name: str, result: Any) -> Episode[tuple[str, tuple[Picture, ...]]]:
         if isinstance(result, str | int | float | list | tuple | dict | None):
             with contextlib.suppress(Exception):  # these need not wait for a turn among the user's calls
-                return str(result)
-        return (yield from call(self.caller, name, lambda: str(result)))
+                return content_of(result)
+        return (yield from call(self.caller, name, lambda: content_of(result)))
 
     def _is_done(self) -> Episode[bool]:
         def read() -> bool:
