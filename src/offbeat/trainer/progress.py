@@ -17,7 +17,7 @@ class Progress(Listener):
     def on_start(self, step: int, steps: int) -> None:
         self.first_step, self.steps = step, steps
         self.total_tokens, self.total_seconds = 0, 0.0
-        self.started = time.monotonic()
+        self.started, self.last_eval_seconds = time.monotonic(), 0.0
 
     def on_tokens(self, count: int) -> None:
         """The engine has drawn this many more."""
@@ -29,7 +29,7 @@ class Progress(Listener):
         done, elapsed = metrics["step"] + 1, time.monotonic() - self.started
         self.total_tokens += metrics["tokens"]
         self.total_seconds += metrics["seconds"]
-        left = elapsed / (done - self.first_step) * (self.steps - done)
+        left = elapsed / (done - self.first_step) * (self.steps - done) + self.last_eval_seconds
         # Supervised steps have no reward, and their loss is what there is to watch.
         watched = "loss" if metrics["reward"] is None and metrics.get("loss") else "reward"
         value = "none" if metrics[watched] is None else f"{metrics[watched]:.3f}"
@@ -38,6 +38,10 @@ class Progress(Listener):
         )
 
     def on_eval(self, metrics: dict[str, Any]) -> None:
+        # The evaluation before the first step is no part of a step's pace. It tells how long the last will take.
+        if metrics["version"] == self.first_step:
+            now = time.monotonic()
+            self.started, self.last_eval_seconds = now, now - self.started
         for line in describe_eval(metrics):
             self.say(f"eval after {metrics['version']} steps: {line}")
 
