@@ -7,9 +7,7 @@ import offbeat
 
 TRAIN_WORDS = """cat dog sun tree book rain fish moon milk door ship road bird king salt wind fire rose lamp coat
     bed cup map key box leaf star rock sand snow corn rice bean cake soup wolf bear duck frog goat hill lake"""
-TEST_WORDS = (
-    "cow pig bee owl fox hen sea ice oil tea jam nut bag pot fan net bus van boat bike coin card gold"
-)
+TEST_WORDS = "cow pig bee owl fox hen sea ice oil tea jam nut bag pot fan net bus van boat bike coin card"
 
 
 def exchange(words):
@@ -37,14 +35,12 @@ with offbeat.load("HuggingFaceTB/SmolLM2-135M-Instruct") as policy:
         prompts, answers = problems(TRAIN_WORDS, 4, seed=step)
         groups = policy.sample(prompts, n=8, max_tokens=14, seed=step)
         samples = [sample for group in groups for sample in group]
-        tokens = sum(len(sample.token_ids) for sample in samples)
+        tokens = sum(len(sample.token_ids) for sample in samples)  # dividing by it makes the loss a mean
         advantages, means = [], []
         for group, answer in zip(groups, answers, strict=True):
             rewards = [float(sample.text == answer) for sample in group]
             means.append(statistics.fmean(rewards))
-            advantages += [
-                (reward - means[-1]) / tokens for reward in rewards
-            ]  # the loss is a sum over tokens
+            advantages += [(reward - means[-1]) / tokens for reward in rewards]
         policy.forward_backward(samples, advantages, loss="rec-oneside-nois")
         grad_norm = policy.optim_step(lr=1e-5)
         print(f"step {step}: reward {statistics.fmean(means):.2f}, gradient norm {grad_norm:.2f}")
