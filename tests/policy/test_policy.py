@@ -104,9 +104,9 @@ def test_a_cluster_of_two_learners_is_the_same_to_its_caller(tiny_model, tmp_pat
     with offbeat.load(tiny_model, cluster={"learners": 2}, **HERE) as policy:
         assert_follows_autograd(policy, tiny.model(), clipped)
         samples = draw(policy)
-        policy.save(tmp_path / "saved")
         with pytest.raises(InputError, match="loss failed with ZeroDivisionError"):
             policy.forward_backward(samples, 1.0, loss=lambda logp, old, advantage: 1 / 0)
+        policy.save(tmp_path / "saved")
     assert not ray.is_initialized()
     assert_drawn_by(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), samples)
 
@@ -171,11 +171,8 @@ def test_seeds_and_options_of_sampling(unchanged):
     samples = draw(unchanged)
     assert samples == draw(unchanged) != draw(unchanged, seed=1) and samples[0] != samples[1]
     assert draw(unchanged, seed=None) != draw(unchanged, seed=None)
-    assert samples[0].prompt_ids[-12:] == tiny.tokenizer().encode(PROMPTS[0]) and samples[5].prompt_ids == [
-        4,
-        5,
-        6,
-    ]
+    assert samples[0].prompt_ids[-12:] == tiny.tokenizer().encode(PROMPTS[0])
+    assert samples[5].prompt_ids == [4, 5, 6]
     for one in samples:
         assert one.text == tiny.tokenizer().decode(one.token_ids, skip_special_tokens=True)
         assert one.truncated == (one.token_ids[-1] != tiny.END)
@@ -228,6 +225,7 @@ ROW = types.SimpleNamespace(prompt_ids=[4], token_ids=[5, 6])
         (lambda p: p.sample([{"role": "user", "content": "hi"}]), "Put a single prompt in a list"),
         (lambda p: p.sample(["a", " "]), r"prompts\[1\] is empty"),
         (lambda p: p.sample([[]]), r"prompts\[0\] is empty"),
+        (lambda p: p.sample([[{"role": "user", "content": [{"type": "image"}]}]]), "holds a picture"),
         (lambda p: p.sample([[4, 9999]]), "holds 9999"),
         (lambda p: p.sample(["a" * 600]), "room for 512"),
         (lambda p: p.sample(["a"], n=0), "n is 0"),

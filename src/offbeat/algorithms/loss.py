@@ -21,7 +21,7 @@ _LEAST_REST = 1e-6  # float32 cannot tell a smaller 1 − Σp from 0
 
 @dataclass(frozen=True)
 class Top:
-    """These are the log-probs of the sampler's likeliest tokens, of shape [tokens, k]. Padding has an `old` of −∞."""
+    """These are the sampler's top log-probs, then and now, of shape [tokens, k]. Padding has an `old` of −∞."""
 
     logp: Tensor
     old: Tensor
@@ -56,7 +56,7 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 def expected_score(top: Top, c: Callable[[Tensor], Tensor]) -> Tensor:
     """Give a term whose gradient is the mean of c(r) · ∇logp over the tokens that the sampler q might have drawn.
 
-    Beyond its likeliest tokens, q is taken to be ρ · p. That part of the mean needs no sum, since Σ p · ∇logp = 0.
+    Beyond its top tokens, q is taken to be ρ · p. That part of the mean needs no sum, since Σ p · ∇logp = 0.
     """
     logp = top.logp.masked_fill(padding := top.old == -torch.inf, 0.0)
     p, q = logp.detach().exp().masked_fill(padding, 0.0), top.old.exp()

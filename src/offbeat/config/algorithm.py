@@ -79,8 +79,3 @@ class Algorithm(Section):
     @property
     def is_supervised(self) -> bool:
         return self.name == "sft"
-
-    @property
-    def regularised(self) -> bool:
-        """This is true when a completion with zero advantage still has a gradient."""
-        return any((self.drift_coef, self.likelihood_coef, self.kl_coef, self.entropy_coef))

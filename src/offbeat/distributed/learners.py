@@ -58,6 +58,8 @@ class RemoteLearner:
         return hardware
 
     def forward_backward(self, samples: Sequence[TrainSample], loss: Loss) -> LossOutput:
+        if loss.function and loss is not self._loss:  # a slip shows here, before it can strand the workers
+            loss.function(torch.full([2], -1.0, requires_grad=True), torch.full([2], -1.5), torch.ones(2))
         payload, self._loss = None if loss is self._loss else pickled(loss), None
         shares, outputs = self._share(("forward_backward",), samples, payload)
         self._loss = loss

@@ -39,7 +39,9 @@ class ReferenceStats:
 class Learner(Protocol):
     """A learner holds the trained weights and their optimiser, and changes them by the gradient of train samples.
 
-    It knows nothing of rewards, groups or steps. Each value that it gives for a token outside `loss_mask` is 0.
+    An update is any number of calls of `forward_backward`, and then one `optim_step`. It knows nothing of rewards,
+    groups or methods: each token comes with its advantage and its weight. `LocalLearner` works in this process and
+    `RemoteLearner` on a cluster. Each value that it gives for a token outside `loss_mask` is 0.
     """
 
     on_wait: Callable[[], None]  # it calls this while other processes do its work, and the caller may set it

@@ -79,7 +79,7 @@ class MicroBatch:
         return truncated_logprobs(logits, self.ids[chunk], padded)
 
     def pick_with_top(self, logits: Tensor, chunk: slice, count: int) -> tuple[Tensor, Top | None]:
-        """Give `pick`, and the log-probs of up to `count` of the sampler's likeliest tokens in each one's place."""
+        """Give `pick`, and the log-probs of up to `count` tokens from the sampler's `top_logprobs` at each place."""
         recorded = [own[:count] for own in self._top_logprobs[chunk]]
         if not (width := max(map(len, recorded), default=0)):
             return self.pick(logits, chunk), None

@@ -10,6 +10,7 @@ from offbeat.config import Data
 from offbeat.config.fields import shown
 from offbeat.data import encode_prompt
 from offbeat.data.messages import as_prompt, is_empty
+from offbeat.data.picture_cells import is_picture_part
 from offbeat.errors import InputError
 from offbeat.records import Problem
 from offbeat.samples import PerToken, TrainSample
@@ -37,12 +38,19 @@ def _ids(value: Any, name: str, vocabulary: int) -> list[int]:
     return list(map(int, ids))
 
 
+def _parts_of(message: Mapping[str, Any]) -> list[Any]:
+    return content if isinstance(content := message.get("content"), list) else []
+
+
 def prompt_ids(prompt: Any, name: str, tokenizer: Any, data: Data, vocabulary: int) -> list[int]:
     """Encode a text or a list of messages as training would. Token ids pass as they are."""
     prompt = _plain(prompt)
     if isinstance(prompt, list | tuple) and not any(isinstance(one, Mapping) for one in prompt):
         return _ids(prompt, name, vocabulary)
     if isinstance(prompt, list | tuple):
+        parts = (part for turn in prompt if isinstance(turn, Mapping) for part in _parts_of(turn))
+        if any(map(is_picture_part, parts)):
+            raise InputError(f"{name} holds a picture, and a policy samples from text alone. Use offbeat.generate.")
         prompt = as_prompt(list(prompt), name)
     elif not isinstance(prompt, str):
         raise InputError(

@@ -47,10 +47,12 @@ class PolicySample:
 
 
 class Policy:
-    """A policy is a model that can be sampled and trained, in this process or on a cluster.
+    """A policy is a language model that can be sampled from and trained, in this process or on a cluster.
 
-    `offbeat.load` makes one, for a loop of `sample`, `forward_backward` and `optim_step`. The trainer uses its
-    `samplers` and `learner` directly, and calls `sync` when its schedule says so.
+    It has two halves: a sampler, which draws tokens, and a learner, which holds the weights and their optimiser.
+    `offbeat.load` makes one for a researcher's own loop of `sample`, `forward_backward` and `optim_step`, in which
+    the sampler takes the new weights before it next draws. The trainer uses `samplers` and `learner` directly, and
+    calls `sync` only when its schedule says so.
     """
 
     def __init__(
