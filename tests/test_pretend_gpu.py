@@ -11,13 +11,13 @@ import torch
 from pretend_gpu import pretend_gpu
 from runs_support import relative_error
 
+from offbeat.commands.doctor import checks
 from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings
 from offbeat.inference import generate, graphs
 from offbeat.inference.kv_cache import PagedPlan
 from offbeat.models import memory
 from offbeat.models.hardware import upload
 from offbeat.samples import Request, TrainSample
-from offbeat.trainer.doctor import checks
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_cuda.py runs on the real one")
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton has no wheel here")

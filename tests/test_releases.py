@@ -13,14 +13,15 @@ from safetensors.torch import load_file, save_file
 
 import offbeat
 from offbeat.cli.parsing import run_command
+from offbeat.commands.export import export
+from offbeat.commands.weights import Weights
 from offbeat.config import ModelSettings, load_config, read_config
 from offbeat.errors import InputError
 from offbeat.models import load_tokenizer
 from offbeat.runs.stored_config import write_config
 from offbeat.sweeps.grid import load_sweep
 from offbeat.sweeps.sweep import _check_same_config
-from offbeat.trainer import launch, standalone
-from offbeat.trainer.weights import Weights
+from offbeat.trainer import launch
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
     red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel trl-async"""
@@ -98,7 +99,7 @@ def v1_models(v1):
 )
 def test_wrappers_and_experts_of_format_version_1_go_on_as_their_release_did(v1_models, name):
     expected, run = load_file(f"logits/{name}.safetensors"), offbeat.Run(name)
-    standalone.export(run, Path("exported"))
+    export(run, Path("exported"))
     launch.resume(name)
     found = [last_logits(model) for model in ("exported", f"finished/{name}", run.path / "model")]
     wanted = [expected[key] for key in ("stopped", "finished", "finished")]

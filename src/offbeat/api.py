@@ -5,15 +5,18 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from offbeat.commands import model_copy
+from offbeat.commands.evaluate import evaluate as evaluate_model
+from offbeat.commands.generate import generate as generate_texts
+from offbeat.commands.load import load as load_policy
 from offbeat.config import Config, load_config, merge, to_plain
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError
 from offbeat.report.live import LiveReport
 from offbeat.report.report import write_run_report
 from offbeat.runs import Run
-from offbeat.trainer import generation, launch, loaded, standalone
+from offbeat.trainer import launch
 from offbeat.trainer.callbacks import Callbacks
-from offbeat.trainer.load import load as load_policy
 from offbeat.trainer.progress import Progress
 from offbeat.usercode import job
 
@@ -34,15 +37,15 @@ def train(
 
     >>> run = train(model="HuggingFaceTB/SmolLM2-135M-Instruct", data={"train": "arithmetic"}, steps=2)
     """
-    if isinstance(config, Mapping) and loaded.is_loaded(config.get("model")):
+    if isinstance(config, Mapping) and model_copy.is_loaded(config.get("model")):
         config = dict(config)
         settings = {key: config.pop(key) for key in ("model", "tokenizer") if key in config} | settings
     listeners = Callbacks(callbacks), LiveReport()
-    model = loaded.take_loaded(settings)
+    model = model_copy.take_loaded(settings)
     whole = load_config(config, settings)
     with job(), Stop().on_signals(at_once=True), contextlib.ExitStack() as held:
         if model:
-            whole = held.enter_context(loaded.in_run_folder(launch.with_new_output(whole), *model))
+            whole = held.enter_context(model_copy.in_run_folder(launch.with_new_output(whole), *model))
         return _finished(launch.start(whole, None, listeners), whole, callbacks)
 
 
@@ -61,13 +64,13 @@ def evaluate(model_or_run: Any, *, step: int | str | None = None, **settings: An
     Answers go under `output`. With a run, `model=` scores that model on the run's sets, template and reward.
     `step` chooses among a run's weights: it is a number of steps, or "best".
     """
-    if loaded.is_loaded(model_or_run):
-        with loaded.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
+    if model_copy.is_loaded(model_or_run):
+        with model_copy.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
             return evaluate(copy, step=step, **settings)
     if isinstance(model_or_run, Run):
         settings = merge(model_or_run._functions, settings)
     with job():
-        metrics, folder = standalone.evaluate(model_or_run, settings, step)
+        metrics, folder = evaluate_model(model_or_run, settings, step)
     Progress().say(f"The answers are in {folder}")
     return metrics
 
@@ -77,12 +80,12 @@ def generate(model_or_run: Any, prompts: Any, *, step: int | str | None = None, 
 
     A prompt is a text, a list of messages, or a row with the columns that the template names.
     """
-    if loaded.is_loaded(model_or_run):
-        with loaded.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
+    if model_copy.is_loaded(model_or_run):
+        with model_copy.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
             return generate(copy, prompts, step=step, **settings)
     with job():
         functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
-        return generation.generate(model_or_run, prompts, functions, settings, step)
+        return generate_texts(model_or_run, prompts, functions, settings, step)
 
 
 def load(model_or_run: Any, *, step: int | str | None = None, **settings: Any) -> "Policy":
@@ -94,14 +97,14 @@ def load(model_or_run: Any, *, step: int | str | None = None, **settings: Any) -
     ...     grad_norm = policy.optim_step(lr=1e-6)
     """
     with contextlib.ExitStack() as held:
-        if model := loaded.take_loaded(
+        if model := model_copy.take_loaded(
             given := {"model": model_or_run, "tokenizer": settings.pop("tokenizer", None)}
         ):
             if load_config(settings).lora:
                 raise InputError(
                     "An adapter must name its base's folder. Save the model, and load that folder."
                 )
-            given["model"] = held.enter_context(loaded.in_temporary_folder(*model))
+            given["model"] = held.enter_context(model_copy.in_temporary_folder(*model))
         functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
         policy = load_policy(given["model"], functions, settings, step)
         policy.held.push(held.pop_all())

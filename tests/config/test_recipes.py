@@ -5,10 +5,10 @@ import pytest
 import tiny
 from runs_support import train
 
+from offbeat.commands import check as checking
 from offbeat.config import load_config
 from offbeat.config.loading import RECIPES
 from offbeat.errors import InputError
-from offbeat.trainer import check as checking
 
 NAMES = sorted(file.stem for file in RECIPES.glob("*.yaml"))
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'

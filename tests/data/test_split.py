@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import offbeat
+from offbeat.commands.check import check
+from offbeat.commands.export import model_card
 from offbeat.config import Data, load_config
 from offbeat.console.text import describe_eval
 from offbeat.data import load_data, write_rows
@@ -19,8 +21,6 @@ from offbeat.inputs.reading import data_hash, open_inputs, prompts_to_see
 from offbeat.methods.order import Order
 from offbeat.records import Problem, Prompt
 from offbeat.report.report import write_report
-from offbeat.trainer.check import check
-from offbeat.trainer.shipping import model_card
 
 SUMS = [{"id": n, "question": f"What is {n} + 1?", "answer": n + 1} for n in range(200)]
 TICKETS = [{"id": n, "subject": f"Order {n}", "urgent": n % 2 == 0, "category": "bug"} for n in range(200)]

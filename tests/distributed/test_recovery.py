@@ -6,9 +6,9 @@ import pytest
 import tiny
 from runs_support import assert_close_runs, train
 
+from offbeat.commands import check as checking
 from offbeat.config import load_config
 from offbeat.errors import LearnerLost, RunError
-from offbeat.trainer import check as checking
 from offbeat.trainer import lifecycle
 
 # A mask is the one piece of a user's code that runs inside a learner, so it can bring a fault in with it.

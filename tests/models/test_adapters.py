@@ -12,12 +12,13 @@ from runs_support import assert_same_run, train, weights
 from safetensors.torch import load_file
 
 import offbeat
+from offbeat.commands.check import check
+from offbeat.commands.export import export
 from offbeat.config import load_config
 from offbeat.errors import InputError
 from offbeat.models import adapters, load_model
 from offbeat.models.precision import dither
-from offbeat.trainer import launch, standalone
-from offbeat.trainer.check import check
+from offbeat.trainer import launch
 
 IDS = torch.tensor([[4, 9, 5, 20, 7, 30, 8, 11]])
 GPT_OSS = {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 5}
@@ -127,7 +128,7 @@ def test_lora_trains_the_fused_experts_of_gpt_oss(dtype, settings, tmp_path, cap
     run = train(settings, model=source, lora={"rank": 2}, dtype=dtype, steps=2)
     assert max(step["sampler_gap"] for step in run.metrics) < (1e-4 if dtype == "float32" else 0.05)
     assert f"Training {sum(map(torch.numel, weights(run).values())):,} weights" in capsys.readouterr().err
-    standalone.export(run, tmp_path / "exported")
+    export(run, tmp_path / "exported")
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("source", "exported"))
     changed = {name.split(".", 3)[3] for name in before if not torch.equal(before[name], after[name])}
     assert {"mlp.experts.gate_up_proj", "mlp.experts.down_proj", "self_attn.q_proj.weight"} <= changed

@@ -12,10 +12,10 @@ from runs_support import train
 from safetensors.torch import load_file, save_file
 
 from offbeat.cli.parsing import run_command
+from offbeat.commands.export import export
 from offbeat.config import ModelSettings, load_config
 from offbeat.models import load_model, load_tokenizer
 from offbeat.models.precision import dither
-from offbeat.trainer import standalone
 
 IDS = torch.tensor([[4, 9, 5, 20, 7, 30, 8, 11]])
 TOWER = ("visual", "vision", "projector", "connector")
@@ -46,7 +46,7 @@ def test_a_vision_model_trains_on_text_and_comes_back_whole(kind, dtype, lora, s
     source, exported = tmp_path / "source", tmp_path / "exported"
     run = train(settings | SHORT, model=tiny_vision.save(source, kind), dtype=dtype, lora=lora)
     assert max(step["sampler_gap"] for step in run.metrics) < (1e-4 if dtype == "float32" else 0.05)
-    standalone.export(run, exported)
+    export(run, exported)
     opens, expected = type(tiny_vision.model(kind)), trained_logits(run)
     assert (expected - logits(opens.from_pretrained(source))).abs().max() > 1e-3
     before = load_file(source / "model.safetensors")

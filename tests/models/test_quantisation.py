@@ -10,13 +10,14 @@ import transformers
 from runs_support import assert_same_run, relative_error, train
 from safetensors.torch import load_file, save_file
 
+from offbeat.commands.check import check
+from offbeat.commands.estimate import estimate_memory
+from offbeat.commands.export import export
 from offbeat.config import ModelSettings, Optim, load_config
 from offbeat.errors import InputError
 from offbeat.learner.optimiser import Optimiser
 from offbeat.models import load_architecture, load_model, quantisation
-from offbeat.trainer import launch, standalone
-from offbeat.trainer.check import check
-from offbeat.trainer.estimate import estimate_memory
+from offbeat.trainer import launch
 
 IDS = torch.tensor([[4, 9, 5, 20, 7, 30, 8, 11]])
 CPU = torch.device("cpu")
@@ -56,7 +57,7 @@ def test_qlora_with_8_bit_adamw_samples_what_it_learns_resumes_and_exports(bits,
 
     live = load_model(ModelSettings.of(load_config(run.config, {"dtype": "float32"})), tiny.tokenizer())
     live.load_weights(load_file(run.path / "checkpoints/step-000004/weights.safetensors").items())
-    standalone.export(run, tmp_path / "exported")
+    export(run, tmp_path / "exported")
     for other in (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported"),
         load_model(tiny.model_settings(model=run.path), tiny.tokenizer()).module,

@@ -5,10 +5,10 @@ from transformers import AutoTokenizer
 
 import offbeat
 from offbeat.chat.template import ChatTemplate
+from offbeat.commands.check import check
 from offbeat.config import load_config
 from offbeat.inputs.budget import default_max_tokens
 from offbeat.records import Problem
-from offbeat.trainer.check import check
 
 PLAIN = "{% for message in messages %}{{ message.content }}{% endfor %}"
 OPENS = PLAIN + "<think>"

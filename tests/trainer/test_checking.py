@@ -8,12 +8,12 @@ import tiny
 import torch
 from transformers import AutoTokenizer, LlamaConfig
 
+from offbeat.commands.check import check, describe
 from offbeat.config import load_config
 from offbeat.data import write_rows
 from offbeat.errors import InputError
 from offbeat.models.memory import kv_bytes_per_token
 from offbeat.trainer import launch
-from offbeat.trainer.check import check, describe
 
 ROWS = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(10)]
 

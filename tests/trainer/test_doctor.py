@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from offbeat.cli.parsing import run_command
+from offbeat.commands.doctor import checks as doctor
+from offbeat.commands.doctor import timing
 from offbeat.errors import RunError
 from offbeat.inference.engine import PagedEngine
 from offbeat.learner import LocalLearner
-from offbeat.trainer.doctor import checks as doctor
-from offbeat.trainer.doctor import timing
 
 
 @pytest.fixture(autouse=True)

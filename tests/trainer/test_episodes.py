@@ -8,9 +8,11 @@ from agents_support import add, save_caller
 from runs_support import assert_same_run, train, weights
 
 import offbeat
+from offbeat.commands import check
+from offbeat.commands.sample import sample
 from offbeat.config import load_config
 from offbeat.errors import InputError
-from offbeat.trainer import check, launch, standalone
+from offbeat.trainer import launch
 
 CODE = """
 import random, time
@@ -129,7 +131,7 @@ def test_episodes_take_an_automatic_interval_and_centering_and_resume_exactly(su
 
 
 def test_a_sampled_file_trains_as_the_offline_run_does(sums, tmp_path):
-    standalone.sample(load_config(sums), file := tmp_path / "episodes.jsonl")
+    sample(load_config(sums), file := tmp_path / "episodes.jsonl")
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     for row in rows:
         assert (

@@ -8,13 +8,14 @@ import tiny
 import torch
 from runs_support import assert_same_run, relative_error, train, weights
 
+from offbeat.commands.export import export
 from offbeat.inference import generate
 from offbeat.inference.blocks import BLOCK
 from offbeat.models.memory import kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
 from offbeat.models.self_check import fixed_experts
 from offbeat.samples import Request, TrainSample
-from offbeat.trainer import launch, standalone
+from offbeat.trainer import launch
 
 PROMPT = [3 + 7 * i % 40 for i in range(70)]
 # A group that branches twice, a prompt that shares only its start, and a stranger.
@@ -73,7 +74,7 @@ def test_a_family_is_tuned_right_resumable_and_exported_as_it_came(
     assert gradient_error(kind, dtype) < 3 * tolerance  # in bf16 either side may be 0.1 from the truth
 
     halted = train(settings, steps=1, output=tmp_path / "halted")
-    standalone.export(halted, tmp_path / "export")
+    export(halted, tmp_path / "export")
     assert json.loads((tmp_path / "export/config.json").read_text())["model_type"] == kind
     exported, report = type(original).from_pretrained(tmp_path / "export", output_loading_info=True)
     assert not any(report.values())

@@ -11,10 +11,12 @@ from runs_support import assert_same_run, train, untimed
 from tiny_pictures import picture
 
 import offbeat
+from offbeat.commands import check
+from offbeat.commands.sample import sample
 from offbeat.config import load_config
 from offbeat.errors import InputError, Interrupted
 from offbeat.report.report import write_run_report
-from offbeat.trainer import check, launch, standalone
+from offbeat.trainer import launch
 from offbeat.trainer.progress import Progress
 
 ROWS = [{"prompt": "what is it?", "image": picture(i), "answer": str(i)} for i in range(5)]
@@ -54,7 +56,7 @@ def test_a_stale_lora_run_with_mel_resumes_exactly_and_shows_its_pictures(settin
 def test_a_sampled_file_trains_as_an_offline_run_does_wherever_it_is_moved(settings, tmp_path):
     settings |= {"data": {"train": ROWS}}
     offline = train(settings, schedule={"offline": True}, output=tmp_path / "offline")
-    standalone.sample(load_config(settings), tmp_path / "made/rollouts.jsonl")
+    sample(load_config(settings), tmp_path / "made/rollouts.jsonl")
     file = shutil.move(tmp_path / "made", tmp_path / "moved") / "rollouts.jsonl"
     settings |= {"data": {"rollouts": str(file)}}
     assert [row["grad_norm"] for row in untimed(train(settings))] == [r["grad_norm"] for r in offline.metrics]

@@ -18,11 +18,12 @@ from runs_support import assert_same_run, train, train_or_resume
 from safetensors.torch import load_file, save_file
 
 import offbeat
+from offbeat.commands.export import export
 from offbeat.errors import InputError, Interrupted, RunError
 from offbeat.inference.runner import ModelRunner
 from offbeat.runs import checkpoints, files, writer
 from offbeat.runs.run import is_run
-from offbeat.trainer import launch, standalone
+from offbeat.trainer import launch
 from offbeat.trainer.progress import Progress
 
 KINDS = {
@@ -368,7 +369,7 @@ def test_every_file_gets_the_umask(settings, tmp_path, lora):
     before = os.umask(0o007)
     try:
         run = train(settings, steps=1, lora=lora)
-        standalone.export(run, tmp_path / "export")
+        export(run, tmp_path / "export")
     finally:
         os.umask(before)
     written = [file for file in (*run.path.rglob("*"), *tmp_path.glob("export/*")) if file.is_file()]

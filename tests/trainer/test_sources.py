@@ -13,9 +13,10 @@ from agents_support import END, add, call, save_caller
 from runs_support import assert_same_run, train
 
 import offbeat
+from offbeat.commands import check
 from offbeat.config import load_config
 from offbeat.errors import InputError
-from offbeat.trainer import check, launch
+from offbeat.trainer import launch
 from offbeat.trainer.setup import set_up
 
 

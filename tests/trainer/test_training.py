@@ -17,6 +17,8 @@ from runs_support import assert_same_run, train, weights
 from safetensors.torch import load_file
 
 import offbeat
+from offbeat.commands.export import export
+from offbeat.commands.sample import sample
 from offbeat.config import load_config
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError, RunError
@@ -26,7 +28,6 @@ from offbeat.models.precision import dither
 from offbeat.policy import starting
 from offbeat.records import Batch
 from offbeat.samples import Sample, TrainSample
-from offbeat.trainer import standalone
 from offbeat.trainer.progress import Progress
 
 
@@ -205,10 +206,10 @@ def test_saved_and_exported_tied_models_give_the_live_logits(settings, tmp_path,
         speed={"path": "plain"},
         optim={"lr": 1e-2},
     )
-    standalone.export(run, tmp_path / "export")
+    export(run, tmp_path / "export")
     unfinished = json.loads((run.path / "run.json").read_text()) | {"status": "running"}
     (run.path / "run.json").write_text(json.dumps(unfinished))
-    standalone.export(run, tmp_path / "from-checkpoint")
+    export(run, tmp_path / "from-checkpoint")
     ids = torch.tensor([[4, 5, 6]])
     expected = live[0].module(ids).logits
     assert not torch.allclose(expected, tiny.model("qwen2")(ids).logits, atol=1e-2)
@@ -273,7 +274,7 @@ def test_a_researchers_file_is_copied_into_the_run(settings, pytestconfig):
 
 
 def test_training_on_our_rollout_file_is_the_offline_run(settings, tmp_path):
-    standalone.sample(load_config(settings), tmp_path / "rollouts.jsonl")
+    sample(load_config(settings), tmp_path / "rollouts.jsonl")
     offline = train(settings, schedule={"offline": True}, algorithm="grpo")
     from_file = train(
         settings,

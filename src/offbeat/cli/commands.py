@@ -56,7 +56,7 @@ def resume(run: Path, words: list[str]) -> None:
 def check(words: list[str], as_json: bool) -> None:
     """Check a config and its data, without loading weights."""
     config = _load_config_from(words)
-    from offbeat.trainer import check as checking
+    from offbeat.commands import check as checking
 
     report = checking.check(config)
     print(json.dumps(report) if as_json else checking.describe(report))
@@ -66,9 +66,9 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool, step: str | Non
     """Score a model or a run on data.eval, and save its answers."""
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
-    from offbeat.trainer import standalone
+    from offbeat.commands.evaluate import evaluate
 
-    metrics, folder = standalone.evaluate(model_or_run, overrides, step)
+    metrics, folder = evaluate(model_or_run, overrides, step)
     lines = describe_eval(metrics) or ["No gold answers."]
     print(json.dumps(metrics) if as_json else printable("\n".join(lines)))
     print(printable(f"The answers are in {folder}"), file=sys.stderr)
@@ -104,11 +104,11 @@ def grade(file: str, reward: str) -> None:
 def sample(words: list[str], output: Path) -> None:
     """Sample and score `steps` batches, for training with data.rollouts=FILE."""
     config = _load_config_from(words)
-    from offbeat.trainer import standalone
+    from offbeat.commands.sample import sample
 
     rollout = config.rollout
     print(f"Sampling {config.steps} × {rollout.prompts} × {rollout.group_size} completions.", file=sys.stderr)
-    standalone.sample(config, output)
+    sample(config, output)
     print(printable(str(output)))
 
 
@@ -116,9 +116,9 @@ def serve(model_or_run: str, words: list[str], port: int, step: str | None) -> N
     """Serve a model or a run on this machine alone, behind OpenAI's chat API."""
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
-    from offbeat.trainer import standalone
+    from offbeat.commands.serve import serve
 
-    standalone.serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True), step)
+    serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True), step)
 
 
 def sweep(file: Path, words: list[str], jobs: int = 1) -> None:
@@ -151,20 +151,20 @@ def report(paths: list[Path], output: Path, target: str | None, **choices: Any) 
 
 def export(run: Path, folder: Path, dtype: str, step: str | None, push: str | None) -> None:
     """Write a run's weights as a plain model folder, with any adapter merged in and a model card."""
+    from offbeat.commands.export import check_repo, export, upload
     from offbeat.runs import Run
-    from offbeat.trainer import shipping, standalone
 
     if push is not None:
-        shipping.check_repo(push)
-    standalone.export(Run(run), folder, dtype, step)
+        check_repo(push)
+    export(Run(run), folder, dtype, step)
     if push is not None:
-        print(printable(f"Pushed to {shipping.push(folder, push)}"), file=sys.stderr)
+        print(printable(f"Pushed to {upload(folder, push)}"), file=sys.stderr)
     print(printable(str(folder)))
 
 
 def doctor(as_json: bool) -> None:
     """Check and time every fast path on this machine, without a network."""
-    from offbeat.trainer.doctor import describe_machine, run_checks
+    from offbeat.commands.doctor import describe_machine, run_checks
 
     checks = []
     print(describe_machine(), file=sys.stderr if as_json else sys.stdout, flush=True)

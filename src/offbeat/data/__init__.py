@@ -2,7 +2,7 @@
 
 from offbeat.data.answers import accepted_answers, answer_text, gold_answer
 from offbeat.data.dataset import Dataset, load_data
-from offbeat.data.identity import problem_identity
+from offbeat.data.duplicates import problem_identity
 from offbeat.data.messages import prompt_identity
 from offbeat.data.problems import load_problems
 from offbeat.data.prompts import encode_prompt, encode_prompts, render_prompt

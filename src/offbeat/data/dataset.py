@@ -8,8 +8,8 @@ from itertools import zip_longest
 
 from offbeat.config import Data, Source
 from offbeat.config.sources import is_generator
+from offbeat.data.duplicates import overlap, problem_identity, stable_text
 from offbeat.data.generated import draw_rows
-from offbeat.data.identity import overlap, problem_identity, stable_text
 from offbeat.data.problems import load_problems
 from offbeat.data.split import hold_out, hold_out_by_seed, on_training_data
 from offbeat.errors import InputError

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from offbeat.config import Source
 from offbeat.config.sources import is_built_in_task, is_generator
-from offbeat.data.identity import contents, problem_identity
+from offbeat.data.duplicates import contents, problem_identity
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
 from offbeat.records import Problem

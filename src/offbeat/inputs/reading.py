@@ -15,7 +15,7 @@ from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config, ModelSettings
 from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
-from offbeat.data.identity import overlap
+from offbeat.data.duplicates import overlap
 from offbeat.data.prompts import Prompts
 from offbeat.errors import InputError
 from offbeat.inputs.budget import default_max_tokens

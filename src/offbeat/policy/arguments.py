@@ -50,7 +50,9 @@ def prompt_ids(prompt: Any, name: str, tokenizer: Any, data: Data, vocabulary: i
     if isinstance(prompt, list | tuple):
         parts = (part for turn in prompt if isinstance(turn, Mapping) for part in _parts_of(turn))
         if any(map(is_picture_part, parts)):
-            raise InputError(f"{name} holds a picture, and a policy samples from text alone. Use offbeat.generate.")
+            raise InputError(
+                f"{name} holds a picture, and a policy samples from text alone. Use offbeat.generate."
+            )
         prompt = as_prompt(list(prompt), name)
     elif not isinstance(prompt, str):
         raise InputError(

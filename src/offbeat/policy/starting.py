@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, LearnerSettings, ModelSettings, SamplerSettings
 from offbeat.inference import Sampler, load_sampler
 from offbeat.learner import Learner, LocalLearner
-from offbeat.models import adapters, hardware, load_model, load_tokenizer, loading
+from offbeat.models import adapters, hardware, load_model, load_tokenizer, loading, sources
+from offbeat.runs.checkpoints import stored_shapes
 
 
 def check_before_loading(config: Config) -> None:
@@ -21,6 +23,16 @@ def check_before_loading(config: Config) -> None:
         check_reachable(config.cluster.address)
     if config.lora:
         adapters.check_adapters(loading.skeleton(settings := ModelSettings.of(config)), settings)
+
+
+def as_checkpointed(config: Config, checkpoint: Path | None) -> Config:
+    """Return the config that builds exactly the adapters that a run's checkpoint holds."""
+
+    if checkpoint is None or not config.lora or sources.adapter_of(ModelSettings.of(config)):
+        return config
+    weights = stored_shapes(checkpoint, "weights")
+    targets = adapters.held_targets(loading.skeleton(ModelSettings.of(config)), config.lora, weights)
+    return dataclasses.replace(config, lora=dataclasses.replace(config.lora, targets=targets))
 
 
 @contextlib.contextmanager

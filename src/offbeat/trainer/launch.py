@@ -22,7 +22,6 @@ from offbeat.trainer import identity
 from offbeat.trainer.listeners import Listener
 from offbeat.trainer.progress import Progress
 from offbeat.trainer.setup import set_up
-from offbeat.trainer.weights import as_checkpointed
 
 log = logging.getLogger("offbeat")
 
@@ -90,6 +89,7 @@ def resume(
             record = identity.verified(run, before, config)
             checkpoint = _checkpoint_to_resume(run, config)
             _report_lost_lines(run, checkpoint or 0)
+            from offbeat.policy.starting import as_checkpointed
             from offbeat.runs.checkpoints import Checkpoints
             from offbeat.trainer.lifecycle import train
 

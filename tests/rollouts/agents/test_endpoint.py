@@ -13,11 +13,11 @@ import torch
 import transformers
 from agents_support import END, add, call, play, play_one, save_caller
 
+from offbeat.commands import serve
 from offbeat.config import load_config
 from offbeat.errors import RunError
 from offbeat.records import Attempt, Problem
 from offbeat.rewards import Scorer
-from offbeat.trainer import standalone
 
 TOOLS = [transformers.utils.get_json_schema(add)]
 HI = [{"role": "user", "content": "Hi"}]
@@ -151,7 +151,7 @@ def test_an_agent_that_always_breaks_stops_the_run(model, body, cause):
 @pytest.fixture(scope="module")
 def served(model):
     """The base URL of `offbeat serve`, and its runner."""
-    found, ready, make = [], threading.Event(), standalone.runner_of
+    found, ready, make = [], threading.Event(), serve.runner_of
 
     @contextlib.contextmanager
     def noting(*given):
@@ -161,10 +161,10 @@ def served(model):
 
     def work():
         with contextlib.suppress(RunError):
-            standalone.serve(model, {"dtype": "float32"}, 0, lambda url: found.append(url) or ready.set())
+            serve.serve(model, {"dtype": "float32"}, 0, lambda url: found.append(url) or ready.set())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(standalone, "runner_of", noting)
+        patch.setattr(serve, "runner_of", noting)
         (thread := threading.Thread(target=work, daemon=True)).start()
         assert ready.wait(200)
     yield found[::-1]

@@ -1,3 +1,3 @@
 """`offbeat doctor` checks and times each fast path on this machine, with random models and no network."""
 
-from offbeat.trainer.doctor.checks import describe_machine, run_checks
+from offbeat.commands.doctor.checks import describe_machine, run_checks

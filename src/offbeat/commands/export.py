@@ -1,4 +1,4 @@
-"""Describes a trained model in a model card, and uploads its folder to the Hugging Face hub."""
+"""`offbeat export` writes a run's weights with a model card, and may upload them to the Hugging Face hub."""
 
 import re
 from pathlib import Path, PurePath
@@ -6,10 +6,13 @@ from typing import Any
 
 import yaml
 
-from offbeat.config import Config, to_plain
+from offbeat.commands.weights import Step, Weights
+from offbeat.config import Config, ModelSettings, load_config, to_plain
 from offbeat.console.text import training_data_mark
 from offbeat.errors import InputError, RunError
 from offbeat.runs import Run
+from offbeat.runs.files import replacing, write_file
+from offbeat.runs.writer import refuse_existing
 
 # A loader may read any of these in place of the new files, or on top of them.
 _MODEL_FILE = re.compile(
@@ -17,6 +20,22 @@ _MODEL_FILE = re.compile(
     r"|(base_bits|generation_config|added_tokens|special_tokens_map|vocab|\w*processor_config)\.json"
     r"|merges\.txt|tokenizer[^/]*|chat_template\.\w+"
 )
+
+
+def export(run: Run, folder: Path, dtype: str = "auto", step: Step = None) -> None:
+    """Write a run's weights as a plain model folder, with any adapter merged in."""
+    refuse_existing(folder)
+    import torch
+
+    from offbeat.models import load_tokenizer
+
+    config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
+    model = (weights := Weights.of(run, step)).load(
+        config, load_tokenizer(ModelSettings.of(config)), unrounded=dtype == "float32"
+    )
+    with replacing(folder) as partial:
+        model.save(partial, {}, merged=True, dtype=None if dtype == "auto" else getattr(torch, dtype))
+        write_file(partial / "README.md", model_card(run, weights.version))
 
 
 def model_card(run: Run, version: int) -> str:
@@ -102,7 +121,7 @@ def check_repo(repo: str) -> None:
         ) from None
 
 
-def push(folder: Path, repo: str) -> str:
+def upload(folder: Path, repo: str) -> str:
     """Upload a folder in one commit that deletes what is left of an earlier model, and return the address."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 

@@ -139,7 +139,7 @@ def _with_model(
     report: dict[str, Any], config: Config, sets: Mapping[str, list[Problem]], example: Problem
 ) -> dict[str, Any]:
     from offbeat import models
-    from offbeat.trainer.estimate import estimate_memory
+    from offbeat.commands.estimate import estimate_memory
 
     tokenizer, architecture = (
         models.load_tokenizer(ModelSettings.of(config)),

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from offbeat.chat.prompt_template import template_fields
+from offbeat.commands.weights import Step, Weights, run_and_settings, runner_of
 from offbeat.config import load_config
 from offbeat.config.schema import EPISODE_KEYS, Rollout
 from offbeat.errors import InputError
 from offbeat.inputs.reading import open_inputs
 from offbeat.records import Request
 from offbeat.seeds import derive_seed
-from offbeat.trainer.standalone import run_and_settings, runner_of
-from offbeat.trainer.weights import Step, Weights
 
 
 def _unscored(completions: list[Any]) -> list[None]:

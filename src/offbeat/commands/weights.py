@@ -1,31 +1,25 @@
 """Finds and loads the weights of a run: its newest, its best, or those after a given step."""
 
+import contextlib
 import dataclasses
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offbeat.config import Config, ModelSettings
+from offbeat.config import Config, ModelSettings, SamplerSettings, to_plain
 from offbeat.config.fields import shown
 from offbeat.errors import InputError
+from offbeat.rewards import Scorer
 from offbeat.runs import Run
 from offbeat.runs.best import Best
+from offbeat.runs.run import is_run
 
 if TYPE_CHECKING:
     from offbeat.models import LanguageModel
+    from offbeat.rollouts.runner import RolloutRunner
 
 Step = int | str | None  # a number of steps, "best", or None for the newest
-
-
-def as_checkpointed(config: Config, checkpoint: Path | None) -> Config:
-    """Return the config that builds exactly the adapters that a run's checkpoint holds."""
-    from offbeat.models import adapters, loading, sources
-    from offbeat.runs.checkpoints import stored_shapes
-
-    if checkpoint is None or not config.lora or sources.adapter_of(ModelSettings.of(config)):
-        return config
-    weights = stored_shapes(checkpoint, "weights")
-    targets = adapters.held_targets(loading.skeleton(ModelSettings.of(config)), config.lora, weights)
-    return dataclasses.replace(config, lora=dataclasses.replace(config.lora, targets=targets))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +71,7 @@ class Weights:
         """Load the weights as a run with this config computes with them. `unrounded` insists on their fp32 values."""
         from offbeat.learner.policy import PolicyModel
         from offbeat.models import hardware, load_model, saving, sources
+        from offbeat.policy.starting import as_checkpointed
         from offbeat.runs.checkpoints import find_damage, read_into
 
         checkpoint = self.checkpoint
@@ -109,3 +104,24 @@ class Weights:
         read_into(checkpoint, {"weights": policy.parameters})
         policy.cast()
         return policy.model
+
+
+def run_and_settings(
+    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any]
+) -> tuple[Run | None, dict[str, Any]]:
+    run = (
+        model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
+    )
+    other_model = {"lora": None} if overrides.get("model") else {}  # which is not to be quantised
+    return run, to_plain(run.config) | {"output": None} | other_model if run else {"model": model_or_run}
+
+
+@contextlib.contextmanager
+def runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
+    from offbeat.inference import load_sampler
+    from offbeat.rollouts.runner import RolloutRunner
+
+    with contextlib.closing(
+        load_sampler(weights.load(config, tokenizer), SamplerSettings.of(config))
+    ) as engine:
+        yield RolloutRunner({"policy": engine}, scorer)

@@ -16,6 +16,7 @@ import transformers
 
 from offbeat import kernels
 from offbeat.algorithms import Loss
+from offbeat.commands.doctor import resume, timing
 from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings, load_config
 from offbeat.inference import generate, load_sampler
 from offbeat.learner import LocalLearner
@@ -26,7 +27,6 @@ from offbeat.models.memory import GIB
 from offbeat.models.precision import dither
 from offbeat.models.self_check import SLOWER_BECAUSE, TOLERANCE
 from offbeat.samples import Request, Sample, TrainSample
-from offbeat.trainer.doctor import resume, timing
 
 T = TypeVar("T")
 Verdict = tuple[bool, str]

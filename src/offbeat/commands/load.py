@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from offbeat.commands.weights import Step, Weights, run_and_settings
 from offbeat.config import ModelSettings, load_config
 from offbeat.errors import InputError
 from offbeat.trainer.setup import check_installed
-from offbeat.trainer.standalone import run_and_settings
-from offbeat.trainer.weights import Step, Weights, as_checkpointed
 
 if TYPE_CHECKING:
     from offbeat.policy import Policy
@@ -29,7 +28,7 @@ def load(model_or_run: Any, functions: Mapping[str, Any], settings: dict[str, An
     from offbeat.algorithms import Objective
     from offbeat.models import load_tokenizer
     from offbeat.policy import Policy
-    from offbeat.policy.starting import check_before_loading
+    from offbeat.policy.starting import as_checkpointed, check_before_loading
     from offbeat.runs.checkpoints import find_damage
 
     # A checkpoint has the weights in fp32, but it fits only the run's own adapters.

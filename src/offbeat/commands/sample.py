@@ -1,0 +1,37 @@
+"""`offbeat sample` writes scored rollouts to a file, for training on later."""
+
+from pathlib import Path
+
+from offbeat.commands.weights import Weights, runner_of
+from offbeat.config import Config, load_config
+from offbeat.errors import InputError
+from offbeat.formats.lines import rollout_lines
+from offbeat.inputs.reading import open_inputs
+from offbeat.records import Batch
+from offbeat.runs import picture_files
+from offbeat.runs.files import replacing, to_json
+
+
+def sample(config: Config, file: Path) -> None:
+    """Write the `steps` batches that an offline run with this config would train on."""
+    if file.exists():
+        raise InputError(f"{file} exists already. Choose another name.")
+    if not config.data.sources and not config.makes_own_problems:
+        raise InputError("Nothing to sample from. Add data.train=FILE.")
+    config = load_config(config, {"data.rollouts": None})
+    with open_inputs(config) as inputs:
+        from offbeat.methods import PolicyGradient
+
+        config, method = inputs.config, PolicyGradient(inputs)
+        with (
+            runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,
+            replacing(file) as partial,
+            partial.open("w", encoding="utf-8") as lines,
+        ):
+
+            def write(batch: Batch) -> None:
+                folder = file.with_name(f"{file.stem}-{picture_files.FOLDER}")
+                rows = picture_files.with_paths(rollout_lines(batch), file, folder)
+                lines.writelines(to_json(row) + "\n" for row in rows)
+
+            runner.run(method.fill(range(config.steps), 0, {}, write))
