@@ -96,10 +96,9 @@ def load(model_or_run: Any, *, step: int | str | None = None, **settings: Any) -
     ...     loss = policy.forward_backward(samples, [1.0, -1.0], loss="grpo")
     ...     grad_norm = policy.optim_step(lr=1e-6)
     """
+    given = {"model": model_or_run, "tokenizer": settings.pop("tokenizer", None)}
     with contextlib.ExitStack() as held:
-        if model := model_copy.take_loaded(
-            given := {"model": model_or_run, "tokenizer": settings.pop("tokenizer", None)}
-        ):
+        if model := model_copy.take_loaded(given):
             if load_config(settings).lora:
                 raise InputError(
                     "An adapter must name its base's folder. Save the model, and load that folder."

@@ -238,7 +238,7 @@ ROW = types.SimpleNamespace(prompt_ids=[4], token_ids=[5, 6])
         (lambda p: p.forward_backward([ROW], [[1, 2, 3]]), r"advantages\[0\] has 3 values"),
         (lambda p: p.forward_backward([ROW], [math.nan]), "must hold finite numbers"),
         (lambda p: p.forward_backward([ROW], [None]), "must hold finite numbers"),
-        (lambda p: p.forward_backward([ROW], [1], loss="gpro"), "Did you mean grpo"),
+        (lambda p: p.forward_backward([ROW], [1], loss="grpoo"), "Did you mean grpo"),
         (lambda p: p.forward_backward([ROW], [1], loss=lambda x, y, z: x.sum()), "loss must return 2 values"),
         (lambda p: p.forward_backward([ROW], [1], loss=lambda x, y, z: y * z), "loss has no gradient"),
         (lambda p: p.forward_backward([ROW], [1], loss=lambda x: x), "loss failed with TypeError"),

@@ -82,6 +82,15 @@ def test_a_run_ships_the_published_type_and_keeps_fp32(settings, tmp_path, publi
     offbeat.evaluate(run, step="best", reward=peaks_after_one_step, output=tmp_path / "eval")
     assert answers(tmp_path / "eval/holdout.jsonl") == answers(run.path / "answers/holdout/000001.jsonl")
 
+    file = plain.path / "checkpoints/step-000002/weights.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"!")
+    with pytest.raises(InputError, match="step-000002 is damaged"):
+        export(plain, tmp_path / "damaged", "--step", "2")
+
+    shutil.rmtree(tmp_path / "source")
+    assert_holds(export(run, tmp_path / "alone", "--dtype", "float32"), last, torch.float32)
+    with offbeat.load(run, step="best") as policy:
+        torch.testing.assert_close(dict(policy.learner.tensors()["weights"]), first, atol=0, rtol=0)
     shutil.rmtree(run.path / "checkpoints")
     assert_holds(export(run, tmp_path / "d"), last, published)
     with pytest.raises(InputError, match="no good checkpoint holds its weights in fp32"):
@@ -123,7 +132,11 @@ def test_generate_shows_the_model_its_pictures(tmp_path):
     rows = [{"prompt": "what is it?", "image": tiny_pictures.picture(i), "answer": "1"} for i in range(3)]
     shared = {"dtype": "float32", "rollout": {"max_tokens": 8}}
     offbeat.evaluate(model, data={"eval": {"set": rows}}, output=tmp_path / "eval", **shared)
-    assert offbeat.generate(model, rows, **shared) == answers(tmp_path / "eval/set.jsonl")
+    in_parts = [{"type": "image", "image": rows[0]["image"]}, {"type": "text", "text": "what is it?"}]
+    *seen, part, blind = offbeat.generate(
+        model, [*rows, [{"role": "user", "content": in_parts}], "what is it?"], **shared
+    )
+    assert seen == answers(tmp_path / "eval/set.jsonl") and part == seen[0] != blind
 
 
 def test_a_supervised_run_keeps_the_weights_with_the_lowest_held_out_loss(settings):

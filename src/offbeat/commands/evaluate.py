@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from offbeat.commands.weights import Step, Weights, run_and_settings, runner_of
+from offbeat.commands.weights import Step, choose_weights, runner_of
 from offbeat.config import Config, load_config
 from offbeat.data import load_data
 from offbeat.data.split import on_training_data
@@ -53,7 +53,7 @@ def evaluate(
     model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], step: Step = None
 ) -> tuple[dict[str, float], Path]:
     """Return the metrics, and the folder where the answers are saved."""
-    run, base = run_and_settings(model_or_run, overrides)
+    run, base, weights = choose_weights(model_or_run, overrides, step)
     if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)
@@ -73,12 +73,7 @@ def evaluate(
         from offbeat.evals.episodes import evaluate_sets
 
         config = dataclasses.replace(config, rollout=inputs.config.rollout)
-        with runner_of(
-            Weights.of(None if overrides.get("model") else run, step),
-            config,
-            inputs.codec.tokenizer,
-            inputs.scorer,
-        ) as runner:
+        with runner_of(weights, config, inputs.codec.tokenizer, inputs.scorer) as runner:
             result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
     result.metrics.update(training_data_marks(seen))
     for name, rows in result.answers.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from offbeat.commands.weights import Step, Weights
+from offbeat.commands.weights import Step, choose_weights
 from offbeat.config import Config, ModelSettings, load_config, to_plain
 from offbeat.console.text import training_data_mark
 from offbeat.errors import InputError, RunError
@@ -29,10 +29,18 @@ def export(run: Run, folder: Path, dtype: str = "auto", step: Step = None) -> No
 
     from offbeat.models import load_tokenizer
 
-    config = load_config(run.config, {"device": "cpu", "dtype": "float32"})
-    model = (weights := Weights.of(run, step)).load(
-        config, load_tokenizer(ModelSettings.of(config)), unrounded=dtype == "float32"
-    )
+    _, base, weights = choose_weights(run, {}, step)
+    config, wide = load_config(base, {"device": "cpu", "dtype": "float32"}), torch.float32
+    if (
+        dtype == "float32"
+        and weights.folder
+        and not (weights.is_exact_in(wide) or weights.checkpoint_to_read(wide))
+    ):
+        raise InputError(
+            f"{weights.folder} is in 16 bits, and no good checkpoint holds its weights in fp32. "
+            "Leave out --dtype, or restore the run's checkpoints/."
+        )
+    model = weights.load(config, load_tokenizer(ModelSettings.of(config)))
     with replacing(folder) as partial:
         model.save(partial, {}, merged=True, dtype=None if dtype == "auto" else getattr(torch, dtype))
         write_file(partial / "README.md", model_card(run, weights.version))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from offbeat.chat.prompt_template import template_fields
-from offbeat.commands.weights import Step, Weights, run_and_settings, runner_of
+from offbeat.commands.weights import Step, choose_weights, runner_of
 from offbeat.config import load_config
 from offbeat.config.schema import EPISODE_KEYS, Rollout
 from offbeat.errors import InputError
@@ -26,7 +26,7 @@ def generate(
         raise InputError(
             "prompts must be a list of texts, of conversations or of rows. Put a single one in a list."
         )
-    run, base = run_and_settings(model_or_run, {})
+    _, base, weights = choose_weights(model_or_run, settings, step)
     greedy = not (
         settings.get("temperature")
         or settings.get("rollout.temperature")
@@ -83,7 +83,7 @@ def generate(
         def together() -> Any:
             return (yield episodes)
 
-        with runner_of(Weights.of(run, step), config, inputs.codec.tokenizer, inputs.scorer) as runner:
+        with runner_of(weights, config, inputs.codec.tokenizer, inputs.scorer) as runner:
             return [group.completions[0].text for group, _ in runner.run(together())]
 
 

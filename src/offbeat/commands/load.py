@@ -1,12 +1,15 @@
 """Opens a model or a run for a researcher's own loop, as `offbeat.load`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from offbeat.commands.weights import Step, Weights, run_and_settings
+from offbeat.chat.template import ChatTemplate
+from offbeat.commands.weights import Step, choose_weights
 from offbeat.config import ModelSettings, load_config
 from offbeat.errors import InputError
+from offbeat.inputs.budget import default_max_tokens
 from offbeat.trainer.setup import check_installed
 
 if TYPE_CHECKING:
@@ -20,39 +23,37 @@ def load(model_or_run: Any, functions: Mapping[str, Any], settings: dict[str, An
     """`functions` are the run's Python objects."""
     if "model" in settings:
         raise InputError("offbeat.load takes the model as its first argument. Leave model= out.")
-    run, base = run_and_settings(model_or_run, {})
+    run, base, weights = choose_weights(model_or_run, {}, step)
     config = load_config(base, _NOT_INHERITED, functions, settings)
     check_installed(config)
-    weights = Weights.of(run, step)
 
+    import torch
+
+    from offbeat import models
     from offbeat.algorithms import Objective
-    from offbeat.models import load_tokenizer
     from offbeat.policy import Policy
     from offbeat.policy.starting import as_checkpointed, check_before_loading
-    from offbeat.runs.checkpoints import find_damage
 
-    # A checkpoint has the weights in fp32, but it fits only the run's own adapters.
-    checkpoint = weights.checkpoint if run and config.lora == run.config.lora else None
-    if checkpoint and (damage := find_damage(checkpoint)):
-        if not weights.folder:
-            raise InputError(f"The checkpoint {checkpoint} is damaged ({damage}). Choose another step.")
-        checkpoint = None
-    if checkpoint:
-        config = as_checkpointed(config, checkpoint)
-    elif weights.folder:
-        config = dataclasses.replace(config, model=str(weights.folder))
-    elif weights.checkpoint:
+    fits = run and config.lora == run.config.lora
+    if weights.checkpoint and not (fits or weights.folder):
         raise InputError(
             f"{weights.checkpoint} fits only the run's own lora. Leave lora out, or load what `offbeat export` writes."
         )
+    checkpoint = weights.checkpoint_to_read(torch.float32) if fits else None
+    config = as_checkpointed(
+        dataclasses.replace(config, model=str(weights.folder or config.model)), checkpoint
+    )
     if any(key.startswith("algorithm") for key in settings):
         Objective(config.algorithm)  # so that a slip in the user's functions shows now
     check_before_loading(config)
-    policy = Policy(config, load_tokenizer(ModelSettings.of(config)))
-    try:
+    tokenizer = models.load_tokenizer(model := ModelSettings.of(config))
+    if config.rollout.max_tokens is None:
+        context = models.context_length(models.load_architecture(model))
+        budget = default_max_tokens(config, ChatTemplate(tokenizer, config.data), context)
+        config = load_config(config, {"rollout.max_tokens": budget})
+    with contextlib.ExitStack() as on_failure:
+        policy = on_failure.enter_context(Policy(config, tokenizer))
         if checkpoint:
             policy.learner.load(checkpoint, only_weights=True)
-    except BaseException:
-        policy.close()
-        raise
+        on_failure.pop_all()
     return policy

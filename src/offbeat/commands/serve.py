@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from offbeat.commands.weights import Step, Weights, run_and_settings, runner_of
+from offbeat.commands.weights import Step, choose_weights, runner_of
 from offbeat.config import ModelSettings, load_config
 from offbeat.inputs.reading import require
 from offbeat.rewards import Scorer
@@ -18,7 +18,7 @@ def serve(
     step: Step = None,
 ) -> None:
     """Answer OpenAI's chat requests until interrupted. `on_ready` is given the base URL."""
-    run, base = run_and_settings(model_or_run, overrides)
+    _, base, weights = choose_weights(model_or_run, overrides, step)
     config = load_config(base, overrides)
     require("offbeat serve needs aiohttp, which", "aiohttp", "serve")
     from offbeat import models
@@ -33,9 +33,7 @@ def serve(
     inbox = endpoint.inboxes[os.environ.get("OFFBEAT_API_KEY") or None] = Inbox()
     with (
         endpoint.serving(port),  # before the weights, since the port may be taken
-        runner_of(
-            Weights.of(None if overrides.get("model") else run, step), config, tokenizer, Scorer(())
-        ) as runner,
+        runner_of(weights, config, tokenizer, Scorer(())) as runner,
     ):
         on_ready(endpoint.base_url)
         runner.run(serve_forever(inbox, chat, runner.start))

@@ -16,6 +16,8 @@ from offbeat.runs.best import Best
 from offbeat.runs.run import is_run
 
 if TYPE_CHECKING:
+    import torch
+
     from offbeat.models import LanguageModel
     from offbeat.rollouts.runner import RolloutRunner
 
@@ -39,7 +41,7 @@ class Weights:
             if step is not None:
                 raise InputError("A step chooses among a run's weights, and this is a model. Leave it out.")
             return cls()
-        from offbeat.runs.checkpoints import Checkpoints
+        from offbeat.runs.checkpoints import Checkpoints, find_damage
 
         best, checkpoints = Best.of(run.path), Checkpoints(run.path)
         exact = {at: checkpoints.path(at) for at in checkpoints.steps()}
@@ -65,63 +67,69 @@ class Weights:
             raise InputError(
                 f"{run.path} has no weights for the step {shown(step)}.{hint} Choose from {names}."
             )
-        return kept[str(step)]
+        found = kept[str(step)]
+        if found.checkpoint and not found.folder and (damage := find_damage(found.checkpoint)):
+            raise InputError(f"The checkpoint {found.checkpoint} is damaged ({damage}). Choose another step.")
+        return found
 
-    def load(self, config: Config, tokenizer: Any, unrounded: bool = False) -> "LanguageModel":
-        """Load the weights as a run with this config computes with them. `unrounded` insists on their fp32 values."""
+    def checkpoint_to_read(self, dtype: "torch.dtype") -> Path | None:
+        """Give the checkpoint, unless it is damaged or the folder is as good for computing in `dtype`."""
+        from offbeat.runs.checkpoints import find_damage
+
+        if self.folder and self.checkpoint and (self.is_exact_in(dtype) or find_damage(self.checkpoint)):
+            return None
+        return self.checkpoint
+
+    def is_exact_in(self, dtype: "torch.dtype") -> bool:
+        """Tell whether the folder has lost nothing that `dtype` can hold. An adapter is always in fp32."""
+        from offbeat.models import base_of, saving
+
+        name = str(self.folder)
+        return base_of(name) != name or (stored := saving.stored_dtype(name)) == dtype or stored.itemsize == 4
+
+    def load(self, config: Config, tokenizer: Any) -> "LanguageModel":
+        """Load the weights for sampling, as a run with this config computes with them."""
         from offbeat.learner.policy import PolicyModel
-        from offbeat.models import hardware, load_model, saving, sources
+        from offbeat.models import hardware, load_model, sources
         from offbeat.policy.starting import as_checkpointed
-        from offbeat.runs.checkpoints import find_damage, read_into
+        from offbeat.runs.checkpoints import read_into
 
-        checkpoint = self.checkpoint
+        dtype = hardware.choose_dtype(config.dtype, hardware.choose_device(config.device))
+        if checkpoint := self.checkpoint_to_read(dtype):
+            policy = PolicyModel(load_model(ModelSettings.of(as_checkpointed(config, checkpoint)), tokenizer))
+            read_into(checkpoint, {"weights": policy.parameters})
+            policy.cast()
+            return policy.model
+        settings = ModelSettings.of(config)
         if self.folder:
-            name = str(self.folder)
-            stored = (
-                saving.stored_dtype(name) if sources.base_of(name) == name else None
-            )  # an adapter is fp32
-            computed = hardware.choose_dtype(config.dtype, hardware.choose_device(config.device))
-            enough = stored is None or stored.itemsize == 4 or stored == computed
-            if enough or checkpoint is None or find_damage(checkpoint):
-                if unrounded and not enough:
-                    raise InputError(
-                        f"{self.folder} is in 16 bits, and no good checkpoint holds its weights in fp32. "
-                        "Leave out --dtype, or restore the run's checkpoints/."
-                    )
-                saved = dataclasses.replace(config, model=name, lora=None)
-                return load_model(ModelSettings.of(saved), tokenizer, trainable=False)
-        if checkpoint is None:  # new adapters change nothing, but the quantised base under them does
-            lora = (
-                config.lora
-                if config.lora and (config.lora.base_bits or sources.adapter_of(ModelSettings.of(config)))
-                else None
-            )
-            return load_model(
-                ModelSettings.of(dataclasses.replace(config, lora=lora)), tokenizer, trainable=False
-            )
-        config = as_checkpointed(config, checkpoint)
-        policy = PolicyModel(load_model(ModelSettings.of(config), tokenizer))
-        read_into(checkpoint, {"weights": policy.parameters})
-        policy.cast()
-        return policy.model
+            settings = dataclasses.replace(settings, model=str(self.folder), lora=None)
+        elif settings.lora and not (settings.lora.base_bits or sources.adapter_of(settings)):
+            settings = dataclasses.replace(settings, lora=None)  # new adapters change nothing
+        return load_model(settings, tokenizer, trainable=False)
 
 
-def run_and_settings(
-    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any]
-) -> tuple[Run | None, dict[str, Any]]:
-    run = (
-        model_or_run if isinstance(model_or_run, Run) else Run(model_or_run) if is_run(model_or_run) else None
-    )
-    other_model = {"lora": None} if overrides.get("model") else {}  # which is not to be quantised
-    return run, to_plain(run.config) | {"output": None} | other_model if run else {"model": model_or_run}
+def choose_weights(
+    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], step: Step
+) -> tuple[Run | None, dict[str, Any], Weights]:
+    """Give the run, if it is one, the settings that the overrides go on top of, and the weights to use."""
+    if not (isinstance(model_or_run, Run) or is_run(model_or_run)):
+        return None, {"model": model_or_run}, Weights.of(None, step)
+    run = model_or_run if isinstance(model_or_run, Run) else Run(model_or_run)
+    settings = to_plain(run.config) | {"output": None}
+    if overrides.get("model"):  # it stands in for the run's weights, and is not to be quantised
+        return run, settings | {"lora": None}, Weights.of(None, step)
+    weights = Weights.of(run, step)
+    if weights.folder and not run.config.lora:  # a whole model, so the starting one may be gone
+        settings["model"] = str(weights.folder)
+    return run, settings, weights
 
 
 @contextlib.contextmanager
 def runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
+    """Give a runner of episodes that samples from the weights."""
     from offbeat.inference import load_sampler
     from offbeat.rollouts.runner import RolloutRunner
 
-    with contextlib.closing(
-        load_sampler(weights.load(config, tokenizer), SamplerSettings.of(config))
-    ) as engine:
-        yield RolloutRunner({"policy": engine}, scorer)
+    sampler = load_sampler(weights.load(config, tokenizer), SamplerSettings.of(config))
+    with contextlib.closing(sampler):
+        yield RolloutRunner({"policy": sampler}, scorer)
