@@ -212,6 +212,9 @@ def run_python(code, capsys):
         assert len(earlier) == code.count("offbeat.train(") - 1
         check_train([], capsys.readouterr().out, [last])
         return
+    if "offbeat.load(" in code:
+        assert float(capsys.readouterr().out.split()[-1]) > 0 and list(Path("my-model").glob("*.safetensors"))
+        return
     functions = list(filter(inspect.isfunction, names.values()))
     assert functions
     for function in functions:

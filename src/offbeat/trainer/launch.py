@@ -18,7 +18,7 @@ from offbeat.runs.files import read_lines
 from offbeat.runs.run import read_metrics, read_record
 from offbeat.runs.stored_config import copy_method_files, rows_in_memory, write_config
 from offbeat.runs.writer import RunWriter, creating, locked, refuse_existing, unused_folder
-from offbeat.trainer import identity
+from offbeat.trainer import fingerprint
 from offbeat.trainer.listeners import Listener
 from offbeat.trainer.progress import Progress
 from offbeat.trainer.setup import set_up
@@ -49,7 +49,7 @@ def start(config: Config, progress: Progress | None = None, listeners: Sequence[
         from offbeat.trainer.lifecycle import train
 
         def create(hardware: dict[str, Any]) -> Run:
-            record = identity.describe(config) | {"rewards": identity.reward_history([], config, 0)}
+            record = fingerprint.describe(config) | {"rewards": fingerprint.reward_history([], config, 0)}
             record["code"] = code_history([], code, 0)
             with creating(folder, hardware, data_hash=setup.inputs.data_hash, **record) as draft:
                 write_config(config, draft)
@@ -71,8 +71,8 @@ def resume(
 ) -> Run:
     run = Run(path)
     with locked(run.path):
-        before, config = identity.last_config(run), load_config(run.config, overrides or {})
-        identity.refuse_other_settings(run, before, config)
+        before, config = fingerprint.last_config(run), load_config(run.config, overrides or {})
+        fingerprint.refuse_other_settings(run, before, config)
         if run.status == "finished" and not _extends(run, before, config, overrides or {}):
             log.warning(
                 "%s is finished. To extend it, add steps=N with N above %d.", run.path, len(run.metrics)
@@ -86,7 +86,7 @@ def resume(
                     f"The data has changed since {run.path} began. Restore the files that its config.yaml "
                     f"names, or start a new run with model={run.path / 'model'}."
                 )
-            record = identity.verified(run, before, config)
+            record = fingerprint.verified(run, before, config)
             checkpoint = _checkpoint_to_resume(run, config)
             _report_lost_lines(run, checkpoint or 0)
             from offbeat.policy.starting import as_checkpointed
@@ -96,7 +96,7 @@ def resume(
             def reopen(hardware: dict[str, Any]) -> Run:
                 # A hub model may have been downloaded only now.
                 known = (
-                    identity.verified(run, before, config) if None in record["sha256"].values() else record
+                    fingerprint.verified(run, before, config) if None in record["sha256"].values() else record
                 )
                 _record_changes(
                     run, before, config, checkpoint, known | {"speed_path": hardware["path"]}, code
@@ -159,9 +159,9 @@ def _record_changes(
     scored = (
         list(Checkpoints(run.path).path(checkpoint).glob("queue/*.jsonl")) if checkpoint is not None else []
     )
-    history = stored.get("rewards") or identity.reward_history([], before, 0, hashed=False)
+    history = stored.get("rewards") or fingerprint.reward_history([], before, 0, hashed=False)
     first_new = (checkpoint or 0) + len(scored)
-    rewards = identity.reward_history(history, config, first_new)
+    rewards = fingerprint.reward_history(history, config, first_new)
     record["code"] = code_history(stored.get("code", []), code, first_new)
     # A machine that lacks a model's files must not erase their hashes.
     record["sha256"] = {
