@@ -9,7 +9,7 @@ from offbeat.config.fields import Section, convert, setting
 from offbeat.config.kinds import NameOrFunction, PositiveFloat, PositiveInt, name_or_function
 from offbeat.errors import InputError
 
-SANDBOXED_REWARDS = ("sql",)
+SANDBOXED_REWARDS = ("code", "sql")
 BUILT_IN_REWARDS = ("math", "exact", "tool_call", *SANDBOXED_REWARDS)
 SANDBOX_GIB = 2.0
 DEFAULT_CONCURRENCY = 16  # calls at a time, of a judge or an async function

@@ -9,6 +9,7 @@ from offbeat.chat.thinking import after_thinking, ends_in_thinking
 from offbeat.config.rewards import Reward
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
+from offbeat.rewards.code import CodeReward
 from offbeat.rewards.letters import picked_letters
 from offbeat.rewards.maths.reward import MathReward
 from offbeat.rewards.sandboxed import SandboxedReward
@@ -105,4 +106,4 @@ class OverlongReward(RewardFn):
 BUILT_IN: dict[str, Callable[[], RewardFn]] = {
     fn.name: fn for fn in (MathReward, ExactReward, ToolCallReward)
 }
-SANDBOXED: dict[str, Callable[[Reward], SandboxedReward]] = {"sql": SqlReward}
+SANDBOXED: dict[str, Callable[[Reward], SandboxedReward]] = {"code": CodeReward, "sql": SqlReward}

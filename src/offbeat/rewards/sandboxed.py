@@ -1,6 +1,5 @@
 """This module holds what the `code` and `sql` rewards share: finding a response's code, and grading side by side."""
 
-import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -12,16 +11,19 @@ from offbeat.config.rewards import Reward
 from offbeat.records import Attempt, Problem
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.text import ANSWER_TAG, tagged_texts
-from offbeat.sandbox.client import Sandbox
+from offbeat.sandbox.client import Sandbox, default_workers
 
 T = TypeVar("T")
 
-_MOST_WORKERS = 16  # unless reward.concurrency says otherwise
 _OPENING_FENCE = re.compile(r"(`{3,})(?:[ \t]*([\w+#-]*)[ \t]*\n|(?i:(sql|python))\b)?")
 
 
 class BadGold(Exception):
     """A row's query or tests cannot judge any response. The message says why."""
+
+
+class NoGold(Exception):
+    """A row has no query or tests, so the reward does not apply to it."""
 
 
 class SandboxedReward(RewardFn):
@@ -31,7 +33,7 @@ class SandboxedReward(RewardFn):
 
     def __init__(self, reward: Reward) -> None:
         self.sandbox = Sandbox(f"reward: {self.name}", reward.timeout, reward.memory)
-        self.workers = reward.concurrency or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+        self.workers = reward.concurrency or default_workers()
 
     @abstractmethod
     def fault(self, problem: Problem, response: str) -> str | None:
@@ -53,10 +55,10 @@ class SandboxedReward(RewardFn):
             return list(pool.map(function, items))
 
     def _result(self, problem: Problem, response: str) -> RewardResult:
-        if problem.answer is None:
-            return RewardResult(None)
         try:
             reason = self.fault(problem, response)
+        except NoGold:
+            return RewardResult(None)
         except BadGold as error:
             return RewardResult(None, str(error))
         return RewardResult(0.0, extra={f"{self.name}_reason": reason}) if reason else RewardResult(1.0)

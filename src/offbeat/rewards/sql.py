@@ -12,7 +12,7 @@ from typing import Any
 from offbeat.config.rewards import Reward
 from offbeat.errors import InputError
 from offbeat.records import Problem
-from offbeat.rewards.sandboxed import BadGold, SandboxedReward, brief, code_blocks
+from offbeat.rewards.sandboxed import BadGold, NoGold, SandboxedReward, brief, code_blocks
 from offbeat.sandbox.database import Database
 
 Row = tuple[Any, ...]
@@ -171,8 +171,10 @@ class SqlReward(SandboxedReward):
         self._gold = functools.lru_cache(1024)(self._run_gold)
 
     def fault(self, problem: Problem, response: str) -> str | None:
+        if not (given := gold_query(problem) or problem.answer):
+            raise NoGold
         database = self.databases.of(problem)
-        if (gold := self._gold(database, problem.answer or "")).error:
+        if (gold := self._gold(database, given)).error:
             raise BadGold(gold.error)
         if (query := written_query(response)) is None:
             return "the response has no query"

@@ -16,8 +16,6 @@ from typing import IO, Any
 
 from offbeat.errors import InputError, RunError
 
-MEMORY_GIB = 2.0
-
 # Only the server sees where offbeat lies, since that may be a folder of the user's.
 _SERVER = """
 import json, os, sys
@@ -80,7 +78,7 @@ class Sandbox:
     A job names a function in `jobs.py` and its arguments. It may use `seconds` of CPU time, and `memory` GiB.
     """
 
-    def __init__(self, needed_by: str, seconds: float, memory: float = MEMORY_GIB) -> None:
+    def __init__(self, needed_by: str, seconds: float, memory: float) -> None:
         """Starts the server and tries it, so that a machine which cannot confine code is refused at once."""
         self.seconds, self.memory = seconds, memory
         if sys.platform != "linux":
@@ -98,6 +96,7 @@ class Sandbox:
                 env=_ENVIRONMENT | linker,
                 start_new_session=True,  # Ctrl-C is for offbeat, which may want to finish its step
             )
+            theirs.close()  # or else a server that dies would leave its jobs waiting
             self.close = weakref.finalize(self, _stop, server, self._control)
             try:
                 with self.start({"kind": "script", "code": ""}, seconds=10) as process:
@@ -141,6 +140,11 @@ class Sandbox:
                 except OSError as error:
                     raise RunError(f"The sandbox's server takes no more jobs: {error.strerror}.") from None
             yield Process(ours, files[1:4])
+
+
+def default_workers() -> int:
+    """Says how many jobs run at a time: one for each core, up to 16, since each may take its whole memory."""
+    return min(len(os.sched_getaffinity(0)), 16)
 
 
 def _memory_file(text: str = "") -> IO[bytes]:

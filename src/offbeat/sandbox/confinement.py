@@ -52,6 +52,7 @@ _ALLOWED = """
 """
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000
 _PR_SET_PDEATHSIG, _CAPABILITY_VERSION = 1, 0x20080522
+_FILE, _FOLDER = FSAccess.READ_FILE, FSAccess.READ_FILE | FSAccess.READ_DIR
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -88,14 +89,31 @@ def system_call_filter() -> seccomp.SyscallFilter:
     return rules
 
 
-def python_folders() -> list[Path]:
-    """Lists what any job may read: Python with its packages, and the system's libraries."""
-    folders = (*sys.path, Path(sys.base_prefix, "lib"), *_SYSTEM)
-    return [Path(folder) for folder in folders if Path(folder).exists()]
+class Confinement:
+    """A confinement is worked out once, in the server, so that each process has little to do to enter it."""
+
+    def __init__(self) -> None:
+        self._calls = system_call_filter()
+        paths = map(Path, (*sys.path, Path(sys.base_prefix, "lib"), *_SYSTEM))
+        self._rights = {str(path): _FOLDER if path.is_dir() else _FILE for path in paths if path.exists()}
+        self._rights[os.devnull] = _FILE | FSAccess.WRITE_FILE
+        ctypes.set_errno(0)  # the library takes any errno for a failure
+        self._all_rights = FSAccess.all()
+
+    def enter(self, readable: Iterable[str], scratch: str, memory: int) -> None:
+        """Confines this process, which must have one thread. If a step fails it raises, and nothing may be run."""
+        _set_limits(memory)
+        ctypes.set_errno(0)
+        files = Ruleset(self._all_rights)
+        for path, rights in (
+            self._rights | dict.fromkeys(readable, _FILE) | {scratch: self._all_rights}
+        ).items():
+            files.allow(path, rules=rights)
+        files.apply()
+        self._calls.load()
 
 
-def confine(rules: seccomp.SyscallFilter, readable: Iterable[Path], scratch: str, memory: int) -> None:
-    """Confines this process, which must have one thread. If any step fails it raises, and nothing may be run."""
+def _set_limits(memory: int) -> None:
     limits = {
         resource.RLIMIT_AS: memory,
         resource.RLIMIT_FSIZE: MAX_FILE_BYTES,
@@ -111,12 +129,3 @@ def confine(rules: seccomp.SyscallFilter, readable: Iterable[Path], scratch: str
     header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     if _libc.capset(header, nothing) or _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "the process cannot give up its privileges")
-
-    ctypes.set_errno(0)  # the library takes any errno for a failure
-    files = Ruleset()
-    for path in readable:
-        files.allow(path, rules=FSAccess.READ_FILE | (FSAccess.READ_DIR if path.is_dir() else 0))
-    files.allow(os.devnull, rules=FSAccess.READ_FILE | FSAccess.WRITE_FILE)
-    files.allow(scratch)
-    files.apply()
-    rules.load()

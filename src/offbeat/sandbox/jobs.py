@@ -10,12 +10,12 @@ import site
 import sys
 import threading
 import traceback
-import types
 from typing import Any
 
 from offbeat.sandbox.queries import run_query
+from offbeat.sandbox.testing import new_module, run_tests, serve_solution
 
-_RESULT, _JOB, _PEER = 3, 4, 5  # after the three standard streams
+_RESULT, _JOB = 3, 4  # after the three standard streams
 _FILE = "<code>"
 
 
@@ -26,6 +26,7 @@ def run() -> int:
     sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)  # type: ignore[misc]
     site.setquit()
     random.seed(0)
+    sys.set_int_max_str_digits(0)  # the limit on time does that job here
     try:
         result = _JOBS[job.pop("kind")](**job)
         with os.fdopen(_RESULT, "w") as out:
@@ -59,19 +60,14 @@ def _print_traceback(error: BaseException) -> None:
     print(*lines, *traceback.format_exception_only(error), sep="", end="", file=sys.__stderr__)
 
 
-def _namespace(name: str) -> dict[str, Any]:
-    sys.modules[name] = types.ModuleType(name)
-    return vars(sys.modules[name])
-
-
 def script(code: str, echo: bool = False) -> None:
     """Runs a program. With `echo` it prints the value of a last expression, as a notebook does."""
     linecache.cache[_FILE] = (len(code), None, code.splitlines(keepends=True), _FILE)
-    tree, names = ast.parse(code, _FILE), _namespace("__main__")
+    tree, names = ast.parse(code, _FILE), new_module("__main__")
     last = tree.body.pop() if echo and tree.body and isinstance(tree.body[-1], ast.Expr) else None
     exec(compile(tree, _FILE, "exec"), names)
     if last:
         exec(compile(ast.Interactive([last]), _FILE, "single"), names)
 
 
-_JOBS: dict[str, Any] = {"script": script, "query": run_query}
+_JOBS: dict[str, Any] = {"script": script, "query": run_query, "solution": serve_solution, "tests": run_tests}

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from offbeat.sandbox import jobs
-from offbeat.sandbox.confinement import MAX_FILE_BYTES, confine, python_folders, system_call_filter
+from offbeat.sandbox.confinement import MAX_FILE_BYTES, Confinement
 
 MAX_THREADS = 64
 MAX_WRITTEN_BYTES = 64 << 20
@@ -72,7 +72,7 @@ class Server:
     def __init__(self, temporary: str) -> None:
         """The client's socket is standard input, and scratch folders go under `temporary`."""
         self.control, self.temporary = socket.socket(fileno=os.dup(0)), temporary
-        self.rules, self.readable = system_call_filter(), python_folders()
+        self.confinement = Confinement()
         self.children: dict[int, Child] = {}
         self.events = selectors.DefaultSelector()
 
@@ -120,8 +120,8 @@ class Server:
                 os.dup2(fd, number)
             os.chdir(scratch)
             os.environ.update(HOME=scratch, TMPDIR=scratch)
-            os.closerange(len(files), max(int(fd.name) for fd in Path("/proc/self/fd").iterdir()) + 1)
-            confine(self.rules, [*self.readable, *map(Path, request["readable"])], scratch, request["memory"])
+            os.closerange(len(files), max(map(int, os.listdir("/proc/self/fd"))) + 1)  # noqa: PTH208
+            self.confinement.enter(request["readable"], scratch, request["memory"])
             code = jobs.run()
         except BaseException as error:
             os.write(2, f"{type(error).__name__}: {error}".encode(errors="replace"))
