@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from offbeat.commands import model_copy
@@ -64,13 +64,8 @@ def evaluate(model_or_run: Any, *, step: int | str | None = None, **settings: An
     Answers go under `output`. With a run, `model=` scores that model on the run's sets, template and reward.
     `step` chooses among a run's weights: it is a number of steps, or "best".
     """
-    if model_copy.is_loaded(model_or_run):
-        with model_copy.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
-            return evaluate(copy, step=step, **settings)
-    if isinstance(model_or_run, Run):
-        settings = merge(model_or_run._functions, settings)
-    with job():
-        metrics, folder = evaluate_model(model_or_run, settings, step)
+    with _opened(model_or_run, settings) as (source, functions), job():
+        metrics, folder = evaluate_model(source, merge(functions, settings), step)
     Progress().say(f"The answers are in {folder}")
     return metrics
 
@@ -80,12 +75,8 @@ def generate(model_or_run: Any, prompts: Any, *, step: int | str | None = None, 
 
     A prompt is a text, a list of messages, or a row with the columns that the template names.
     """
-    if model_copy.is_loaded(model_or_run):
-        with model_copy.in_temporary_folder(model_or_run, settings.pop("tokenizer", None)) as copy:
-            return generate(copy, prompts, step=step, **settings)
-    with job():
-        functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
-        return generate_texts(model_or_run, prompts, functions, settings, step)
+    with _opened(model_or_run, settings) as (source, functions), job():
+        return generate_texts(source, prompts, functions, settings, step)
 
 
 def load(model_or_run: Any, *, step: int | str | None = None, **settings: Any) -> "Policy":
@@ -96,18 +87,23 @@ def load(model_or_run: Any, *, step: int | str | None = None, **settings: Any) -
     ...     loss = policy.forward_backward(samples, [1.0, -1.0], loss="grpo")
     ...     grad_norm = policy.optim_step(lr=1e-6)
     """
-    given = {"model": model_or_run, "tokenizer": settings.pop("tokenizer", None)}
     with contextlib.ExitStack() as held:
-        if model := model_copy.take_loaded(given):
-            if load_config(settings).lora:
-                raise InputError(
-                    "An adapter must name its base's folder. Save the model, and load that folder."
-                )
-            given["model"] = held.enter_context(model_copy.in_temporary_folder(*model))
-        functions = model_or_run._functions if isinstance(model_or_run, Run) else {}
-        policy = load_policy(given["model"], functions, settings, step)
+        source, functions = held.enter_context(_opened(model_or_run, settings))
+        if source is not model_or_run and load_config(settings).lora:
+            raise InputError("An adapter must name its base's folder. Save the model, and load that folder.")
+        policy = load_policy(source, functions, settings, step)
         policy.held.push(held.pop_all())
         return policy
+
+
+@contextlib.contextmanager
+def _opened(model_or_run: Any, settings: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Give a model's name or a run, and the run's Python functions. A loaded model is copied to a folder."""
+    if model := model_copy.take_loaded({"model": model_or_run, "tokenizer": settings.pop("tokenizer", None)}):
+        with model_copy.in_temporary_folder(*model) as copy:
+            yield copy, {}
+    else:
+        yield model_or_run, model_or_run._functions if isinstance(model_or_run, Run) else {}
 
 
 def _finished(run: Run, config: Config, callbacks: Any) -> Run:
