@@ -15,7 +15,7 @@ from offbeat.inference.kv_cache import KVCache, StepTensors
 from offbeat.inference.sampling import draw
 from offbeat.inference.scheduler import Step
 from offbeat.kernels.gpu import ops
-from offbeat.learner.gpu import GpuRowPlan, tiles_of
+from offbeat.learner.gpu import GpuPackedPlan, tiles_of
 from offbeat.learner.packing import pack
 from offbeat.models.attention import Layer
 
@@ -82,7 +82,7 @@ def test_a_packed_row_and_its_gradient(dtype, tolerance, window, cap, sinks, siz
     parts, sinks = inputs(len(row.ids), sizes, sinks, dtype)
     leaves = [leaf.requires_grad_() for leaf in (*parts, sinks) if leaf is not None]
     layer = Layer(0, 0.3, window, cap, sinks)
-    found = GpuRowPlan(row, DEVICE).attend(layer, *parts)
+    found = GpuPackedPlan(row, DEVICE).attend(layer, *parts)
     expected = torch.zeros_like(found, dtype=torch.float64)
     for path in row.paths:
         expected[path.places] = plain_attention(layer, *(part[path.places] for part in parts))
@@ -103,7 +103,7 @@ def test_heads_too_wide_for_the_row_kernels_go_to_torch(monkeypatch):
     monkeypatch.delattr(ops, "attend_row")
     parts, layer = inputs(9, (272, 272), False, torch.float32)[0], Layer(0, 0.05, None, None)
     assert (
-        error(GpuRowPlan(pack([[1] * 9]), DEVICE).attend(layer, *parts), plain_attention(layer, *parts))
+        error(GpuPackedPlan(pack([[1] * 9]), DEVICE).attend(layer, *parts), plain_attention(layer, *parts))
         < 1e-5
     )
 
@@ -111,7 +111,7 @@ def test_heads_too_wide_for_the_row_kernels_go_to_torch(monkeypatch):
 def test_scores_in_the_thousands_are_not_rounded_to_bf16():
     (query, key, value), layer = inputs(20, (16, 16), False, torch.bfloat16)[0], Layer(0, 1.0, None, None)
     query[..., 0], key[..., 0] = 64, 64
-    found = GpuRowPlan(pack([[1] * 20]), DEVICE).attend(layer, query, key, value)
+    found = GpuPackedPlan(pack([[1] * 20]), DEVICE).attend(layer, query, key, value)
     assert error(found, plain_attention(layer, query, key, value)) < 1e-2
 
 

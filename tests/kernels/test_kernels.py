@@ -19,8 +19,8 @@ from offbeat.inference.sampling import draw
 from offbeat.inference.scheduler import Step
 from offbeat.kernels import ops
 from offbeat.learner import fused
+from offbeat.learner.packed_attention import PackedPlan
 from offbeat.learner.packing import pack
-from offbeat.learner.row_attention import RowPlan
 from offbeat.models.attention import Layer
 from offbeat.models.precision import dither
 
@@ -162,12 +162,12 @@ def test_attention_over_a_packed_row(dtype, branches, heads, window):
         for shape in ((queries, size), (keys, size), (keys, width))
     ]
     assert_same_function(
-        lambda *parts: fused.KernelRowPlan(row, CPU).attend(layer, *parts), plain, inputs, dtype
+        lambda *parts: fused.KernelPackedPlan(row, CPU).attend(layer, *parts), plain, inputs, dtype
     )
 
 
 @DTYPES
-@pytest.mark.parametrize("plan", [fused.KernelRowPlan, RowPlan])
+@pytest.mark.parametrize("plan", [fused.KernelPackedPlan, PackedPlan])
 @pytest.mark.parametrize("window", [None, 5])
 def test_attention_sinks_over_a_packed_row(dtype, plan, window):
     row = pack([[0] * 40 + [1] * 3, [0] * 40 + [2] * 4, [3] * 200])

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from offbeat.learner.packed_attention import PackedPlan
 from offbeat.learner.packing import pack, shared_length, split
-from offbeat.learner.row_attention import RowPlan
 from offbeat.models.attention import Layer
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
@@ -53,11 +53,11 @@ def assert_attends_plainly(plan_type, sequences, layer):
 
 @given(SEQUENCES, st.sampled_from([None, 1, 3]), st.sampled_from([None, 0.5]))
 def test_row_attention_is_attention_on_each_sequence_alone(sequences, window, softcap):
-    assert_attends_plainly(RowPlan, sequences, Layer(0, 0.4, window, softcap))
+    assert_attends_plainly(PackedPlan, sequences, Layer(0, 0.4, window, softcap))
 
 
 def test_very_unequal_lengths():
     prompt = [7] * 30
     assert_attends_plainly(
-        RowPlan, [prompt + [n] * n for n in (1, 2, 10, 50, 200, 210)], Layer(0, 0.4, None, None)
+        PackedPlan, [prompt + [n] * n for n in (1, 2, 10, 50, 200, 210)], Layer(0, 0.4, None, None)
     )

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from offbeat.inference.fused import KernelRecurrence
 from offbeat.inference.states import SlotRecurrence, StateCache
+from offbeat.learner.packed_recurrence import PackedRecurrence
 from offbeat.learner.packing import pack
-from offbeat.learner.row_recurrence import RowRecurrence
 from offbeat.models.recurrence import DeltaInputs
 
 CPU, HEADS, SIZE, WIDTH = torch.device("cpu"), 2, 6, 20
@@ -45,7 +45,7 @@ def plain_convolution(inputs, weight):
 )
 def test_no_state_leaks_between_the_sequences_of_a_row(branches, width):
     row = pack([[root] * shared + [2 + index] * own for index, (root, shared, own) in enumerate(branches)])
-    recurrence, weight = RowRecurrence(row, CPU), torch.randn(WIDTH, width, requires_grad=True)
+    recurrence, weight = PackedRecurrence(row, CPU), torch.randn(WIDTH, width, requires_grad=True)
     inputs = [part.requires_grad_() for part in random_inputs(len(row.ids))]
     whole = recurrence.delta_rule(0, DeltaInputs(*inputs))[:, 1] + recurrence.convolve(
         0, inputs[2][:, 0], weight

@@ -10,7 +10,7 @@ from runs_support import train
 from offbeat.errors import InputError
 from offbeat.inference import sampling
 from offbeat.inference.fused import FusedDecoder
-from offbeat.learner.fused import KernelRowPlan
+from offbeat.learner.fused import KernelPackedPlan
 
 ODD = {
     "mixtral": {"num_local_experts": 2},
@@ -58,8 +58,8 @@ def raises(output):
 @pytest.mark.parametrize(
     ("plan", "fault", "reason"),
     [
-        (KernelRowPlan, wrong_value, "logits"),
-        (KernelRowPlan, wrong_gradient, "gradient"),
+        (KernelPackedPlan, wrong_value, "logits"),
+        (KernelPackedPlan, wrong_gradient, "gradient"),
         (FusedDecoder, wrong_value, "between sampling and learning"),
         (FusedDecoder, raises, "no such row"),
     ],
@@ -67,7 +67,7 @@ def raises(output):
 def test_a_fault_in_any_pass_leads_to_the_plain_path(
     settings, monkeypatch, caplog, dtype, plan, fault, reason
 ):
-    name = "attend" if plan is KernelRowPlan else "__call__"
+    name = "attend" if plan is KernelPackedPlan else "__call__"
     sound = getattr(plan, name)
     monkeypatch.setattr(plan, name, lambda *given: fault(sound(*given)))
     run = train(settings, dtype=dtype, steps=1)

@@ -34,14 +34,14 @@ def write_own(folder: Path, tensors: Tensors) -> dict[str, str]:
 def read_own(folder: Path, tensors: Tensors) -> None:
     """Read this learner's rows from a checkpoint of any version, however many learners wrote it."""
     own = {
-        stem: {name: _OwnRows(t) if isinstance(t, DTensor) else t for name, t in named.items()}
+        stem: {name: _OwnShard(t) if isinstance(t, DTensor) else t for name, t in named.items()}
         for stem, named in tensors.items()
     }
     checkpoints.read_into(folder, own)
 
 
 @dataclasses.dataclass(frozen=True)
-class _OwnRows:
+class _OwnShard:
     """Stands for a tensor that FSDP has cut into equal runs of rows, of which the last may be short."""
 
     tensor: DTensor

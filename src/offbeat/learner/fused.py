@@ -11,8 +11,8 @@ from torch import Tensor
 
 from offbeat.kernels import ops
 from offbeat.learner.linear import TunedLinear, linear_backward
-from offbeat.learner.packing import PackedRow
-from offbeat.learner.row_attention import RowPlan
+from offbeat.learner.packed_attention import PackedPlan
+from offbeat.learner.packing import PackedSequences
 from offbeat.models import LanguageModel
 from offbeat.models.architectures import GatedMlp, gated_mlp, is_llama_like, is_rms_norm, rotates
 from offbeat.models.attention import Layer
@@ -59,25 +59,31 @@ class _Rotary(torch.autograd.Function):
         return ops.rotary(gradient, cos, sin, -1.0, ctx.dtype), None, None, None
 
 
-class _RowAttention(torch.autograd.Function):
+class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, row: tuple, scaling: float
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        packed: tuple,
+        scaling: float,
     ) -> Tensor:
-        output, lse = ops.attend_row(query, key, value, row, scaling)
+        output, lse = ops.attend_row(query, key, value, packed, scaling)
         if (
             sinks is not None
         ):  # a sink only enlarges the softmax's sum, so the backward kernel serves as it is
             output *= (lse - sinks[:, None]).sigmoid().T[: len(query), :, None]
             lse = lse.logaddexp(sinks.float()[:, None])
-        ctx.row, ctx.scaling = row, scaling
+        ctx.packed, ctx.scaling = packed, scaling
         ctx.save_for_backward(query, key, value, sinks, output, lse)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *qkv, sinks, output, lse = ctx.saved_tensors
-        for_qkv = ops.attend_row_backward(tuple(qkv), ctx.row, ctx.scaling, (output, gradient, lse))
+        for_qkv = ops.attend_row_backward(tuple(qkv), ctx.packed, ctx.scaling, (output, gradient, lse))
         if sinks is None:
             return *for_qkv, None, None, None
         shares = (sinks - lse.T[: len(output)]).exp()
@@ -96,22 +102,22 @@ class TokenLogprobs(torch.autograd.Function):
         return ops.logprob_backward(logits, ids, normalisers, gradient), None
 
 
-class KernelRowPlan:
-    """Attends over a packed row where it lies, with nothing gathered or padded."""
+class KernelPackedPlan:
+    """Attends over packed sequences where they lie, with nothing gathered or padded."""
 
-    def __init__(self, row: PackedRow, device: torch.device) -> None:
-        ends, padding = np.zeros(len(row.ids), np.int32), -len(row.ids) % ops.LANES
-        for path in row.paths:
+    def __init__(self, packed: PackedSequences, device: torch.device) -> None:
+        ends, padding = np.zeros(len(packed.ids), np.int32), -len(packed.ids) % ops.LANES
+        for path in packed.paths:
             ends[path.places] = np.maximum(ends[path.places], path.places[-1] + 1)
         last_ends = np.pad(ends, (0, padding)).reshape(-1, ops.LANES).max(1)
-        self.arrays = np.pad(row.positions.astype(np.int32), (0, padding)), ends, last_ends
-        self.gathering = functools.cache(lambda: RowPlan(row, device))
+        self.arrays = np.pad(packed.positions.astype(np.int32), (0, padding)), ends, last_ends
+        self.gathering = functools.cache(lambda: PackedPlan(packed, device))
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         scaling, window, cap = layer.numbers
         if cap:  # the kernel has no soft cap
             return self.gathering().attend(layer, query, key, value)
-        return _RowAttention.apply(query, key, value, layer.sinks, (*self.arrays, window), scaling)
+        return _PackedAttention.apply(query, key, value, layer.sinks, (*self.arrays, window), scaling)
 
 
 def _norm(module: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:

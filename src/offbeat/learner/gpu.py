@@ -1,4 +1,4 @@
-"""Attends over a packed row with the GPU kernels, under the model's own modules."""
+"""Attends over packed sequences with the GPU kernels, under the model's own modules."""
 
 import functools
 
@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from offbeat.kernels.gpu import ops
-from offbeat.learner.packing import PackedRow
-from offbeat.learner.row_attention import RowPlan
+from offbeat.learner.packed_attention import PackedPlan
+from offbeat.learner.packing import PackedSequences
 from offbeat.models.attention import Layer
 from offbeat.models.hardware import upload
 
 _WIDEST_HEAD = 256  # beyond this, the backward kernels' tiles fit in neither registers nor shared memory
 
 
-class GpuRowPlan:
+class GpuPackedPlan:
     """Attends over sequences of any lengths where they lie, with nothing gathered or padded."""
 
-    def __init__(self, row: PackedRow, device: torch.device) -> None:
-        self.tiles = functools.cache(lambda *sizes: ops.RowTiles(*upload(device, *tiles_of(row, *sizes))))
-        self.gathering = functools.cache(lambda: RowPlan(row, device))
+    def __init__(self, packed: PackedSequences, device: torch.device) -> None:
+        self.tiles = functools.cache(lambda *sizes: ops.RowTiles(*upload(device, *tiles_of(packed, *sizes))))
+        self.gathering = functools.cache(lambda: PackedPlan(packed, device))
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if max(key.shape[2], value.shape[2]) > _WIDEST_HEAD:
@@ -29,12 +29,12 @@ class GpuRowPlan:
         return ops.attend_row(query, key, value, tiles, layer.numbers, layer.sinks)
 
 
-def tiles_of(row: PackedRow, size: int, window: int) -> list[np.ndarray]:
+def tiles_of(packed: PackedSequences, size: int, window: int) -> list[np.ndarray]:
     """Give the fields of `RowTiles`. A pair of tiles is left out only if no query of one sees a key of the other."""
-    padding, ends = -len(row.ids) % size, np.zeros(len(row.ids), np.int32)
-    for path in row.paths:
+    padding, ends = -len(packed.ids) % size, np.zeros(len(packed.ids), np.int32)
+    for path in packed.paths:
         ends[path.places] = np.maximum(ends[path.places], path.places[-1] + 1)
-    ends, positions = np.pad(ends, (0, padding)), np.pad(row.positions, (0, padding), "edge")
+    ends, positions = np.pad(ends, (0, padding)), np.pad(packed.positions, (0, padding), "edge")
     by_tile, firsts = positions.reshape(-1, size), np.arange(0, len(ends), size)
     sees = (firsts <= firsts[:, None]) & (firsts[:, None] < ends.reshape(-1, size).max(1))  # [queries, keys]
     sees &= by_tile.min(1)[:, None] - by_tile.max(1) < window

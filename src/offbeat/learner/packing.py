@@ -1,6 +1,6 @@
-"""Lays sequences out in one row with no padding, so that a prefix they share is computed once.
+"""Lays sequences end to end with no padding, so that a prefix they share is computed once.
 
-`[p, a]`, `[p, b]` become the row `[p, a, b]`, where `b` sees `p` and itself. A group's prompt is such a
+`[p, a]`, `[p, b]` become `[p, a, b]`, where `b` sees `p` and itself. A group's prompt is such a
 prefix; so are a system message, and the opening words that two completions have in common.
 """
 
@@ -14,7 +14,7 @@ Ids = Sequence[int]
 
 @dataclass(frozen=True)
 class Path:
-    """A path says where one sequence's tokens lie in the row."""
+    """A path says where one sequence's tokens lie among the packed ones."""
 
     places: np.ndarray
     shared: int  # how many of them an earlier sequence put there
@@ -25,8 +25,8 @@ class Path:
 
 
 @dataclass(frozen=True)
-class PackedRow:
-    """A packed row holds several sequences end to end, with each prefix that they share only once."""
+class PackedSequences:
+    """These are several sequences end to end, with each prefix that they share only once."""
 
     ids: np.ndarray
     positions: np.ndarray
@@ -49,8 +49,8 @@ def _in_order(sequences: Sequence[list[int]]) -> list[tuple[int, int]]:
     ]
 
 
-def pack(sequences: Sequence[list[int]]) -> PackedRow:
-    """Pack sequences into a row: [[5, 6, 7], [5, 6, 8]] gives ids [5, 6, 7, 8] at positions [0, 1, 2, 2]."""
+def pack(sequences: Sequence[list[int]]) -> PackedSequences:
+    """Pack sequences: [[5, 6, 7], [5, 6, 8]] gives ids [5, 6, 7, 8] at positions [0, 1, 2, 2]."""
     ids: list[int] = []
     positions: list[int] = []
     paths: dict[int, Path] = {}
@@ -61,25 +61,27 @@ def pack(sequences: Sequence[list[int]]) -> PackedRow:
         paths[index] = Path(places, shared)
         ids += own
         positions += range(shared, shared + len(own))
-    return PackedRow(np.array(ids), np.array(positions), [paths[index] for index in range(len(sequences))])
+    return PackedSequences(
+        np.array(ids), np.array(positions), [paths[index] for index in range(len(sequences))]
+    )
 
 
 def split(sequences: Sequence[list[int]], max_tokens: int) -> list[list[int]]:
-    """Split sequences, by index, into rows of at most `max_tokens`. A longer one gets a row to itself.
+    """Split sequences, by index, into packs of at most `max_tokens`. A longer one gets a pack to itself.
 
-    A prefix that is common to a row and fills over half of it does not count, or it would be computed again and again.
+    A prefix that is common to a pack and fills over half of it does not count, or it would be computed again and again.
     """
-    rows: list[list[int]] = []
+    packs: list[list[int]] = []
     used = prefix = 0
     for index, shared in _in_order(sequences):
-        # Even a repeat costs something, so that a row's count of sequences is bounded too.
+        # Even a repeat costs something, so that a pack's count of sequences is bounded too.
         cost, prefix = (
             max(len(sequences[index]) - shared, len(sequences[index]) // 64, 1),
             min(prefix, shared),
         )
-        if not rows or used + cost > max_tokens + (prefix if 2 * prefix > max_tokens else 0):
-            rows.append([])
+        if not packs or used + cost > max_tokens + (prefix if 2 * prefix > max_tokens else 0):
+            packs.append([])
             used, cost, prefix = 0, len(sequences[index]), len(sequences[index])
-        rows[-1].append(index)
+        packs[-1].append(index)
         used += cost
-    return rows
+    return packs

@@ -13,9 +13,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offbeat import kernels
 from offbeat.learner.linear import make_embeddings_sparse, tune_linears
-from offbeat.learner.packing import PackedRow, pack
-from offbeat.learner.row_attention import RowPlan
-from offbeat.learner.row_recurrence import RowRecurrence
+from offbeat.learner.packed_attention import PackedPlan
+from offbeat.learner.packed_recurrence import PackedRecurrence
+from offbeat.learner.packing import PackedSequences, pack
 from offbeat.models import LanguageModel, attention, precision
 from offbeat.models.hardware import upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
@@ -36,21 +36,21 @@ def own_tokens(samples: Sequence[TrainSample]) -> np.ndarray:
     return np.concatenate([one.loss_mask or [True] * len(one.token_ids) for one in samples]).astype(bool)
 
 
-def _gpu_plan(row: PackedRow, device: torch.device) -> attention.Plan:
-    from offbeat.learner.gpu import GpuRowPlan  # without Triton this raises, within the start-up check
+def _gpu_plan(packed: PackedSequences, device: torch.device) -> attention.Plan:
+    from offbeat.learner.gpu import GpuPackedPlan  # without Triton this raises, within the start-up check
 
-    return GpuRowPlan(row, device)
+    return GpuPackedPlan(packed, device)
 
 
 def _pictures_in(
-    row: PackedRow, samples: Sequence[TrainSample], vision: Vision | None
+    packed: PackedSequences, samples: Sequence[TrainSample], vision: Vision | None
 ) -> PictureInputs | None:
     if vision is None:
         return None
-    owners = np.empty(len(row.ids), np.int64)
-    for index, path in enumerate(row.paths):  # a shared token follows the same pictures in all its samples
+    owners = np.empty(len(packed.ids), np.int64)
+    for index, path in enumerate(packed.paths):  # a shared token follows the same pictures in all its samples
         owners[path.places] = index
-    return vision.for_tuned_pass(list(map(vision.locate, samples)), owners, row.ids, row.positions)
+    return vision.for_tuned_pass(list(map(vision.locate, samples)), owners, packed.ids, packed.positions)
 
 
 class PolicyModel:
@@ -58,7 +58,7 @@ class PolicyModel:
 
     def __init__(self, model: LanguageModel) -> None:
         self.model, self.tuned, self.gpu_kernels, self.has_gradients = model, False, False, False
-        self._plan: Callable[[PackedRow, torch.device], attention.Plan] = RowPlan
+        self._plan: Callable[[PackedSequences, torch.device], attention.Plan] = PackedPlan
         self._place()
         # The model computes with `_copies`. In bf16 they are dithered from the fp32 `parameters`, which learn.
         self.parameters = self._copies = {n: p for n, p in model.module.named_parameters() if p.requires_grad}
@@ -108,13 +108,13 @@ class PolicyModel:
         tune_linears(self.model.module, undo)
         make_embeddings_sparse(self.model.module, undo)
         if kernels.on(self.model.device):
-            from offbeat.learner.fused import KernelRowPlan, fuse_modules
+            from offbeat.learner.fused import KernelPackedPlan, fuse_modules
 
             fuse_modules(self.model, undo)
-            self._plan = KernelRowPlan
+            self._plan = KernelPackedPlan
 
     def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
-        """Run one pass: the model's own padded one, or the tuned one over a packed row.
+        """Run one pass: the model's own padded one, or the tuned one over packed sequences.
 
         Only the tokens that the model wrote get a state, so a tool's result never reaches the output layer.
         """
@@ -124,14 +124,14 @@ class PolicyModel:
             return HiddenStates(
                 logits if own.all() else logits[torch.from_numpy(own).to(model.device)], Tensor.float
             )
-        row = pack(list(map(model.keys, samples)))
-        places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(row.paths, samples, strict=True)]
-        arrays = row.ids, row.positions, np.concatenate(places)[own]
+        packed = pack(list(map(model.keys, samples)))
+        places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(packed.paths, samples, strict=True)]
+        arrays = packed.ids, packed.positions, np.concatenate(places)[own]
         ids, positions, wanted = upload(model.device, *arrays)
-        plan = self._plan(row, model.device)
+        plan = self._plan(packed, model.device)
         if family_of(model.architecture):
-            plan = HybridPlan(plan.attend, RowRecurrence(row, model.device))
-        states = model.hidden(ids, positions, plan, _pictures_in(row, samples, model.vision))
+            plan = HybridPlan(plan.attend, PackedRecurrence(packed, model.device))
+        states = model.hidden(ids, positions, plan, _pictures_in(packed, samples, model.vision))
         return HiddenStates(states.index_select(0, wanted), model.logits)
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""Attends over a packed row one sequence at a time, since a dense mask over the row would be mostly zeros."""
+"""Attends over packed sequences one at a time, since a dense mask over them all would be mostly zeros."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.learner.packing import PackedRow, Path
+from offbeat.learner.packing import PackedSequences, Path
 from offbeat.models.attention import Layer, additive_mask, attend
 
 # What one more kernel call costs, in (query, key) pairs. Padding that wastes less is the better deal.
 _CALL_COST = 8192
 
 
-class RowPlan:
+class PackedPlan:
     """Gathers sequences of similar length into padded batches, for the attention alone."""
 
-    def __init__(self, row: PackedRow, device: torch.device) -> None:
-        self.buckets = [_Bucket(paths, device) for paths in _similar([p for p in row.paths if p.own])]
+    def __init__(self, packed: PackedSequences, device: torch.device) -> None:
+        self.buckets = [_Bucket(paths, device) for paths in _similar([p for p in packed.paths if p.own])]
         places = np.concatenate([bucket.places for bucket in self.buckets])
-        sources = np.empty(len(row.ids), dtype=np.int64)
+        sources = np.empty(len(packed.ids), dtype=np.int64)
         sources[places[places >= 0]] = np.flatnonzero(places >= 0)
         self.sources = torch.from_numpy(sources).to(device)
 

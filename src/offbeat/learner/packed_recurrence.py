@@ -1,18 +1,18 @@
-"""Runs recurrent layers over a packed row. A completion starts from its prompt's state, and a prompt from zero."""
+"""Runs recurrent layers over packed sequences. A completion starts from its prompt's state, and a prompt from zero."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from offbeat.learner.packing import PackedRow
+from offbeat.learner.packing import PackedSequences
 from offbeat.models.recurrence import DeltaInputs, Forest, convolve, delta_rule
 
 
-class RowRecurrence:
-    def __init__(self, row: PackedRow, device: torch.device) -> None:
-        parents = np.full(len(row.ids), -1)
-        for path in row.paths:
+class PackedRecurrence:
+    def __init__(self, packed: PackedSequences, device: torch.device) -> None:
+        parents = np.full(len(packed.ids), -1)
+        for path in packed.paths:
             parents[path.places[1:]] = path.places[:-1]
         self.forest = Forest(parents, device)
 
