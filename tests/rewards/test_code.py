@@ -206,13 +206,11 @@ def test_the_prompt_says_what_the_tests_call():
 
 def test_bad_rows_are_named(reward):
     rows = [
-        MBPP,
-        HUMAN_EVAL,
         MBPP | {"code": "double = abs"},
         asserting("assert f("),
         STDIN | {"outputs": ["4"]},
     ]
-    faults = [reward.gold_fault(problem) for problem in problems_of(rows[2:] + rows[:1])]
+    faults = [reward.gold_fault(problem) for problem in problems_of([*rows, MBPP])]
     assert faults[0].startswith("its own solution fails: it returned 2")
     assert faults[1].startswith("its tests are not Python")
     assert faults[2:] == ["it has 2 inputs, but 1 outputs", None]

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from offbeat.sandbox import jobs
-from offbeat.sandbox.confinement import MAX_FILE_BYTES, Confinement
+from offbeat.sandbox.confinement import MAX_FILE_BYTES, MAX_OPEN_FILES, Confinement
 
 MAX_THREADS = 64
 MAX_WRITTEN_BYTES = 64 << 20
@@ -122,6 +122,7 @@ class Server:
             os.environ.update(HOME=scratch, TMPDIR=scratch)
             os.closerange(len(files), max(map(int, os.listdir("/proc/self/fd"))) + 1)  # noqa: PTH208
             self.confinement.enter(request["readable"], scratch, request["memory"])
+            os.closerange(len(files), MAX_OPEN_FILES)  # Landlock's rules were a file too
             code = jobs.run()
         except BaseException as error:
             os.write(2, f"{type(error).__name__}: {error}".encode(errors="replace"))
