@@ -12,6 +12,7 @@ from offbeat.console.text import training_data_mark
 from offbeat.errors import InputError, RunError
 from offbeat.runs import Run
 from offbeat.runs.files import replacing, write_file
+from offbeat.runs.run import adapts_template
 from offbeat.runs.writer import refuse_existing
 
 # A loader may read any of these in place of the new files, or on top of them.
@@ -28,6 +29,7 @@ def export(run: Run, folder: Path, dtype: str = "auto", step: Step = None) -> No
     import torch
 
     from offbeat.models import load_tokenizer
+    from offbeat.models.saving import adapt_template
 
     _, base, weights = choose_weights(run, {}, step)
     config, wide = load_config(base, {"device": "cpu", "dtype": "float32"}), torch.float32
@@ -43,6 +45,8 @@ def export(run: Run, folder: Path, dtype: str = "auto", step: Step = None) -> No
     model = weights.load(config, load_tokenizer(ModelSettings.of(config)))
     with replacing(folder) as partial:
         model.save(partial, {}, merged=True, dtype=None if dtype == "auto" else getattr(torch, dtype))
+        if adapts_template(run):
+            adapt_template(partial, config)
         write_file(partial / "README.md", model_card(run, weights.version))
 
 
@@ -75,11 +79,21 @@ def _facts(config: Config) -> dict[str, Any]:
         "Data": ", ".join(map(_short, [data.rollouts] if data.rollouts else data.sources.values())),
         "Rewards": ", ".join(dict.fromkeys(_short(reward.model or reward.fn) for reward in rewards)),
         "Tools": ", ".join(
-            map(_short, filter(None, (*config.tools, config.environment, config.gym, config.agent)))
+            map(
+                _short,
+                filter(None, (*map(_tool_name, config.tools), config.environment, config.gym, config.agent)),
+            )
         ),
         "System prompt": data.system_prompt,
         "Prompt template": data.template,
     }
+
+
+def _tool_name(entry: Any) -> Any:
+    """Names an entry of `tools`. A server's command or address may hold a key, so it is left out."""
+    if not isinstance(entry, dict):
+        return entry
+    return entry["schema"]["name"] if "schema" in entry else next(iter(entry))
 
 
 def _scores(run: Run, version: int) -> str:

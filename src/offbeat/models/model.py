@@ -91,7 +91,8 @@ class LanguageModel:
         """Give a sample's input ids in a form that differs wherever its pictures do."""
         if not (self.vision and sample.images):
             return sample.input_ids
-        return self.vision.keys(sample) + sample.token_ids[:-1]
+        keys = self.vision.keys(sample)
+        return keys + sample.input_ids[len(keys) :]
 
     def plain_logits(self, samples: Sequence[TrainSample]) -> Tensor:
         """Predict the samples' tokens with one right-padded batch through the model's own forward pass."""

@@ -13,10 +13,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from offbeat.chat.exporting import save_adapted_template
 from offbeat.chat.prelude import TEXT_AS_PARTS
-from offbeat.config import ModelSettings, read_config
+from offbeat.config import Config, ModelSettings, read_config
 from offbeat.errors import InputError
 from offbeat.models import precision
+from offbeat.models.loading import load_tokenizer
 from offbeat.models.sources import base_of, find_file, opening
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -139,6 +141,12 @@ def save_companions(tokenizer: Any, folder: Path, published: Published) -> None:
     tokenizer.save_pretrained(folder, save_jinja_files="chat_template.json" not in published.files)
     for file, content in published.files.items():
         (folder / file).write_bytes(content)
+
+
+def adapt_template(folder: Path, config: Config) -> None:
+    """Make the chat template in a folder that was just saved write what the run's did."""
+    settings = ModelSettings(str(folder), config.trust_remote_code)
+    save_adapted_template(load_tokenizer(settings), config.data, folder)
 
 
 def save_loaded(model: Any, folder: Path, weights: dict[str, Tensor] | None = None) -> None:

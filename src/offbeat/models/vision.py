@@ -97,14 +97,24 @@ class Vision:
         types = [name for name in _TOKEN_TYPES if name in inputs]
         return Encoded(type(output)(**kept), states, inputs.get("image_grid_thw"), types)
 
+    def _ids(self, prompt: Request | TrainSample) -> list[int]:
+        """Give the ids that hold the pictures. Those that a tool returned stand after an episode's prompt."""
+        needed = sum(map(self.processor.count, prompt.images))
+        if (
+            isinstance(prompt, TrainSample)
+            and prompt.prompt_ids.count(self.processor.image_token_id) < needed
+        ):
+            return prompt.input_ids
+        return prompt.prompt_ids
+
     def places(self, prompt: Request | TrainSample) -> np.ndarray:
         """Find the placeholders of a prompt's pictures. Any later ones are ordinary tokens that the model wrote."""
-        found = np.flatnonzero(np.equal(prompt.prompt_ids, self.processor.image_token_id))
+        found = np.flatnonzero(np.equal(self._ids(prompt), self.processor.image_token_id))
         return found[: sum(map(self.processor.count, prompt.images))]
 
     def keys(self, prompt: Request | TrainSample) -> list[int]:
         """Give a prompt's ids in a form that tells pictures apart, for whatever shares work between equal ids."""
-        keys = np.array(prompt.prompt_ids, np.int64)
+        keys = np.array(self._ids(prompt), np.int64)
         hashes = [-1 - int(picture.digest[:15], 16) for picture in prompt.images]
         keys[self.places(prompt)] = np.repeat(hashes, list(map(self.processor.count, prompt.images)))
         return keys.tolist()

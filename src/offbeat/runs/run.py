@@ -87,6 +87,14 @@ def read_metrics(folder: Path, steps_done: int = 0) -> list[dict[str, Any]]:
     return rows
 
 
+def adapts_template(run: Run) -> bool:
+    """Tells whether a run wrote more than its model's own chat template does. Older runs did so for their tools."""
+    if (recorded := read_record(run.path).get("adapted_template")) is not None:
+        return recorded
+    config = run.config
+    return bool(config.tools or config.environment or config.agent)
+
+
 def read_record(folder: Path) -> dict[str, Any]:
     try:
         record = dict(json.loads((folder / "run.json").read_bytes()))

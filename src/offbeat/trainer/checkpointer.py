@@ -6,18 +6,20 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from safetensors import SafetensorError
 
 from offbeat.config import Config, ModelSettings
 from offbeat.errors import RunError
 from offbeat.learner import Learner
-from offbeat.models.saving import published_dtype
+from offbeat.models.saving import adapt_template, published_dtype
 from offbeat.models.sources import opening
 from offbeat.runs import Run
 from offbeat.runs.best import Best, Evaluation, best_key, score_in
 from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove, replacing
+from offbeat.runs.run import adapts_template
 from offbeat.runs.writer import RunWriter
 from offbeat.trainer.buffer import Buffer
 from offbeat.trainer.state import TrainState
@@ -104,7 +106,7 @@ class Checkpointer:
         """Write model/, at the cost of all but the newest checkpoint if the disk has filled up."""
         try:
             with replacing(self.run.path / "model") as partial:
-                self.learner.save_model(partial)
+                self._write_model(partial)
         except (OSError, SafetensorError) as error:
             older = self.checkpoints.steps()[:-1]
             if not older or not any(words in str(error) for words in ("No space", "quota")):
@@ -112,6 +114,11 @@ class Checkpointer:
             log.warning("Removing %s to make room for the model.", self.checkpoints.path(older[0]))
             remove(self.checkpoints.path(older[0]))
             self.save_model()
+
+    def _write_model(self, folder: Path) -> None:
+        self.learner.save_model(folder)
+        if adapts_template(self.run):
+            adapt_template(folder, self.config)
 
     def keep_if_best(self, evals: list[Evaluation]) -> None:
         """Write best/, if the last evaluation, which is of the present weights, beats the one that it holds."""
@@ -133,7 +140,7 @@ class Checkpointer:
             self.checkpoints.save_best(best.version, {"weights": self.tensors["weights"]})
         try:
             with replacing(self.run.path / "best") as partial:
-                self.learner.save_model(partial)
+                self._write_model(partial)
                 best.write(partial)
         finally:
             self.checkpoints.remove_other_bests(kept.version if (kept := Best.of(self.run.path)) else 0)

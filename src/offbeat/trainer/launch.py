@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from offbeat.chat.exporting import needs_adapted_template
 from offbeat.config import Config, load_config
 from offbeat.config.unused import check_unused
 from offbeat.data import write_rows
@@ -51,6 +52,10 @@ def start(config: Config, progress: Progress | None = None, listeners: Sequence[
         def create(hardware: dict[str, Any]) -> Run:
             record = fingerprint.describe(config) | {"rewards": fingerprint.reward_history([], config, 0)}
             record["code"] = code_history([], code, 0)
+            problems = [*setup.inputs.data.train, *(group.problem for group in setup.inputs.recorded)]
+            record["adapted_template"] = needs_adapted_template(
+                setup.inputs.codec.tokenizer, config, problems
+            )
             with creating(folder, hardware, data_hash=setup.inputs.data_hash, **record) as draft:
                 write_config(config, draft)
                 copy_method_files(config, draft)
