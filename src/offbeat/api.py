@@ -10,6 +10,7 @@ from offbeat.commands.evaluate import evaluate as evaluate_model
 from offbeat.commands.generate import generate as generate_texts
 from offbeat.commands.load import load as load_policy
 from offbeat.config import Config, load_config, merge, to_plain
+from offbeat.config.tools import function_of
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError
 from offbeat.report.live import LiveReport
@@ -119,7 +120,10 @@ def _code_in(settings: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, Mapping):
             value = _code_in(value)
         elif key in ("reward", "tools") and isinstance(value, list):
-            value = any(callable(item["fn"] if key == "reward" else item) for item in value) and value
+            value = (
+                any(callable(item["fn"] if key == "reward" else function_of(item)) for item in value)
+                and value
+            )
         else:
             value = callable(value) and value
         if value not in (False, {}):
