@@ -25,7 +25,7 @@ test-avx2: .venv/.installed-dev
 quick: .venv/.installed-dev
 	$(BIN)/ruff check .
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 \
-		tests/algorithms tests/inference tests/learner tests/rollouts tests/config/test_config.py tests/test_releases.py
+		tests/algorithms tests/inference tests/learner tests/envs tests/config/test_config.py tests/test_releases.py
 
 # Hosts are network namespaces inside one of our own, which has no route outward and ends with the tests.
 # With its default health checks, Ray would end the hosts behind a link that is cut for 30 s.

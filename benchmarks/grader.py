@@ -19,7 +19,7 @@ from typing import Any
 from math_verify import parse, verify
 
 from offbeat.config.rewards import Reward
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 
 Pair = tuple[str, str]  # a response and its gold
@@ -36,7 +36,7 @@ MONSTERS = {"power tower": "9^{9^{9^9}}", "10,000 nested braces": "{" * 10_000 +
 
 
 def ours(scorer: Scorer, pairs: list[Pair]) -> list[bool]:
-    scores, _ = scorer.score([Attempt(Problem("", gold), response) for response, gold in pairs])
+    scores, _ = scorer.score([Trajectory(Problem("", gold), response) for response, gold in pairs])
     return [score.correct for score in scores]
 
 

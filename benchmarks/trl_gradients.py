@@ -25,7 +25,7 @@ from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings, load
 from offbeat.inference import generate, load_sampler
 from offbeat.learner import LocalLearner
 from offbeat.models import LanguageModel
-from offbeat.records import Completion, Group, Problem, Prompt, Score
+from offbeat.records import Group, Problem, Score, Segment, Trajectory
 from offbeat.samples import Request, Sample
 
 GROUP, PROMPTS, MAX_TOKENS, TEMPERATURE, TOLERANCE = 4, 3, 12, 0.8, 1e-5
@@ -63,6 +63,12 @@ def reward_of(ids: list[int]) -> float:
     return zlib.crc32(bytes(ids)) % 3 / 2
 
 
+def scored(prompt_ids: list[int], sample: Sample) -> Trajectory:
+    one = Trajectory.of_answer(Problem(""), "", Segment(prompt_ids).with_turn(sample), sample.truncated)
+    one.score = Score(reward_of(sample.token_ids))
+    return one
+
+
 def groups_of(batch: dict[str, torch.Tensor]) -> list[Group]:
     def rows(name: str, mask: str) -> list[list[Any]]:
         return [row[kept.bool()].tolist() for row, kept in zip(batch[name], batch[mask], strict=True)]
@@ -70,12 +76,10 @@ def groups_of(batch: dict[str, torch.Tensor]) -> list[Group]:
     pairs = zip(
         rows("completion_ids", "completion_mask"), rows("old_per_token_logps", "completion_mask"), strict=True
     )
-    completions = [
-        Completion(Sample(ids, old, ids[-1] != 0), "", Score(reward_of(ids))) for ids, old in pairs
-    ]
+    samples = [Sample(ids, old, ids[-1] != 0) for ids, old in pairs]
     prompts = rows("prompt_ids", "prompt_mask")
     return [
-        Group(Prompt(Problem(""), prompts[i]), completions[i : i + GROUP])
+        Group(Problem(""), [scored(prompts[i], one) for one in samples[i : i + GROUP]])
         for i in range(0, len(prompts), GROUP)
     ]
 
@@ -133,10 +137,7 @@ def compare_async(folder: str) -> tuple[float, int]:
         for at, ids in enumerate([[1, 2, 3], [4, 5, 6, 7, 8], [1]])
     ]
     groups = [
-        Group(
-            Prompt(Problem(""), request.prompt_ids),
-            [Completion(s, "", Score(reward_of(s.token_ids))) for s in samples],
-        )
+        Group(Problem(""), [scored(request.prompt_ids, one) for one in samples])
         for request, samples in zip(requests, generate(engine, requests), strict=True)
     ]
     groups = [group for group in groups if group.has_signal]  # TRL drops the others
@@ -145,9 +146,9 @@ def compare_async(folder: str) -> tuple[float, int]:
     for group in groups:
         rewards = SimpleNamespace(rewards=np.array(group.rewards))
         advantages = async_grpo_trainer.AsyncRolloutLoop.compute_advantages(None, rewards)
-        for completion, advantage in zip(group.completions, advantages, strict=True):
-            loss = async_loss(model, arguments, group.prompt.ids, completion.sample, advantage)
-            (loss / sum(one.length for group in groups for one in group.completions)).backward()
+        for completion, advantage in zip(group.trajectories, advantages, strict=True):
+            loss = async_loss(model, arguments, completion.first.prompt_ids, completion.first, advantage)
+            (loss / sum(one.length for group in groups for one in group.trajectories)).backward()
     return beside_ours(model, {"name": "trl-async"}, groups)
 
 

@@ -8,9 +8,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from offbeat.config import load_config
+from offbeat.envs.runner import RolloutRunner
 from offbeat.inputs.reading import open_inputs
 from offbeat.methods import PolicyGradient
-from offbeat.rollouts.runner import RolloutRunner
 from offbeat.samples import Sample
 
 CHATML = (
@@ -79,7 +79,7 @@ def play(turns, model=tiny.SMOL, step=0, **settings):
     base = {"model": model, "rollout": {"prompts": 1, "group_size": 1}, "reward": "exact"}
     config, batches = load_config(base, {"data.train": [{"prompt": "Hi", "answer": "3"}]}, settings), []
     with open_inputs(config) as inputs:
-        engine = Scripted(inputs.codec.tokenizer, turns)
+        engine = Scripted(inputs.renderer.tokenizer, turns)
         RolloutRunner({"policy": engine}, inputs.scorer).run(
             PolicyGradient(inputs).fill(range(step, step + 1), 0, {}, batches.append)
         )
@@ -88,4 +88,4 @@ def play(turns, model=tiny.SMOL, step=0, **settings):
 
 def play_one(turns, **settings):
     batch, engine = play(turns, **settings)
-    return batch.groups[0].completions[0], engine
+    return batch.groups[0].trajectories[0], engine

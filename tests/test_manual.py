@@ -18,7 +18,7 @@ from offbeat.config import Config, Reward, load_config, parse_overrides, read_ya
 from offbeat.config.fields import walk
 from offbeat.config.loading import RECIPES
 from offbeat.data import read_rollouts
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 from offbeat.runs import Run
 from offbeat.sweeps.grid import load_sweep
@@ -219,7 +219,7 @@ def run_python(code, capsys):
     assert functions
     for function in functions:
         with Scorer([Reward(function)]) as scorer:
-            scores, _ = scorer.score([Attempt(Problem("1+1?", "2"), text) for text in ("2", "3")])
+            scores, _ = scorer.score([Trajectory(Problem("1+1?", "2"), text) for text in ("2", "3")])
         assert [score.reward for score in scores] == [1, 0]
 
 

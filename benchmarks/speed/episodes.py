@@ -8,12 +8,12 @@ from typing import Any
 
 from benchmarks.speed.case import GROUP, Case, Result, serve
 from offbeat.config import ModelSettings, SamplerSettings, load_config
+from offbeat.envs.runner import RolloutRunner
 from offbeat.inference import load_sampler
 from offbeat.inputs.reading import open_inputs
 from offbeat.methods import PolicyGradient
 from offbeat.models import load_model
 from offbeat.records import Batch
-from offbeat.rollouts.runner import RolloutRunner
 
 TURN_TOKENS = 32
 LONGEST_SLEEP = 2.0
@@ -39,7 +39,7 @@ def measure(case: Case) -> Result:
     config = load_config({"model": case.model, "dtype": case.dtype, "gym": Sleeper, "rollout": limits})
     with open_inputs(config) as inputs:
         engine: Any = load_sampler(
-            load_model(ModelSettings.of(config), inputs.codec.tokenizer, trainable=False),
+            load_model(ModelSettings.of(config), inputs.renderer.tokenizer, trainable=False),
             SamplerSettings.of(config),
         )
         forward, computed = engine.runner.forward, []
@@ -55,9 +55,9 @@ def measure(case: Case) -> Result:
             RolloutRunner({"policy": engine}, inputs.scorer).run(method.fill(range(1), 0, {}, batches.append))
             return time.perf_counter() - started, batches[0]
 
-        [done] = play([[0.0] * 8])[1].groups[0].completions  # which also packs the weights
-        last_drawn = max(itertools.compress(itertools.count(), done.sample.loss_mask))
-        result = {"computed": sum(computed), "exist": len(done.transcript.prompt_ids) + last_drawn}
+        [done] = play([[0.0] * 8])[1].groups[0].trajectories  # which also packs the weights
+        last_drawn = max(itertools.compress(itertools.count(), done.first.loss_mask))
+        result = {"computed": sum(computed), "exist": len(done.first.prompt_ids) + last_drawn}
         draws = random.Random(0)
         sleeps = [[draws.uniform(0, LONGEST_SLEEP) for _ in range(4)] for _ in range(32)]
         cases = {"compute": [[0.0] * 4] * 32, "slowest": [max(sleeps, key=sum)], "together": sleeps}

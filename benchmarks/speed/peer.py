@@ -17,10 +17,10 @@ from offbeat.chat.messages import as_messages
 from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config
 from offbeat.data import load_data
+from offbeat.envs.toolbox import load_tools
 from offbeat.methods.order import problems_for
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
-from offbeat.rollouts.agents.task import Task
 
 
 class Timer(transformers.TrainerCallback):
@@ -94,8 +94,10 @@ def _arguments(case: Case, config: Config, folder: str) -> trl.GRPOConfig:
 
 def _with_tools(config: Config) -> dict[str, Any]:
     """TRL refuses a template that drops tools and calls, so it gets one that writes them as we do, and a parser."""
-    tokenizer, task = transformers.AutoTokenizer.from_pretrained(config.model), Task(config)
-    ours = ChatTemplate(tokenizer, config.data).render(Problem("Hello", tools=task.schemas))
+    tokenizer, tools = transformers.AutoTokenizer.from_pretrained(config.model), load_tools(config.tools)
+    ours = ChatTemplate(tokenizer, config.data).render(
+        Problem("Hello", tools=[tool.schema for tool in tools])
+    )
     tokenizer.chat_template = (
         f"{{% raw %}}{ours.partition('<|im_start|>user')[0]}{{% endraw %}}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}{% for call in m.tool_calls or [] %}"
@@ -104,7 +106,7 @@ def _with_tools(config: Config) -> dict[str, Any]:
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     tokenizer.response_template = trl.chat_template_utils.qwen3_template
-    return {"processing_class": tokenizer, "tools": list(task.tools.values())}
+    return {"processing_class": tokenizer, "tools": [tool.function for tool in tools]}
 
 
 def train(case: Case) -> Result:
@@ -122,7 +124,7 @@ def train(case: Case) -> Result:
                 rewards: list[Any] = text_hash(texts)
             else:  # our grader, so that grading costs both sides the same
                 attempts = [
-                    Attempt(Problem("", gold), text) for text, gold in zip(texts, answer, strict=True)
+                    Trajectory(Problem("", gold), text) for text, gold in zip(texts, answer, strict=True)
                 ]
                 rewards = [score.reward for score in scorer.score(attempts)[0]]
             with_signal = sum(len(set(rewards[i : i + GROUP])) > 1 for i in range(0, len(texts), GROUP))

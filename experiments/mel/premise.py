@@ -19,7 +19,7 @@ from offbeat.data import encode_prompt, load_problems
 from offbeat.inference import generate, load_sampler
 from offbeat.methods.mel import load_prompts
 from offbeat.models import load_model, load_tokenizer
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer, states_answer
 from offbeat.samples import Request
 from offbeat.seeds import derive_seed
@@ -78,7 +78,7 @@ class Student:
         asked = [Problem([*EXAMPLES, {"role": "user", "content": f"{one.prompt}{ASK}"}]) for one in problems]
         groups = self.write(stage, asked, count, max_tokens)
         for problem, group in zip(problems, groups, strict=True):
-            scores, _ = self.scorer.score([Attempt(problem, row["text"]) for row in group], 0)
+            scores, _ = self.scorer.score([Trajectory(problem, row["text"]) for row in group], 0)
             for row, score in zip(group, scores, strict=True):
                 row["correct"] = score.correct
         return groups

@@ -1,5 +1,6 @@
 """Defines the failures that reach users as a message instead of a traceback."""
 
+import importlib.util
 import traceback
 from pathlib import Path
 
@@ -8,6 +9,13 @@ def describe_error(error: BaseException) -> str:
     """Say in a line what a user's code raised, and where: "KeyError: 'a' (mine.py:7)"."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {str(error)[:300]} ({Path(frame.filename).name}:{frame.lineno})"
+
+
+def require(why: str, package: str, extra: str) -> None:
+    spec = importlib.util.find_spec(package)
+    # A folder of logs called `wandb` in the working directory is found too, but has no origin.
+    if spec is None or spec.origin is None:
+        raise InputError(f"{why} is not installed. Run: pip install 'offbeat[{extra}]'")
 
 
 class InputError(ValueError):

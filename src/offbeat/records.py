@@ -1,11 +1,12 @@
 """Defines the records that travel between the parts, in the order that a step makes them."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from offbeat.samples import Picture, Request, Sample  # noqa: F401
+from offbeat.samples import Picture, Sample, TopLogprobs, TrainSample
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}
 IMAGE_MARK = "<image>"  # in the text of a problem that has pictures, this stands where the next one goes
@@ -37,62 +38,77 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    """A row is one unbroken sequence, in which each token was sampled after exactly those before it."""
+class Segment:
+    """A segment is one unbroken sequence, in which each token was sampled after exactly those before it.
+
+    The lists after `token_ids` have a value for each of those, or are None if that is not recorded.
+    """
 
     prompt_ids: list[int]
-    sample: Sample
-
-
-@dataclass(frozen=True, slots=True)
-class Transcript:
-    """A transcript is what an episode of several turns adds to a completion, whose sample is its first row."""
-
-    prompt: str | list[Message]  # with what `reset` added
-    prompt_ids: list[int]
-    messages: list[Message]  # those after the prompt
-    stop_reason: str
-    turns: int
-    calls: int = 0
-    errors: int = 0  # calls that were answered with an error
-    other_rows: list[Row] = field(default_factory=list)
-    seed: int = 0  # of the state that it started from
-    spans: list[tuple[str, bool]] = field(
-        default_factory=list
-    )  # the first row's text, and if the model wrote it
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """An outcome is what rewards may know of an episode of several turns."""
-
-    messages: list[Message]
-    token_ids: list[int]  # all that followed the prompt
-    source: str  # the name under which `reward` is logged: "gym", "agent" or the environment's class
-    reward: float | None = None  # its own
-    is_final: bool = False  # no other reward is asked
-    failure: str | None = None  # why it broke or was cut off, so that no reward is asked
-    environment: Any = None
-    prompt_ids: list[int] = field(default_factory=list)  # of its first turn
-    turns: int = 0  # with none, the model had no part in a failure
-    limit: str | None = None  # the key under `rollout` that ended it before its own code gave a verdict
-    final_text: str | None = None  # what an agent returned, which is also the last of `messages`
-
-
-@dataclass(frozen=True, slots=True)
-class Attempt:
-    """An attempt is what a reward looks at. Of an episode of several turns, the text and ids are the last turn's."""
-
-    problem: Problem
-    text: str
     token_ids: list[int] = field(default_factory=list)
-    outcome: Outcome | None = None
-    prompt_ids: list[int] = field(default_factory=list)  # all that the model saw before the text
+    logprobs: list[float] | None = None  # 0 on tokens that the model did not write
+    loss_mask: list[bool] | None = None  # False on those tokens; None if it wrote them all
+    versions: list[int] | None = None  # of the weights that sampled each, or else that sampled the one before
+    candidates: list[list[int]] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    images: tuple[Picture, ...] = ()  # for the placeholders among its ids
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt_ids + self.token_ids
+
+    @property
+    def mask(self) -> list[bool]:
+        return self.loss_mask or [True] * len(self.token_ids)
+
+    @property
+    def length(self) -> int:
+        """This counts the tokens that the model wrote."""
+        return len(self.token_ids) if self.loss_mask is None else sum(self.loss_mask)
+
+    def with_turn(self, sample: Sample) -> Self:
+        mask = self.loss_mask and [True] * len(sample.token_ids)
+        recorded = {
+            name: getattr(sample, name) for name in ("logprobs", "versions", "candidates", "top_logprobs")
+        }
+        return self._extended(token_ids=sample.token_ids, loss_mask=mask, **recorded)
+
+    def with_shown(self, ids: list[int]) -> Self:
+        """Appends tokens that the model reads but did not write, such as a tool's result."""
+        blanks: dict[str, list[Any]] = {
+            "logprobs": [0.0],
+            "versions": (self.versions or [])[-1:],
+            "candidates": [[]],
+            "top_logprobs": [[]],
+        }
+        recorded = {name: blank * len(ids) for name, blank in blanks.items() if getattr(self, name)}
+        masked = replace(self, loss_mask=self.mask)
+        return masked._extended(token_ids=ids, loss_mask=[False] * len(ids), **recorded)
+
+    def train_sample(self, **credit: Any) -> TrainSample:
+        """Gives this to the learner, with its advantage, weight and the like."""
+        recorded = {
+            name: getattr(self, name) for name in ("loss_mask", "images", "candidates", "top_logprobs")
+        }
+        return TrainSample(self.prompt_ids, self.token_ids, self.logprobs, **recorded | credit)
+
+    def _extended(self, **more: Any) -> Self:
+        return replace(self, **{name: (getattr(self, name) or []) + new for name, new in more.items() if new})
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A turn is what the model wrote in one go: `token_ids[start:end]` of one of the trajectory's segments."""
+
+    segment: int
+    start: int
+    end: int
+    reward: float | None = None  # what the environment's step gave for it
 
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """A score is what the rewards said of one attempt. None means no reward, which is not 0."""
+    """A score is what the rewards said of one trajectory. None means no reward, which is not 0."""
 
     reward: float | None  # the weighted sum
     correct: bool = False  # the first reward reached `correct_at`
@@ -102,28 +118,96 @@ class Score:
     failed: tuple[str, ...] = ()  # the parts that gave no verdict because of what the model wrote
 
 
-@dataclass(frozen=True, slots=True)
-class Completion:
-    sample: Sample
-    text: str
-    score: Score
-    transcript: Transcript | None = None
+@dataclass(slots=True)
+class Trajectory:
+    """A trajectory is all that happened in one episode. A single answer is one of a single turn, with no `env`."""
+
+    problem: Problem  # as the episode opened, with what `reset` added
+    text: str = ""  # the answer, which is the last turn unless an agent returned one
+    segments: list[Segment] = field(default_factory=list)  # a new one starts when the context is rewritten
+    turns: list[Turn] = field(default_factory=list)  # with none, the model had no part in a failure
+    stop_reason: str = "answered"
+    score: Score = field(default_factory=lambda: Score(None))
+
+    env: str | None = None  # the name under which `env_reward` is logged: "gym", "agent" or the user's class
+    messages: list[Message] = field(default_factory=list)  # those after the prompt
+    spans: list[tuple[str, bool]] = field(
+        default_factory=list
+    )  # the first segment's text, and if the model's
+    tool_calls: int = 0
+    tool_errors: int = 0  # calls that were answered with an error
+    seed: int = 0  # of the state that it started from
+    env_reward: float | None = None
+    reward_is_final: bool = False  # no other reward is asked
+    text_is_returned: bool = False
+    failure: str | None = None  # why it broke or was cut off, so that no reward is asked
+    limit: str | None = None  # the key under `rollout` that ended it before its own code gave a verdict
+    environment: Any = field(default=None, compare=False, repr=False)  # the user's object, while it is open
+
+    @classmethod
+    def of_answer(cls, problem: Problem, text: str, segment: Segment, truncated: bool = False) -> Self:
+        turn = Turn(0, 0, len(segment.token_ids))
+        return cls(problem, text, [segment], [turn], "max_tokens" if truncated else "answered")
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop_reason in ("max_tokens", "turn_tokens")
 
     @property
     def length(self) -> int:
-        others = self.transcript.other_rows if self.transcript else ()
-        return self.sample.length + sum(row.sample.length for row in others)
+        """This counts the tokens that the model wrote."""
+        return sum(segment.length for segment in self.segments)
 
-    def rows(self, prompt: Prompt) -> list[Row]:
-        """List the sequences to learn from. An episode that broke before its first turn has none."""
-        if self.transcript is None:
-            return [Row(prompt.ids, self.sample)]
-        rows = [Row(self.transcript.prompt_ids, self.sample), *self.transcript.other_rows]
-        return [row for row in rows if row.sample.length]
+    @property
+    def written(self) -> list[Segment]:
+        """These are the segments to learn from. An episode that broke before its first turn has none."""
+        return [segment for segment in self.segments if segment.length]
+
+    @property
+    def first(self) -> Segment:
+        """This is the first segment, or an empty one if the episode broke before it had a prompt."""
+        return self.segments[0] if self.segments else Segment([])
+
+    @property
+    def token_ids(self) -> list[int]:
+        """These are all the ids that followed a prompt, whoever wrote them."""
+        return [token for segment in self.segments for token in segment.token_ids]
+
+    @property
+    def answer(self) -> Segment:
+        """This has the ids of `text` after all that the model saw before it, or nothing if those are unknown."""
+        if self.text_is_returned or not self.turns:
+            return Segment([])
+        segment = self.segments[(turn := self.turns[-1]).segment]
+        return Segment(
+            segment.prompt_ids + segment.token_ids[: turn.start], segment.token_ids[turn.start : turn.end]
+        )
+
+    @property
+    def replies(self) -> list[Message]:
+        """These are the messages that rewards read. A text that an agent returned is the last."""
+        last = self.messages[-1] if self.messages else {}
+        if self.env and not self.text_is_returned:
+            return self.messages
+        if last.get("role") == "assistant" and last["content"].strip() == self.text.strip():
+            return [*self.messages[:-1], last | {"content": self.text}]
+        return [*self.messages, {"role": "assistant", "content": self.text}]
 
 
-def as_text(completion: Completion) -> str:
-    return messages_as_text(completion.transcript.messages) if completion.transcript else completion.text
+def turns_of(segments: Sequence[Segment], rewards: Sequence[float | None] = ()) -> list[Turn]:
+    """Finds the turns of segments that were not sampled here: each is a run of the model's own tokens."""
+    turns, remaining = [], iter(rewards)
+    for index, segment in enumerate(segments):
+        end = 0
+        for own, run in itertools.groupby(segment.mask):
+            start, end = end, end + len(list(run))
+            if own:
+                turns.append(Turn(index, start, end, next(remaining, None)))
+    return turns
+
+
+def as_text(trajectory: Trajectory) -> str:
+    return messages_as_text(trajectory.messages) if trajectory.env else trajectory.text
 
 
 def messages_as_text(messages: Sequence[Message]) -> str:
@@ -142,14 +226,14 @@ def messages_as_text(messages: Sequence[Message]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """A group is one prompt's completions."""
+    """A group is one problem's episodes, which are compared with each other."""
 
-    prompt: Prompt
-    completions: list[Completion]
+    problem: Problem
+    trajectories: list[Trajectory]
 
     @property
     def rewards(self) -> list[float | None]:
-        return [completion.score.reward for completion in self.completions]
+        return [one.score.reward for one in self.trajectories]
 
     @property
     def has_signal(self) -> bool:

@@ -65,15 +65,9 @@ class Sample:
     token_ids: list[int]
     logprobs: list[float] | None  # at the sampling temperature; a rollout file may lack them
     truncated: bool
-    loss_mask: list[bool] | None = None  # False on tokens that the model did not write
     candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
-    top_logprobs: list[TopLogprobs] | None = (
-        None  # for each token, as the sampler saw them, for score centering
-    )
-
-    @property
-    def length(self) -> int:
-        return len(written(self.token_ids, self.loss_mask))
+    top_logprobs: list[TopLogprobs] | None = None  # for each token, as the sampler saw them
+    versions: list[int] | None = None  # of the weights that drew each token, which the runner fills in
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from trajectories import answer
 
 from offbeat.algorithms import Objective, Tokens, entropy, exact_kl
 from offbeat.algorithms.loss import k3, ratio_of
@@ -9,8 +10,7 @@ from offbeat.algorithms.objective import normalisers
 from offbeat.config import Algorithm
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError
-from offbeat.records import Completion, Group, Problem, Prompt, Score
-from offbeat.samples import Sample
+from offbeat.records import Group, Problem
 
 RATIOS = torch.tensor([0.3, 0.5, 0.9, 1.5, 3.5])
 
@@ -20,10 +20,9 @@ def method(name="reinforce", **fields):
 
 
 def group(rewards, lengths, truncated=()):
-    samples = [Sample([5] * n, [-1.0] * n, i in truncated) for i, n in enumerate(lengths)]
+    pairs = enumerate(zip(lengths, rewards, strict=True))
     return Group(
-        Prompt(Problem("q"), [1]),
-        [Completion(s, "", Score(r)) for s, r in zip(samples, rewards, strict=True)],
+        Problem("q"), [answer([5] * n, [-1.0] * n, r, [1], truncated=i in truncated) for i, (n, r) in pairs]
     )
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from offbeat.data import RecordedCompletion, read_rollouts, write_rows
+from offbeat.data import read_rollouts, write_rows
 from offbeat.errors import InputError
 
 OURS = {"format_version": 1, "step": 0, "version": 0, "group": 0, "prompt": "Q?", "answer": "7"} | {
@@ -19,22 +19,21 @@ def test_a_runs_rollouts_group_by_step_and_group(tmp_path):
     write_rows([OURS, OURS | {"group": 1}, OURS | {"reward": None}], tmp_path / "rollouts/000000.jsonl")
     write_rows([OURS | {"step": 1}], tmp_path / "rollouts/000001.jsonl")
     groups = read_rollouts(str(tmp_path / "rollouts"))
-    assert [[done.reward for done in group.completions] for group in groups] == [[1, None], [1], [1]]
+    assert [[done["reward"] for done in group.completions] for group in groups] == [[1, None], [1], [1]]
     assert (groups[0].problem.prompt, groups[0].problem.answer, groups[0].prompt_ids) == ("Q?", "7", [1, 2])
-    assert groups[0].completions[0] == RecordedCompletion(
-        " 7", 1, [3, 4], [-0.5, 0], False, "000000.jsonl line 1"
-    )
+    expected = {key: OURS[key] for key in ("completion", "reward", "token_ids", "logprobs", "truncated")}
+    assert groups[0].completions[0].items() >= (expected | {"origin": "000000.jsonl line 1"}).items()
     assert read_rollouts(str(tmp_path)) == groups
 
 
 def test_other_files_group_by_prompt(tmp_path):
     (tmp_path / "a.csv").write_text("Prompt;Completion;Reward\na;007;1\nb;y;\na;;0.5\n")
     groups = read_rollouts(str(tmp_path / "a.csv"))
-    assert [[(done.text, done.reward) for done in group.completions] for group in groups] == [
+    assert [[(done["completion"], done["reward"]) for done in group.completions] for group in groups] == [
         [("007", 1), ("", 0.5)],
         [("y", None)],
     ]
-    assert groups[0].prompt_ids is groups[0].completions[0].logprobs is None
+    assert groups[0].prompt_ids is groups[0].completions[0]["logprobs"] is None
 
 
 def test_completion_may_be_a_message_but_text_stays_text(tmp_path):
@@ -43,7 +42,7 @@ def test_completion_may_be_a_message_but_text_stays_text(tmp_path):
     replies = [[{"role": "assistant", "content": "7"}], looks_like_one]
     write_rows([row | {"completion": reply} for reply in replies], tmp_path / "a.jsonl")
     (group,) = read_rollouts(str(tmp_path / "a.jsonl"))
-    assert [done.text for done in group.completions] == ["7", looks_like_one]
+    assert [done["completion"] for done in group.completions] == ["7", looks_like_one]
 
 
 @pytest.mark.parametrize(

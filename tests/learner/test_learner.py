@@ -5,15 +5,16 @@ import types
 import pytest
 import tiny
 import torch
+from trajectories import answer
 
 from offbeat.config import Optim
+from offbeat.envs.metrics import rollout_metrics
 from offbeat.learner.logprobs import _TokenLogprobs
 from offbeat.learner.optimiser import learning_rate
 from offbeat.methods import PolicyGradient
 from offbeat.models import memory
-from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
-from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.samples import Sample, TrainSample
+from offbeat.records import Batch, Group, Problem
+from offbeat.samples import TrainSample
 from offbeat.trainer.update import learn, reference_metrics
 
 TEMPERATURE = 0.7
@@ -28,16 +29,14 @@ def stale_groups(model, noise=0.3):
         for size, reward in zip((1, 2, 10, 50), rewards, strict=True):
             ids = [draws.randrange(3, 6) for _ in range(size - 1)] + [tiny.END]
             exact = tiny.reference_logprobs(model, prompt, ids, TEMPERATURE).tolist()
-            completions.append(
-                Completion(Sample(ids, [p + draws.gauss(0, noise) for p in exact], False), "", Score(reward))
-            )
-        groups.append(Group(Prompt(Problem("q"), prompt), completions))
+            completions.append(answer(ids, [p + draws.gauss(0, noise) for p in exact], reward, prompt))
+        groups.append(Group(Problem("q"), completions))
     return groups
 
 
 def padded(model, groups):
     """Log-distributions, log-probs, old log-probs, advantages and the mask, from one plain padded batch."""
-    rows = [(g.prompt.ids, c.sample) for g in groups for c in g.completions]
+    rows = [(c.first.prompt_ids, c.first) for g in groups for c in g.trajectories]
     ids, mask, old = (
         torch.zeros(len(rows), 80, dtype=dtype) for dtype in (torch.long, torch.float, torch.float)
     )
@@ -170,13 +169,11 @@ def test_tokens_that_the_model_did_not_write_count_in_no_loss_or_metric():
     logp, own = now[range(32), long + short], torch.cat([mask, torch.ones(4, dtype=torch.bool)])
     old = logp.detach() - 9 * ~own
     old[0] -= 1.2  # the one token that the mask removes
-    samples = Sample(long, old[:28].tolist(), False, mask.tolist()), Sample(short, old[28:].tolist(), False)
-    groups = [
-        Group(
-            Prompt(Problem("q"), [4]),
-            [Completion(s, "", Score(r)) for s, r in zip(samples, (1, 0), strict=True)],
-        )
+    episodes = [
+        answer(long, old[:28].tolist(), 1, [4], mask=mask.tolist()),
+        answer(short, old[28:].tolist(), 0, [4]),
     ]
+    groups = [Group(Problem("q"), episodes)]
 
     method = PolicyGradient(types.SimpleNamespace(config=learner.config))
     found = learn(Batch(0, 0, groups, metrics=rollout_metrics(groups)), learner, method, learner.config)

@@ -5,26 +5,29 @@ import pytest
 import tiny
 import torch
 from runs_support import train, weights
+from trajectories import answer
 
+from offbeat.chat.renderer import Renderer
+from offbeat.envs import load_envs
+from offbeat.envs.runner import RolloutRunner
 from offbeat.errors import InputError
 from offbeat.methods.mel import load_prompts
 from offbeat.methods.mel.generator import LessonGenerator
 from offbeat.methods.mel.lessons import Lesson, draw_pairs, lesson_metrics, lesson_samples
-from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
+from offbeat.records import Batch, Group, Problem
 from offbeat.rewards import Scorer
-from offbeat.rollouts.runner import RolloutRunner
-from offbeat.rollouts.single_turn import Codec, SingleTurn
 from offbeat.samples import Sample
 
 MEL = {"max_tokens": 6}
 
 
 def group(question, rewards, gold="7319"):
+    problem = Problem(question, gold)
     completions = [
-        Completion(Sample([5 + i] * (i + 1), [-3.8] * (i + 1), False), f"try {i}", Score(reward, reward == 1))
+        answer([5 + i] * (i + 1), [-3.8] * (i + 1), reward, [4, 5], problem, f"try {i}")
         for i, reward in enumerate(rewards)
     ]
-    return Group(Prompt(Problem(question, gold), [4, 5]), completions)
+    return Group(problem, completions)
 
 
 def with_lessons(groups, lessons):
@@ -48,11 +51,9 @@ class Scripted:
 
 def study(groups, engine, context=1024, **mel):
     config = tiny.config(mel={"max_tokens": 20} | mel, reward="exact", rollout={"max_tokens": 8})
-    codec = Codec(tiny.tokenizer(), context)
-    generator = LessonGenerator(
-        config, config.mel, load_prompts(config.mel.prompts), codec, SingleTurn(codec)
-    )
-    with Scorer(config.reward) as scorer:
+    renderer, envs = Renderer(tiny.tokenizer(), config.data, context), load_envs(config)
+    generator = LessonGenerator(config, config.mel, load_prompts(config.mel.prompts), renderer, envs)
+    with Scorer(config.reward) as scorer, envs.running(renderer, False):
         return RolloutRunner({"policy": engine}, scorer).run(generator.lessons([Batch(0, 0, groups)]))[0]
 
 
@@ -117,9 +118,9 @@ def test_the_joint_gradient_equals_a_plain_implementations():
     for one in groups:
         rewards = torch.tensor(one.rewards, dtype=torch.float64)
         for completion, advantage in zip(
-            one.completions, (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6), strict=True
+            one.trajectories, (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6), strict=True
         ):
-            ratio = (tiny.reference_logprobs(plain, one.prompt.ids, completion.sample.token_ids) + 3.8).exp()
+            ratio = (tiny.reference_logprobs(plain, [4, 5], completion.token_ids) + 3.8).exp()
             per_completion.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean())
     nll = [-tiny.reference_logprobs(plain, lesson.prompt_ids, lesson.token_ids).mean() for lesson in lessons]
     (torch.stack(per_completion).mean() + 0.7 * ((nll[0] + nll[1]) / 2 + nll[2] + 0) / 3).backward()

@@ -1,7 +1,7 @@
 import pytest
 
 from offbeat.config.rewards import Reward
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 
 
@@ -15,7 +15,7 @@ def math_scorer():
 @pytest.fixture(scope="session")
 def grade(math_scorer):
     def grade(response, gold):
-        [score], _ = math_scorer.score([Attempt(Problem("?", gold), response)])
+        [score], _ = math_scorer.score([Trajectory(Problem("?", gold), response)])
         return score.reward
 
     return grade

@@ -17,11 +17,11 @@ from offbeat.config import load_config
 from offbeat.config.rewards import Reward
 from offbeat.errors import InputError, RunError
 from offbeat.inputs.reading import open_inputs
-from offbeat.records import Attempt, Outcome, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 from offbeat.usercode import job
 
-ATTEMPTS = [Attempt(Problem("Q", "1", {"data_source": "set"}, "line 1"), text) for text in ("1", "bad")]
+ATTEMPTS = [Trajectory(Problem("Q", "1", {"data_source": "set"}, "line 1"), text) for text in ("1", "bad")]
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +105,7 @@ def test_changed_arguments_leave_the_rows_alone():
     def verl(solution_str, ground_truth, extra_info):
         return ground_truth.pop() * extra_info["tests"].pop()
 
-    attempts = [Attempt(problem(), "1")]
+    attempts = [Trajectory(problem(), "1")]
     assert run(trl, attempts) == run(verl, attempts) == [1]
     assert attempts[0].problem == problem()
 
@@ -156,7 +156,7 @@ def test_a_huge_value_is_no_reward():
 
     assert run(huge) == [1e12, None]
     with pytest.raises(RunError, match="1e\\+308"):
-        Scorer([]).score([Attempt(Problem("?"), "", outcome=Outcome([], [], "gym", 1e308))])
+        Scorer([]).score([Trajectory(Problem("?"), "", env="gym", env_reward=1e308)])
 
 
 @pytest.mark.parametrize("way", ["main thread", "other thread", "async", "blocking async"])

@@ -12,7 +12,7 @@ import pytest
 
 from offbeat.config import load_config
 from offbeat.errors import InputError, RunError
-from offbeat.records import Attempt, Outcome, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer, judge
 from offbeat.rewards.judge_prompt import judge_prompt
 from offbeat.rewards.verdict import read_verdict
@@ -29,7 +29,7 @@ def key(monkeypatch):
 
 def scores_of(reward, texts, *overrides):
     with Scorer(load_config({"reward": reward}, *overrides).reward) as scorer:
-        return scorer.score([Attempt(PROBLEM, text) for text in texts])[0]
+        return scorer.score([Trajectory(PROBLEM, text) for text in texts])[0]
 
 
 @contextlib.contextmanager
@@ -100,7 +100,7 @@ def says(text, reason="stop"):
     ],
 )
 def test_reading_a_verdict(reply, score):
-    assert read_verdict(reply, Attempt(PROBLEM, "It is 41.")) == score
+    assert read_verdict(reply, Trajectory(PROBLEM, "It is 41.")) == score
 
 
 @pytest.mark.parametrize(
@@ -118,12 +118,12 @@ def test_reading_a_verdict(reply, score):
     ],
 )
 def test_a_response_cannot_forge_a_verdict(response, reply, score):
-    assert read_verdict(reply, Attempt(PROBLEM, response)) == score
+    assert read_verdict(reply, Trajectory(PROBLEM, response)) == score
 
 
 def test_a_response_cannot_forge_a_role_or_a_field():
     def sent(*messages):
-        attempt = Attempt(PROBLEM, "", outcome=Outcome(list(messages), [], "agent"))
+        attempt = Trajectory(PROBLEM, "", env="agent", messages=list(messages))
         prompt = judge_prompt("<reply>{completion}</reply>", attempt)
         return prompt.removeprefix("<reply>").removesuffix("</reply>")
 
@@ -143,7 +143,7 @@ def test_a_response_cannot_forge_a_role_or_a_field():
 def test_fields_are_filled_and_other_braces_are_text():
     template = r'{rubric}{notes} \frac{1}{2} \boxed{{x}} \boxed{{answer}} {"score": 1} {completion}'
     filled = r'Be kind. \frac{1}{2} \boxed{x} \boxed{42} {"score": 1} "a"'
-    assert judge_prompt(template, Attempt(PROBLEM, "a")) == filled
+    assert judge_prompt(template, Trajectory(PROBLEM, "a")) == filled
 
 
 def test_a_request_holds_only_what_was_asked_for(monkeypatch):

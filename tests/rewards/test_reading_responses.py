@@ -1,13 +1,15 @@
 """The built-in rewards read what today's models write."""
 
 import pytest
+from trajectories import said
 
 from offbeat.config.data import Data
 from offbeat.config.rewards import Reward
 from offbeat.data import load_problems
 from offbeat.errors import InputError
-from offbeat.records import Attempt, Outcome, Problem
+from offbeat.records import Problem, Segment, Trajectory, turns_of
 from offbeat.rewards import Scorer
+from offbeat.samples import Sample
 
 CALL = '{"name": "f", "arguments": {}}'
 
@@ -35,7 +37,7 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
-@pytest.mark.parametrize("outcome", [None, Outcome([], [], "tools")], ids=["one turn", "last turn"])
+@pytest.mark.parametrize("turns", [1, 2], ids=["one turn", "last turn"])
 @pytest.mark.parametrize(
     ("name", "gold", "context", "completion", "reward"),
     [
@@ -56,10 +58,14 @@ def tokenizer():
         ("tool_call", "[]", "<think>", "No.</think>Hello.", 1),
     ],
 )
-def test_thinking_is_no_answer(tokenizer, name, gold, context, completion, reward, outcome):
+def test_thinking_is_no_answer(tokenizer, name, gold, context, completion, reward, turns):
     ids = tokenizer.encode(completion)
     text = tokenizer.decode(ids, skip_special_tokens=True)
-    attempt = Attempt(Problem("?", gold), text, ids, outcome, tokenizer.encode(f"Q{context}"))
+    attempt = said(Problem("?", gold), text, ids, tokenizer.encode(f"Q{context}"))
+    if turns == 2:  # the same answer as the last turn of an episode
+        first = Segment(tokenizer.encode("Q")).with_turn(Sample(tokenizer.encode("1"), None, False))
+        attempt.segments = [first.with_shown(attempt.first.prompt_ids).with_turn(Sample(ids, None, False))]
+        attempt.env, attempt.turns = "tools", turns_of(attempt.segments)
     assert Scorer([Reward(fn=name)], tokenizer=tokenizer).score([attempt])[0][0].reward == reward
 
 
@@ -179,7 +185,7 @@ def test_math(grade, gold, right, wrong):
 
 
 def test_a_question_in_millions_takes_the_word_as_its_unit(math_scorer):
-    attempt = Attempt(Problem("How many million are left?", "5"), "The answer is 5 million.")
+    attempt = Trajectory(Problem("How many million are left?", "5"), "The answer is 5 million.")
     assert math_scorer.score([attempt])[0][0].reward == 1
 
 
@@ -196,7 +202,7 @@ def test_a_question_in_millions_takes_the_word_as_its_unit(math_scorer):
 )
 def test_exact(cell, right, wrong):
     [problem] = load_problems([{"prompt": "?", "answer": cell}], Data(), "train")
-    scores, _ = Scorer([Reward(fn="exact")]).score([Attempt(problem, text) for text in right + wrong])
+    scores, _ = Scorer([Reward(fn="exact")]).score([Trajectory(problem, text) for text in right + wrong])
     assert [score.reward for score in scores] == [1] * len(right) + [0] * len(wrong)
 
 

@@ -6,20 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from trajectories import said
 
 from offbeat.config.data import Data
 from offbeat.config.rewards import Reward
 from offbeat.data import load_problems
 from offbeat.errors import InputError, RunError
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 
 PROBLEMS = [Problem(f"Q{n}", str(n), {"level": n}, f"train.jsonl line {n}") for n in (1, 2)]
 ATTEMPTS = [
-    Attempt(PROBLEMS[0], "1", [5]),
-    Attempt(PROBLEMS[0], "bad", [6]),
-    Attempt(PROBLEMS[1], "2", [7]),
-    Attempt(PROBLEMS[1], "3", [8]),
+    said(PROBLEMS[0], "1", [5]),
+    said(PROBLEMS[0], "bad", [6]),
+    said(PROBLEMS[1], "2", [7]),
+    said(PROBLEMS[1], "3", [8]),
 ]
 
 
@@ -46,7 +47,7 @@ def test_a_weighted_list_adds_up_and_the_first_reward_decides_what_is_right():
 
 @pytest.mark.parametrize("name", ["math", "exact", "tool_call"])
 def test_without_a_gold_there_is_no_reward(name):
-    [score] = run(name, attempts=[Attempt(Problem("?"), "1")])
+    [score] = run(name, attempts=[Trajectory(Problem("?"), "1")])
     assert (score.reward, score.error) == (None, None)
 
 
@@ -66,12 +67,12 @@ def test_without_a_gold_there_is_no_reward(name):
 )
 def test_math_pays_nothing_for_a_copy_of_the_question(question, gold, response, reward, as_chat):
     prompt = [{"role": "user", "content": question}] if as_chat else question
-    assert rewards(run("math", attempts=[Attempt(Problem(prompt, gold), response)])) == [reward]
+    assert rewards(run("math", attempts=[Trajectory(Problem(prompt, gold), response)])) == [reward]
 
 
 def test_exact_ignores_case_outer_spaces_and_closing_punctuation():
     texts = [" billing.\n", "hm</think> BILLING!", "billing issue", "bill ing", ""]
-    attempts = [Attempt(Problem("?", "Billing"), text) for text in texts]
+    attempts = [Trajectory(Problem("?", "Billing"), text) for text in texts]
     assert rewards(run("exact", attempts=attempts)) == [1, 1, 0, 0, 0]
 
 
@@ -81,7 +82,7 @@ def test_exact_ignores_case_outer_spaces_and_closing_punctuation():
 )
 def test_exact_takes_the_cell_as_written_as_well_as_its_gold(cell, gold, other):
     [problem] = load_problems([{"prompt": "?", "answer": cell}], Data(), "train")
-    assert rewards(run("exact", attempts=[Attempt(problem, text) for text in (cell, gold, other)])) == [
+    assert rewards(run("exact", attempts=[Trajectory(problem, text) for text in (cell, gold, other)])) == [
         1,
         1,
         0,
@@ -118,7 +119,7 @@ def test_chat_rows_give_messages_and_answer_is_the_raw_column():
         return [completions == [[{"role": "assistant", "content": "7"}]] and answer == ["so #### 7"]]
 
     problem = Problem([{"role": "user", "content": "?"}], "7", {"answer": "so #### 7"})
-    assert rewards(run(reward, attempts=[Attempt(problem, "7")])) == [1]
+    assert rewards(run(reward, attempts=[Trajectory(problem, "7")])) == [1]
 
 
 def test_a_verl_function_is_called_per_completion():
@@ -126,7 +127,7 @@ def test_a_verl_function_is_called_per_completion():
         return {"score": solution_str == ground_truth["target"], "seen": [data_source, extra_info]}
 
     row = {"data_source": "set", "reward_model": {"ground_truth": {"target": "7"}}, "extra_info": {"i": 0}}
-    [score] = run(compute_score, attempts=[Attempt(Problem("?", "7", row), "7")])
+    [score] = run(compute_score, attempts=[Trajectory(Problem("?", "7", row), "7")])
     assert (score.reward, score.extra) == (1, {"seen": ["set", {"i": 0}]})
     assert rewards(run(lambda solution_str, ground_truth: solution_str == ground_truth)) == [1, 0, 1, 0]
 

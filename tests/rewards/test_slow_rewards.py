@@ -8,15 +8,16 @@ import tiny
 import torch
 import transformers
 from agents_support import CHATML
+from trajectories import said
 
 from offbeat.config import load_config
 from offbeat.errors import InputError
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem
 from offbeat.rewards import Scorer
 
 
 def scores_of(reward, texts, *overrides, **more):
-    attempts = [Attempt(Problem("why?", "gold"), text, [5] * len(text)) for text in texts]
+    attempts = [said(Problem("why?", "gold"), text, [5] * len(text)) for text in texts]
     with Scorer(load_config({"reward": reward}, *overrides).reward, **more) as scorer:
         return scorer.score(attempts)[0]
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from offbeat.config.rewards import Reward
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 from offbeat.rewards.maths.pool import WorkerPool
 
@@ -18,20 +18,20 @@ ENDLESS = r"\boxed{\frac{999999^{999999} + 1}{999997^{999999} + 1}}"  # millions
 SCRIPT = f"""
 import sys
 from offbeat.config.rewards import Reward
-from offbeat.records import Attempt, Problem
+from offbeat.records import Trajectory, Problem
 from offbeat.rewards import Scorer
 
 scorer = Scorer([Reward()])
-[score], _ = scorer.score([Attempt(Problem("?", "2"), r"\\boxed{{\\sqrt{{4}}}}")])
+[score], _ = scorer.score([Trajectory(Problem("?", "2"), r"\\boxed{{\\sqrt{{4}}}}")])
 heavy = [name for name in ("sympy", "math_verify", "torch") if name in sys.modules]
 print(score.reward, len(heavy), scorer._reward_fns[0]._pool._idle[0]._process.pid, flush=True)
 while True:
-    scorer.score([Attempt(Problem("?", "2"), {ENDLESS!r})])
+    scorer.score([Trajectory(Problem("?", "2"), {ENDLESS!r})])
 """
 
 
 def score(scorer, response, gold="2"):
-    return scorer.score([Attempt(Problem("?", gold, origin="train.jsonl line 7"), response)])[0][0]
+    return scorer.score([Trajectory(Problem("?", gold, origin="train.jsonl line 7"), response)])[0][0]
 
 
 def living_members(group):

@@ -2,11 +2,12 @@ import json
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
+from trajectories import said
 from transformers import PreTrainedTokenizerFast
 
 from offbeat.config.rewards import Reward
 from offbeat.errors import RunError
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 
 
@@ -19,7 +20,7 @@ def tagged(*calls):
 
 
 def reward(response, gold):
-    return Scorer([Reward(fn="tool_call")]).score([Attempt(Problem("?", gold), response)])[0][0].reward
+    return Scorer([Reward(fn="tool_call")]).score([Trajectory(Problem("?", gold), response)])[0][0].reward
 
 
 RIGHT = call("f", a=1, b="x")
@@ -101,7 +102,7 @@ def test_a_gold_that_is_no_call_is_an_error():
 def test_a_bare_value_is_typed_by_the_tools_or_else_by_the_gold():
     tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}]
     gold = call("f", a="1", b="x")
-    attempts = [Attempt(Problem("?", gold, tools=given), QWEN3_5) for given in (tools, None)]
+    attempts = [Trajectory(Problem("?", gold, tools=given), QWEN3_5) for given in (tools, None)]
     assert [score.reward for score in Scorer([Reward(fn="tool_call")]).score(attempts)[0]] == [0.75, 1]
 
 
@@ -123,5 +124,5 @@ def test_markers_that_are_special_tokens_are_read_from_the_ids(response, expecte
     scorer = Scorer([Reward(fn="tool_call")])
     scorer.tokenizer = tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters)
     ids = tokenizer.encode(response + "<stop>")
-    attempt = Attempt(Problem("?", RIGHT), tokenizer.decode(ids, skip_special_tokens=True), ids)
+    attempt = said(Problem("?", RIGHT), tokenizer.decode(ids, skip_special_tokens=True), ids)
     assert scorer.score([attempt])[0][0].reward == expected

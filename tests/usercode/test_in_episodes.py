@@ -40,7 +40,7 @@ def results(model, function, turns=ONE_CALL, **rollout):
         return function()
 
     batch, _ = play(turns, model, tools=[tool], rollout={"prompts": 2, "group_size": 8} | rollout)
-    episodes = [done.transcript for group in batch.groups for done in group.completions]
+    episodes = [done for group in batch.groups for done in group.trajectories]
     return [message["content"] for one in episodes for message in one.messages if message["role"] == "tool"]
 
 

@@ -10,7 +10,7 @@ from offbeat.algorithms import advantages, masks
 from offbeat.algorithms.loss import Loss
 from offbeat.algorithms.own import bind, own_functions
 from offbeat.config import Algorithm
-from offbeat.records import Completion, Group
+from offbeat.records import Group
 from offbeat.samples import TrainSample
 from offbeat.seeds import derive_seed
 
@@ -97,34 +97,21 @@ class Objective:
         found = self.advantages(
             [group.rewards for group in groups],
             seed,
-            [[one.length for one in group.completions] for group in groups],
-            [[one.score.parts for one in group.completions] for group in groups],
+            [[one.length for one in group.trajectories] for group in groups],
+            [[one.score.parts for one in group.trajectories] for group in groups],
         )
-        counted: list[tuple[Group, Completion, float]] = [
-            (group, completion, advantage)
+        counted = [
+            (trajectory, advantage)
             for group, values in zip(groups, found, strict=True)
-            for completion, advantage in zip(group.completions, values, strict=True)
-            if not (self.algorithm.skip_truncated and completion.sample.truncated)
+            for trajectory, advantage in zip(group.trajectories, values, strict=True)
+            if not (self.algorithm.skip_truncated and trajectory.truncated)
         ]
-        lengths = [completion.length for _, completion, _ in counted]
+        divisors = normalisers(self.algorithm.normaliser, [one.length for one, _ in counted], max_tokens)
         return [
-            TrainSample(
-                row.prompt_ids,
-                row.sample.token_ids,
-                row.sample.logprobs,
-                advantage,
-                weight=1 / max(divisor, 1),
-                temperature=temperature,
-                loss_mask=row.sample.loss_mask,
-                images=group.prompt.problem.images,
-                candidates=row.sample.candidates,
-                top_logprobs=row.sample.top_logprobs,
-            )
-            for (group, completion, advantage), divisor in zip(
-                counted, normalisers(self.algorithm.normaliser, lengths, max_tokens), strict=True
-            )
+            segment.train_sample(advantage=advantage, weight=1 / max(divisor, 1), temperature=temperature)
+            for (trajectory, advantage), divisor in zip(counted, divisors, strict=True)
             if advantage != 0 or not self.loss.needs_advantage
-            for row in completion.rows(group.prompt)
+            for segment in trajectory.written
         ]
 
 

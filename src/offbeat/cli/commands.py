@@ -78,10 +78,10 @@ def grade(file: str, reward: str) -> None:
     """Print the reward of each row of a file with the columns response and gold."""
     config = load_config(None, *parse_overrides([f"reward={reward}"]))
     from offbeat.data import accepted_answers, answer_text, gold_answer, read_rows
-    from offbeat.records import Attempt, Problem
+    from offbeat.records import Problem, Trajectory
     from offbeat.rewards import Scorer
 
-    attempts = []
+    trajectories = []
     for origin, row in read_rows(file, "eval"):
         cells = {str(name).strip().lower(): value for name, value in row.items()}
         if missing := {"response", "gold"} - cells.keys():
@@ -95,9 +95,9 @@ def grade(file: str, reward: str) -> None:
         problem = Problem(
             cells.get("prompt") or "", gold, row, origin, accepted=accepted_answers(cells["gold"])
         )
-        attempts.append(Attempt(problem, response or ""))
+        trajectories.append(Trajectory(problem, response or ""))
     with Scorer(config.reward) as scorer:
-        for score in scorer.score(attempts)[0]:
+        for score in scorer.score(trajectories)[0]:
             print(json.dumps({"reward": score.reward}))
 
 

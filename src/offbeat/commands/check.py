@@ -17,6 +17,7 @@ from offbeat.config.fields import shown
 from offbeat.config.unused import check_unused
 from offbeat.console.text import printable
 from offbeat.data.prompts import control_token_warning, encode_if_needed, token_counts
+from offbeat.envs import load_envs
 from offbeat.errors import InputError
 from offbeat.inputs.reading import (
     Inputs,
@@ -29,7 +30,6 @@ from offbeat.inputs.reading import (
     with_gold,
 )
 from offbeat.records import Problem
-from offbeat.rollouts.agents.task import Task
 from offbeat.trainer import launch
 from offbeat.trainer.setup import check_settings, set_up
 
@@ -102,7 +102,7 @@ def _rehearse(config: Config) -> tuple[Config, datasets.Dataset, Callable[[Probl
                 wants_gold = functools.partial(needs_gold, scorer=setup.inputs.scorer, config=config)
                 return setup.config, setup.inputs.data, wants_gold, _opening(setup.inputs)
         check_settings(config)
-        with open_scorer(config, task := Task(config)) as scorer:
+        with open_scorer(config, task := load_envs(config)) as scorer:
             dataset = read_data(config, task)
             apart_from_eval(config, dataset, [])
             # These load torch, which a refusal of the data should not wait for.
@@ -121,18 +121,16 @@ def _rehearse(config: Config) -> tuple[Config, datasets.Dataset, Callable[[Probl
 
 def _opening(inputs: Inputs) -> str | None:
     """Reset one environment, and return the prompt that its episode would start with."""
-    from offbeat.rollouts.agents.player import MultiTurn
-    from offbeat.rollouts.runner import RolloutRunner
+    from offbeat.envs.runner import RolloutRunner
     from offbeat.usercode import CallFailed
 
-    if not (isinstance(inputs.player, MultiTurn) and inputs.train):
+    if not inputs.train:
         return None
     problem = inputs.train[0].problem
     try:
-        ids = RolloutRunner({}, inputs.scorer).run(inputs.player.first_prompt(problem))
+        return RolloutRunner({}, inputs.scorer).run(inputs.envs.first_prompt(problem))
     except CallFailed as failure:
         raise InputError(f"An episode cannot start from {problem.origin}: {failure}. Fix it there.") from None
-    return inputs.codec.decode(ids, special=True) if ids else "(The agent writes its own prompts.)"
 
 
 def _with_model(
@@ -244,21 +242,21 @@ def _bad_golds(name: str, problems: Sequence[Problem], config: Config) -> Iterat
 
 def _rollout_warnings(groups: Sequence[datasets.RecordedGroup]) -> Iterator[str]:
     completions = [completion for group in groups for completion in group.completions]
-    flat = [group for group in groups if len({done.reward for done in group.completions} - {None}) < 2]
+    flat = [group for group in groups if len({done["reward"] for done in group.completions} - {None}) < 2]
     if flat:
         yield (
             f"{ROLLOUTS}: {len(flat):,} of {len(groups):,} groups have no two different rewards, and so no "
             f"advantage (first: {flat[0].problem.origin}). A prompt needs a better and a worse completion."
         )
-    if unscored := [completion for completion in completions if completion.reward is None]:
+    if unscored := [completion for completion in completions if completion["reward"] is None]:
         yield (
             f"{ROLLOUTS}: {len(unscored):,} of {len(completions):,} completions have no reward, and get no "
-            f"advantage (first: {unscored[0].origin})."
+            f"advantage (first: {unscored[0]['origin']})."
         )
-    if bare := [completion for completion in completions if completion.logprobs is None]:
+    if bare := [completion for completion in completions if completion["logprobs"] is None]:
         yield (
             f"{ROLLOUTS}: {len(bare):,} of {len(completions):,} completions have no logprobs (first: "
-            f"{bare[0].origin}). A method that needs them takes them from the starting model."
+            f"{bare[0]['origin']}). A method that needs them takes them from the starting model."
         )
 
 

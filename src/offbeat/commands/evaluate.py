@@ -73,8 +73,8 @@ def evaluate(
         from offbeat.evals.episodes import evaluate_sets
 
         config = dataclasses.replace(config, rollout=inputs.config.rollout)
-        with runner_of(weights, config, inputs.codec.tokenizer, inputs.scorer) as runner:
-            result = runner.run(evaluate_sets(inputs.eval, inputs.player, config, version=0))
+        with runner_of(weights, config, inputs.renderer.tokenizer, inputs.scorer) as runner:
+            result = runner.run(evaluate_sets(inputs.eval, inputs.envs, config, version=0))
     result.metrics.update(training_data_marks(seen))
     for name, rows in result.answers.items():
         file = folder / f"{name}.jsonl"

@@ -8,9 +8,9 @@ from offbeat.chat.prompt_template import template_fields
 from offbeat.commands.weights import Step, choose_weights, runner_of
 from offbeat.config import load_config
 from offbeat.config.schema import EPISODE_KEYS, Rollout
+from offbeat.envs import Sampling
 from offbeat.errors import InputError
 from offbeat.inputs.reading import open_inputs
-from offbeat.records import Request
 from offbeat.seeds import derive_seed
 
 
@@ -58,33 +58,17 @@ def generate(
     with open_inputs(config, for_training=False) as inputs:
         if len(encoded := inputs.eval["prompts"]) < len(rows):
             raise InputError("A prompt is empty or too long for the model. Shorten it, or lower max_tokens.")
-        rollout = inputs.config.rollout
-        request = Request(
-            [],
-            [],
-            rollout.max_tokens,
-            0.0 if greedy else rollout.temperature,
-            rollout.stop,
-            truncation=rollout.truncation,
-        )
+        sampling = Sampling.of(inputs.config, **{"temperature": 0.0} if greedy else {})
         episodes = [
-            inputs.player.play(
-                prompt,
-                dataclasses.replace(
-                    request, prompt_ids=prompt.ids, seeds=[seed], images=prompt.problem.images
-                ),
-                0,
-                True,
-            )
+            inputs.envs.rollout(prompt, [derive_seed(config.seed, "generate", index)], sampling, 0, True)
             for index, prompt in enumerate(encoded)
-            for seed in [derive_seed(config.seed, "generate", index)]
         ]
 
         def together() -> Any:
             return (yield episodes)
 
-        with runner_of(weights, config, inputs.codec.tokenizer, inputs.scorer) as runner:
-            return [group.completions[0].text for group, _ in runner.run(together())]
+        with runner_of(weights, config, inputs.renderer.tokenizer, inputs.scorer) as runner:
+            return [group.trajectories[0].text for group, _ in runner.run(together())]
 
 
 def _column(template: str | None, prompt_key: str | None) -> str:

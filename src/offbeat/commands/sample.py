@@ -24,7 +24,7 @@ def sample(config: Config, file: Path) -> None:
 
         config, method = inputs.config, PolicyGradient(inputs)
         with (
-            runner_of(Weights(), config, inputs.codec.tokenizer, inputs.scorer) as runner,
+            runner_of(Weights(), config, inputs.renderer.tokenizer, inputs.scorer) as runner,
             replacing(file) as partial,
             partial.open("w", encoding="utf-8") as lines,
         ):

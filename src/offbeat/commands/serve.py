@@ -6,7 +6,7 @@ from typing import Any
 
 from offbeat.commands.weights import Step, choose_weights, runner_of
 from offbeat.config import ModelSettings, load_config
-from offbeat.inputs.reading import require
+from offbeat.errors import require
 from offbeat.rewards import Scorer
 
 
@@ -21,19 +21,15 @@ def serve(
     _, base, weights = choose_weights(model_or_run, overrides, step)
     config = load_config(base, overrides)
     require("offbeat serve needs aiohttp, which", "aiohttp", "serve")
-    from offbeat import models
-    from offbeat.rollouts.agents.chat import Chat
-    from offbeat.rollouts.agents.endpoint import Endpoint, Inbox
-    from offbeat.rollouts.agents.program import serve_forever
-    from offbeat.rollouts.single_turn import Codec
+    from offbeat.envs.endpoint import Endpoint
+    from offbeat.envs.exchanges import Inbox, serve_forever
+    from offbeat.inputs.reading import load_renderer
 
-    tokenizer, endpoint = models.load_tokenizer(ModelSettings.of(config)), Endpoint(model_or_run)
-    codec = Codec(tokenizer, models.context_length(models.load_architecture(ModelSettings.of(config))))
-    chat = Chat(codec, config.data, models.loading.load_end_tokens(ModelSettings.of(config), tokenizer))
+    renderer, endpoint = load_renderer(ModelSettings.of(config), config.data), Endpoint(model_or_run)
     inbox = endpoint.inboxes[os.environ.get("OFFBEAT_API_KEY") or None] = Inbox()
     with (
         endpoint.serving(port),  # before the weights, since the port may be taken
-        runner_of(weights, config, tokenizer, Scorer(())) as runner,
+        runner_of(weights, config, renderer.tokenizer, Scorer(())) as runner,
     ):
         on_ready(endpoint.base_url)
-        runner.run(serve_forever(inbox, chat, runner.start))
+        runner.run(serve_forever(inbox, renderer, runner.start))

@@ -18,8 +18,8 @@ from offbeat.runs.run import is_run
 if TYPE_CHECKING:
     import torch
 
+    from offbeat.envs.runner import RolloutRunner
     from offbeat.models import LanguageModel
-    from offbeat.rollouts.runner import RolloutRunner
 
 Step = int | str | None  # a number of steps, "best", or None for the newest
 
@@ -127,8 +127,8 @@ def choose_weights(
 @contextlib.contextmanager
 def runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
     """Give a runner of episodes that samples from the weights."""
+    from offbeat.envs.runner import RolloutRunner
     from offbeat.inference import load_sampler
-    from offbeat.rollouts.runner import RolloutRunner
 
     sampler = load_sampler(weights.load(config, tokenizer), SamplerSettings.of(config))
     with contextlib.closing(sampler):

@@ -6,5 +6,5 @@ from offbeat.data.duplicates import problem_identity
 from offbeat.data.messages import prompt_identity
 from offbeat.data.problems import load_problems
 from offbeat.data.prompts import encode_prompt, encode_prompts, render_prompt
-from offbeat.data.recorded import RecordedCompletion, RecordedGroup, read_rollouts
+from offbeat.data.recorded import RecordedGroup, read_rollouts
 from offbeat.data.sources import read_rows, write_rows

@@ -15,47 +15,34 @@ from offbeat.data.problems import tool_schemas
 from offbeat.data.rows import Row, column_name, is_blank
 from offbeat.data.sources import read_rows
 from offbeat.errors import InputError
-from offbeat.formats import lines, upgrades
-from offbeat.records import LARGEST_REWARD, Completion, Group, Message, Problem, Prompt, Score, Transcript
-from offbeat.records import Row as TokenRow
-from offbeat.samples import Sample, TopLogprobs
+from offbeat.formats import lines
+from offbeat.records import LARGEST_REWARD, Message, Problem
+from offbeat.samples import TopLogprobs
 
 _REQUIRED = ("prompt", "completion", "reward")
 _ALIASES = {"response": "completion", "score": "reward"}
 _PER_COMPLETION = {"completion", "reward", "prompt_ids", "token_ids", "logprobs", "truncated"}
-_PER_COMPLETION |= {"loss_mask", "messages", "spans", "other_rows", "candidates", "likeliest"}
+_PER_COMPLETION |= {
+    "loss_mask",
+    "messages",
+    "spans",
+    "other_rows",
+    "candidates",
+    "likeliest",
+    "versions",
+    "turn_rewards",
+}
 _ROUNDING = 1e-4  # how far above 0 another sampler's log-prob of a certain token may land
 _Id = Annotated[int, msgspec.Meta(ge=0)]
 _Logprob = Annotated[float, msgspec.Meta(le=_ROUNDING)]
 
 
 @dataclass(frozen=True, slots=True)
-class RecordedCompletion:
-    text: str
-    reward: float | None
-    token_ids: list[int] | None
-    logprobs: list[float] | None
-    truncated: bool | None
-    origin: str
-    loss_mask: list[bool] | None = None
-    transcript: Transcript | None = None
-    candidates: list[list[int]] | None = None
-    top_logprobs: list[TopLogprobs] | None = None
-
-    @property
-    def hashed_episode(self) -> str:
-        if not (self.transcript and self.token_ids is not None):
-            return ""
-        first = Sample(self.token_ids, self.logprobs, False, self.loss_mask)
-        group = Group(Prompt(Problem(""), []), [Completion(first, "", Score(None), self.transcript)])
-        return upgrades.hashed_episode(dict(lines.to_rollout(group, group.completions[0])))
-
-
-@dataclass(frozen=True, slots=True)
 class RecordedGroup:
     problem: Problem
     prompt_ids: list[int] | None
-    completions: list[RecordedCompletion]
+    # Each is a checked `lines.Rollout` with its `origin`, but None stands for what the file lacks, such as ids.
+    completions: list[dict[str, Any]]
 
 
 def read_rollouts(path: str) -> list[RecordedGroup]:
@@ -74,7 +61,7 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
         group = groups.setdefault(key, RecordedGroup(problem, prompt_ids, []))
         completion = _completion(row, origin, problem)
         # Each episode of a group has a prompt of its own.
-        same = completion.transcript or (group.problem.prompt, group.prompt_ids) == (
+        same = "messages" in completion or (group.problem.prompt, group.prompt_ids) == (
             problem.prompt,
             prompt_ids,
         )
@@ -129,41 +116,26 @@ def _is_episode(row: Row) -> bool:
     return has("token_ids", "loss_mask") or has("format_version", "stop_reason")
 
 
-def _completion(row: Row, origin: str, problem: Problem) -> RecordedCompletion:
+def _completion(row: Row, origin: str, problem: Problem) -> dict[str, Any]:
     cell = row["completion"]
     reply = cell if isinstance(cell, str) else as_prompt(cell, origin)
     if cell is None or (isinstance(reply, list) and not _is_one_reply(reply)):
         raise _cell_error(row, "completion", origin, "text, or one assistant message of text")
     text = reply if isinstance(reply, str) else reply[0]["content"]
-    reward, truncated = _reward(row, origin), _truncated(row, origin)
-    if not _is_episode(row):
-        recorded = _candidates(row, origin), _top_logprobs(row, origin)
-        return RecordedCompletion(
-            text, reward, *_tokens(row, origin), truncated, origin, None, None, *recorded
-        )
-    first, transcript = _episode(row, origin, problem)
-    return RecordedCompletion(
-        text,
-        reward,
-        first.token_ids,
-        first.logprobs,
-        truncated,
-        origin,
-        first.loss_mask,
-        transcript,
-        first.candidates,
-        first.top_logprobs,
-    )
+    line = {"origin": origin, "prompt": problem.prompt, "completion": text, "reward": _reward(row, origin)}
+    line |= {"correct": None, "truncated": _truncated(row, origin)}
+    return line | (_episode(row, origin) if _is_episode(row) else _tokens(row, origin))
 
 
-def _tokens(row: Row, origin: str) -> tuple[list[int] | None, list[float] | None]:
+def _tokens(row: Row, origin: str) -> dict[str, Any]:
     token_ids, logprobs = _ids(row, "token_ids", origin), _logprobs(row, origin)
     if logprobs is not None and len(logprobs) != len(token_ids or ()):
         raise InputError(
             f"{origin} has {len(logprobs)} logprobs for {len(token_ids or ())} token_ids. "
             "Give one for each token, or leave logprobs out."
         )
-    return token_ids, logprobs
+    recorded = {"candidates": _candidates(row, origin), "likeliest": _top_logprobs(row, origin)}
+    return {"token_ids": token_ids, "logprobs": logprobs} | recorded
 
 
 def _candidates(row: Row, origin: str) -> list[list[int]] | None:
@@ -194,36 +166,28 @@ class _Episode(msgspec.Struct):
     messages: list[Message] = []
     stop_reason: str = "answered"
     turns: int = 1
+    turn_rewards: list[float | None] = []
     tool_calls: int = 0
     tool_errors: int = 0
     spans: list[tuple[str, bool]] = []
     other_rows: list[Row] = []
 
 
-def _episode(row: Row, origin: str, problem: Problem) -> tuple[Sample, Transcript]:
+def _episode(row: Row, origin: str) -> dict[str, Any]:
     try:
         given = {name: cell for name, cell in row.items() if not is_blank(cell)}
         found = msgspec.convert(given, _Episode, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{origin} is not an episode as offbeat writes one: {error}.") from None
     first, *others = (_masked_row(one, origin) for one in (row, *found.other_rows))
-    counts = found.turns, found.tool_calls, found.tool_errors
-    return first.sample, Transcript(
-        problem.prompt,
-        first.prompt_ids,
-        found.messages,
-        found.stop_reason,
-        *counts,
-        others,
-        spans=found.spans,
-    )
+    return msgspec.structs.asdict(found) | first | {"other_rows": others}
 
 
-def _masked_row(row: Row, origin: str) -> TokenRow:
+def _masked_row(row: Row, origin: str) -> dict[str, Any]:
     if row.get("token_ids") == []:  # the episode broke before its first turn
-        return TokenRow([], Sample([], [], False, []))
-    (token_ids, logprobs), prompt_ids = _tokens(row, origin), _ids(row, "prompt_ids", origin)
-    if token_ids is None or prompt_ids is None:
+        return {"prompt_ids": [], "token_ids": [], "logprobs": [], "loss_mask": []}
+    tokens, prompt_ids = _tokens(row, origin), _ids(row, "prompt_ids", origin)
+    if (token_ids := tokens["token_ids"]) is None or prompt_ids is None:
         raise InputError(
             f"{origin} is an episode, so it needs prompt_ids, token_ids and loss_mask. Add them."
         )
@@ -232,8 +196,7 @@ def _masked_row(row: Row, origin: str) -> TokenRow:
         raise _cell_error(
             {"loss_mask": mask}, "loss_mask", origin, f"a 0 or 1 for each of {len(token_ids)} token_ids"
         )
-    recorded = _candidates(row, origin), _top_logprobs(row, origin)
-    return TokenRow(prompt_ids, Sample(token_ids, logprobs, False, list(map(bool, mask)), *recorded))
+    return tokens | {"prompt_ids": prompt_ids, "loss_mask": mask}
 
 
 def _is_one_reply(messages: list[dict[str, Any]]) -> bool:

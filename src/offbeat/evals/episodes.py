@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offbeat.config import Config
+from offbeat.envs import Envs, Episode, Sampling
+from offbeat.envs.metrics import by_source
 from offbeat.evals.statistics import greedy_metrics, reward_floors, sampled_metrics
 from offbeat.formats.lines import answer_lines
 from offbeat.records import Group, Prompt
-from offbeat.rollouts.metrics import by_source
-from offbeat.rollouts.runner import Episode
-from offbeat.rollouts.single_turn import Player
-from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
 
@@ -24,7 +22,7 @@ class Evaluation:
 
 def evaluate_sets(
     sets: Mapping[str, Sequence[Prompt]],
-    player: Player,
+    envs: Envs,
     config: Config,
     version: int,
     earlier: Sequence[Mapping[str, Any]] = (),
@@ -33,19 +31,11 @@ def evaluate_sets(
     samples, max_tokens = config.eval.samples, config.eval.max_tokens or config.rollout.max_tokens
 
     def solve(name: str, count: int, temperature: float) -> Episode[list[Group]]:
-        episodes = []
+        episodes, truncation = [], config.eval.truncation if temperature else None
+        sampling = Sampling.of(config, max_tokens=max_tokens, temperature=temperature, truncation=truncation)
         for index, prompt in enumerate(sets[name]):
             seeds = [derive_seed(config.seed, "eval", name, index, sample) for sample in range(count)]
-            request = Request(
-                prompt.ids,
-                seeds,
-                max_tokens,
-                temperature,
-                config.rollout.stop,
-                images=prompt.problem.images,
-                truncation=config.eval.truncation if temperature else None,
-            )
-            episodes.append(player.play(prompt, request, version, evaluating=True))
+            episodes.append(envs.rollout(prompt, seeds, sampling, version, evaluating=True))
         return [group for group, _ in (yield episodes)]
 
     result = Evaluation()

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from offbeat.envs.metrics import episode_metrics
 from offbeat.records import Group, Score
 from offbeat.rewards.failures import lowest
-from offbeat.rollouts.metrics import episode_metrics
 
 _Z = 1.959964
 
@@ -39,7 +39,7 @@ def _estimate(name: str, scores: Sequence[float], samples: int = 1) -> dict[str,
 
 def _graded(groups: Sequence[Group]) -> Sequence[Group]:
     """Count every problem, unless no reward applies to any, as in a set with no gold."""
-    scores = (completion.score for group in groups for completion in group.completions)
+    scores = (completion.score for group in groups for completion in group.trajectories)
     return groups if any(score.reward is not None or score.error for score in scores) else []
 
 
@@ -60,14 +60,14 @@ def reward_floors(groups: Sequence[Group], earlier: Mapping[str, float]) -> dict
     """
     floors = dict(earlier)
     for group in groups:
-        for key, value in _values(group.completions[0].score).items():
+        for key, value in _values(group.trajectories[0].score).items():
             floors[key] = lowest([floors.get(key), value])
     return {key: floor for key, floor in floors.items() if floor}
 
 
 def _reward_means(groups: Sequence[Group], floors: Mapping[str, float]) -> dict[str, float | None]:
     """Average the sum and each reward. With no answer scored, a mean is None: any number might beat real ones."""
-    answers = [(group.prompt.problem.source, group.completions[0].score) for group in groups]
+    answers = [(group.problem.source, group.trajectories[0].score) for group in groups]
     values = [(source, score, _values(score)) for source, score in answers]
     means: dict[str, float | None] = {}
     for key in dict.fromkeys(key for *_, own in values for key in own):
@@ -87,8 +87,8 @@ def _reward_means(groups: Sequence[Group], floors: Mapping[str, float]) -> dict[
 
 
 def greedy_metrics(groups: Sequence[Group], floors: Mapping[str, float]) -> dict[str, Any]:
-    completions, graded = [group.completions[0] for group in groups], _graded(groups)
-    scores = [group.completions[0].score for group in graded]
+    completions, graded = [group.trajectories[0] for group in groups], _graded(groups)
+    scores = [group.trajectories[0].score for group in graded]
     episodes = episode_metrics(completions)
     return {
         **_estimate("accuracy", [float(score.correct) for score in scores]),
@@ -96,7 +96,7 @@ def greedy_metrics(groups: Sequence[Group], floors: Mapping[str, float]) -> dict
         **{key: episodes[key] for key in ("turns", "tools/calls", "tools/errors") if key in episodes},
         "problems": len(scores),
         "unscored": sum(score.reward is None and not score.error for score in scores),
-        "truncated_fraction": statistics.fmean(one.sample.truncated for one in completions),
+        "truncated_fraction": statistics.fmean(one.truncated for one in completions),
     }
 
 
@@ -106,7 +106,7 @@ def pass_sizes(samples: int) -> list[int]:
 
 
 def sampled_metrics(groups: Sequence[Group], samples: int) -> dict[str, float]:
-    right = [sum(completion.score.correct for completion in group.completions) for group in _graded(groups)]
+    right = [sum(completion.score.correct for completion in group.trajectories) for group in _graded(groups)]
     metrics = _estimate(f"avg@{samples}", [count / samples for count in right], samples)
     for k in pass_sizes(samples):
         metrics |= _estimate(f"pass@{k}", [pass_at_k(samples, count, k) for count in right], samples // k)

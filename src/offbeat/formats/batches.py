@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from offbeat.formats import lines, upgrades
-from offbeat.records import Batch, Group, Message, Problem, Prompt
+from offbeat.records import Batch, Group, Message, Problem
 from offbeat.samples import Picture
 
 
@@ -18,7 +18,6 @@ class StoredPicture(TypedDict):
 
 class StoredGroup(TypedDict):
     prompt: str | list[Message]
-    prompt_ids: list[int]
     answer: str | None
     source: str | None
     origin: str
@@ -39,17 +38,17 @@ def to_line(batch: Batch) -> StoredBatch:
     groups = [
         StoredGroup(
             prompt=problem.prompt,
-            prompt_ids=group.prompt.ids,
             answer=problem.answer,
             source=problem.source,
             origin=problem.origin,
             images=[{"digest": x.digest, "size": x.size, "format": x.format} for x in problem.images],
             rollouts=[
-                lines.to_rollout(group, x) | {"rewards": dict(x.score.parts)} for x in group.completions
+                lines.to_rollout(x, batch.version) | {"rewards": dict(x.score.parts)}
+                for x in group.trajectories
             ],
         )
         for group in batch.groups
-        for problem in [group.prompt.problem]
+        for problem in [group.problem]
     ]
     return StoredBatch(
         format_version=lines.VERSION,
@@ -71,7 +70,9 @@ def from_line(line: dict[str, Any], pictures: Path) -> Batch:
         place: dict[str, Any] = {"origin": stored["origin"], "source": stored["source"]}
         images = tuple(map(picture, stored["images"]))
         problem = Problem(stored["prompt"], stored["answer"], images=images, **place)
-        return Group(Prompt(problem, stored["prompt_ids"]), list(map(lines.from_rollout, stored["rollouts"])))
+        return Group(
+            problem, [lines.from_rollout(one, problem, batch["version"]) for one in stored["rollouts"]]
+        )
 
     batch = msgspec.convert(upgrades.batch(line), StoredBatch)
     groups = list(map(group, batch["groups"]))

@@ -1,10 +1,11 @@
-"""Defines the lines of rollout and answer files, and turns completions into them and back."""
+"""Defines the lines of rollout and answer files, and turns trajectories into them and back."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NotRequired, TypedDict
 
-from offbeat.records import Batch, Completion, Group, Message, Problem, Row, Score, Transcript
-from offbeat.samples import Sample, TopLogprobs
+from offbeat.records import Batch, Group, Message, Problem, Score, Segment, Trajectory, turns_of
+from offbeat.samples import TopLogprobs
 
 VERSION = 6  # of a rollout's line, and of a waiting batch's
 
@@ -18,6 +19,7 @@ class Tokens(TypedDict):
     loss_mask: NotRequired[list[int]]
     candidates: NotRequired[list[list[int]]]
     likeliest: NotRequired[list[TopLogprobs]]
+    versions: NotRequired[list[int]]  # only if some token's differs from the line's `version`
 
 
 class Graded(TypedDict):
@@ -31,6 +33,7 @@ class Graded(TypedDict):
     truncated: bool
     messages: NotRequired[list[Message]]
     turns: NotRequired[int]
+    turn_rewards: NotRequired[list[float | None]]
     stop_reason: NotRequired[str]
     rewards: NotRequired[dict[str, float | None]]
     extra: NotRequired[dict[str, Any]]
@@ -56,66 +59,73 @@ def _present(**columns: Any) -> Any:
     return {name: cell for name, cell in columns.items() if cell}
 
 
-def _graded(problem: Problem, completion: Completion) -> Graded:
-    score, episode = completion.score, completion.transcript
+def _graded(one: Trajectory) -> Graded:
+    score, problem = one.score, one.problem
     line = Graded(
-        prompt=episode.prompt if episode else problem.prompt,
-        completion=completion.text,
+        prompt=problem.prompt,
+        completion=one.text,
         answer=problem.answer,
         reward=score.reward,
         correct=None if score.reward is None else score.correct,
-        truncated=completion.sample.truncated,
+        truncated=one.truncated,
     )
-    if episode:
-        line |= {"messages": episode.messages, "turns": episode.turns, "stop_reason": episode.stop_reason}
+    if one.env:
+        line |= {"messages": one.messages, "turns": len(one.turns), "stop_reason": one.stop_reason}
+    if any(turn.reward is not None for turn in one.turns):
+        line["turn_rewards"] = [turn.reward for turn in one.turns]
     parts = len(score.parts) > 1 and dict(score.parts)
     return line | _present(rewards=parts, extra=dict(score.extra), error=score.error, source=problem.source)
 
 
-def _tokens(row: Row) -> Tokens:
-    sample = row.sample
-    line = Tokens(prompt_ids=row.prompt_ids, token_ids=sample.token_ids, logprobs=sample.logprobs)
-    if sample.loss_mask is not None:
-        line["loss_mask"] = list(map(int, sample.loss_mask))
-    return line | _present(candidates=sample.candidates, likeliest=sample.top_logprobs)
+def _tokens(segment: Segment, version: int, masked: bool) -> Tokens:
+    ids = segment.token_ids
+    line = Tokens(prompt_ids=segment.prompt_ids, token_ids=ids, logprobs=segment.logprobs if ids else [])
+    if masked:
+        line["loss_mask"] = list(map(int, segment.mask))
+    versions = set(segment.versions or ()) - {version} and segment.versions
+    return line | _present(candidates=segment.candidates, likeliest=segment.top_logprobs, versions=versions)
 
 
-def to_rollout(group: Group, completion: Completion) -> Rollout:
-    episode = completion.transcript
-    first = Row(episode.prompt_ids if episode else group.prompt.ids, completion.sample)
-    line: Rollout = {**_graded(group.prompt.problem, completion), **_tokens(first)}
-    if episode:
-        line |= {"tool_calls": episode.calls, "tool_errors": episode.errors, "spans": episode.spans}
-        line["other_rows"] = list(map(_tokens, episode.other_rows))
+def to_rollout(one: Trajectory, version: int) -> Rollout:
+    line: Rollout = {**_graded(one), **_tokens(one.first, version, bool(one.env))}
+    if one.env:
+        line |= {"tool_calls": one.tool_calls, "tool_errors": one.tool_errors, "spans": one.spans}
+        line["other_rows"] = [_tokens(segment, version, True) for segment in one.segments[1:]]
     return line
 
 
-def _row(line: Tokens, truncated: bool = False) -> Row:
-    mask = list(map(bool, line["loss_mask"])) if "loss_mask" in line else None
-    recorded = line.get("candidates"), line.get("likeliest")
-    return Row(line["prompt_ids"], Sample(line["token_ids"], line["logprobs"], truncated, mask, *recorded))
+def from_rollout(line: Rollout, problem: Problem, version: int | None = None) -> Trajectory:
+    """Read a rollout of this problem. `version` is that of its tokens, unless the line has each one's."""
 
+    def segment(stored: Tokens) -> Segment:
+        ids, mask = stored["token_ids"], list(map(bool, stored.get("loss_mask", ())))
+        versions = stored.get("versions") or (None if version is None else [version] * len(ids))
+        recorded = versions, stored.get("candidates"), stored.get("likeliest"), problem.images
+        return Segment(stored["prompt_ids"], ids, stored["logprobs"], None if all(mask) else mask, *recorded)
 
-def from_rollout(line: Rollout) -> Completion:
+    one = Trajectory.of_answer(problem, line["completion"], segment(line), line["truncated"])
     parts, extra = line.get("rewards", {}), line.get("extra", {})
-    score, episode = Score(line["reward"], bool(line["correct"]), parts, extra, line.get("error")), None
+    one.score = Score(line["reward"], bool(line["correct"]), parts, extra, line.get("error"))
     if "messages" in line:
-        told = line["prompt"], line["prompt_ids"], line["messages"], line["stop_reason"], line["turns"]
-        others = list(map(_row, line["other_rows"]))
-        episode = Transcript(*told, line["tool_calls"], line["tool_errors"], others, spans=line["spans"])
-    return Completion(_row(line, line["truncated"]).sample, line["completion"], score, episode)
+        one.problem, one.env = replace(problem, prompt=line["prompt"]), "episode"
+        one.segments += map(segment, line["other_rows"])
+        one.turns = turns_of(one.segments, line.get("turn_rewards", ()))
+        one.messages, one.spans = line["messages"], line["spans"]
+        one.tool_calls, one.tool_errors = line["tool_calls"], line["tool_errors"]
+        if line["stop_reason"] != "answered":  # another program's line may say only `truncated`
+            one.stop_reason = line["stop_reason"]
+    return one
 
 
 def rollout_lines(batch: Batch) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(batch.groups):
         place = {"format_version": VERSION, "step": batch.step, "version": batch.version, "group": index}
-        for completion in group.completions:
-            yield {**place, **to_rollout(group, completion), **images_of(group.prompt.problem)}
+        for one in group.trajectories:
+            yield {**place, **to_rollout(one, batch.version), **images_of(one.problem)}
 
 
 def answer_lines(groups: list[Group], greedy: bool) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
-        for completion in group.completions:
-            problem, score = group.prompt.problem, completion.score
-            line = {"problem": index, "greedy": greedy, **_graded(problem, completion), **images_of(problem)}
-            yield line | {"correct": score.correct} if score.error else line
+        for one in group.trajectories:
+            line = {"problem": index, "greedy": greedy, **_graded(one), **images_of(one.problem)}
+            yield line | {"correct": one.score.correct} if one.score.error else line

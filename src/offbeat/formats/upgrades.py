@@ -39,7 +39,6 @@ def batch(line: Plain) -> Plain:
     groups = [
         {"source": None, "images": []}
         | (problem := group["prompt"]["problem"])
-        | {"prompt_ids": group["prompt"]["ids"]}
         | {"rollouts": [_rollout(problem, group["prompt"]["ids"], one) for one in group["completions"]]}
         for group in line["groups"]
     ]

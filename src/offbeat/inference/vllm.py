@@ -144,7 +144,7 @@ class VllmEngine:
             ended = token in self._ends or reached_stop(self._tokenizer, ids, request.stop)
             if ended or len(ids) == request.max_tokens:
                 recorded = sequence.candidates or None, sequence.top_logprobs or None
-                self._retire(name, Sample(ids, sequence.logprobs, not ended, None, *recorded))
+                self._retire(name, Sample(ids, sequence.logprobs, not ended, *recorded))
                 break
         if output.finish_reason and sequence.sample is None:
             raise RunError(f"vLLM gave up a completion ({output.finish_reason}). Use rollout.engine=offbeat.")

@@ -2,29 +2,28 @@
 
 import contextlib
 import hashlib
-import importlib.util
 import itertools
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import Any
 
+from offbeat.chat.renderer import Renderer
 from offbeat.chat.template import ChatTemplate
-from offbeat.config import Config, ModelSettings
+from offbeat.config import Config, Data, ModelSettings
 from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
 from offbeat.data.duplicates import overlap
 from offbeat.data.prompts import Prompts
+from offbeat.envs import Envs, load_envs
 from offbeat.errors import InputError
+from offbeat.formats.upgrades import hashed_episode
 from offbeat.inputs.budget import default_max_tokens
 from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer
-from offbeat.rollouts.agents.task import Task
-
-if TYPE_CHECKING:  # these load torch, which takes seconds
-    from offbeat.rollouts.single_turn import Codec, Player
 
 log = logging.getLogger("offbeat")
 
@@ -32,10 +31,10 @@ log = logging.getLogger("offbeat")
 @dataclass(frozen=True)
 class Inputs:
     config: Config  # with the `steps` and `rollout.max_tokens` that were derived
-    codec: "Codec"
+    renderer: Renderer
     architecture: Any
     scorer: Scorer
-    player: "Player"
+    envs: Envs
     train: Sequence[Prompt]
     recorded: list[RecordedGroup]  # instead of `train`, from `data.rollouts`
     eval: dict[str, Sequence[Prompt]]
@@ -46,9 +45,9 @@ class Inputs:
 @contextlib.contextmanager
 def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
     """Load the user's code and data, and the tokenizer. What the code has started is stopped on leaving."""
-    task = Task(config)
-    with open_scorer(config, task) as scorer:
-        data = read_data(config, task)
+    envs = load_envs(config)
+    with open_scorer(config, envs) as scorer:
+        data = read_data(config, envs)
         recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
         digest = _with_rollouts(data.fingerprint, recorded)
         if for_training:
@@ -64,21 +63,18 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
             )
 
         from offbeat import models
-        from offbeat.rollouts.single_turn import Codec
 
-        architecture, scorer.tokenizer = (
-            models.load_architecture(ModelSettings.of(config)),
-            models.load_tokenizer(ModelSettings.of(config)),
-        )
-        codec = Codec(scorer.tokenizer, models.context_length(architecture))
+        architecture = models.load_architecture(ModelSettings.of(config))
+        renderer = load_renderer(ModelSettings.of(config), config.data)
+        scorer.tokenizer = renderer.tokenizer
         allow_pictures(
-            codec.tokenizer,
+            renderer.tokenizer,
             config,
             itertools.chain(train, (g.problem for g in recorded), *data.eval.values()),
         )
         if config.rollout.max_tokens is None:
-            template, all_sets = ChatTemplate(codec.tokenizer, config.data), [train, *data.eval.values()]
-            budget = default_max_tokens(config, template, codec.context, all_sets)
+            template, all_sets = ChatTemplate(renderer.tokenizer, config.data), [train, *data.eval.values()]
+            budget = default_max_tokens(config, template, renderer.context, all_sets)
             config = replace(config, rollout=replace(config.rollout, max_tokens=budget))
             scorer.max_tokens = budget
 
@@ -88,7 +84,7 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
             if config.agent or not all(problem.prompt for problem in problems):  # each episode makes its own
                 return [Prompt(problem, []) for problem in problems]
             why = models.explain_context(architecture)
-            return encode_prompts(problems, codec.tokenizer, config.data, limit, what, why)
+            return encode_prompts(problems, renderer.tokenizer, config.data, limit, what, why)
 
         prompts = encode(train, "data.train") if train else []
         count, longest = config.eval.limit, config.eval.max_tokens
@@ -103,8 +99,8 @@ def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
             scorer.steps_per_epoch = prompts_to_see(config, sizes, 1) / config.rollout.prompts
             config = _with_epochs(config, sizes)
             scorer.total_steps = config.steps
-        with _player(config, task, codec, scorer) as player:
-            yield Inputs(config, codec, architecture, scorer, player, prompts, recorded, sets, digest, data)
+        with envs.running(renderer, bool(scorer.reads_environments)):
+            yield Inputs(config, renderer, architecture, scorer, envs, prompts, recorded, sets, digest, data)
 
 
 def apart_from_eval(
@@ -176,10 +172,10 @@ def allow_pictures(tokenizer: Any, config: Config, problems: Iterable[Problem]) 
         raise InputError(f"{origin} has a picture, but {reason}.")
 
 
-def open_scorer(config: Config, task: Task) -> Scorer:
+def open_scorer(config: Config, envs: Envs) -> Scorer:
     own = {name: one.reward for name, one in config.data.mix.items() if one.reward}
     return Scorer(
-        task.rewards(config.reward),
+        envs.rewards(),
         config.correct_at,
         by_source=own,
         max_tokens=config.rollout.max_tokens,
@@ -193,7 +189,7 @@ def _load(config: Config, needed: int) -> Dataset:
     return load_data(config.data, config.seed, config.has_own_program, needed, config.eval.limit)
 
 
-def read_data(config: Config, task: Task) -> Dataset:
+def read_data(config: Config, envs: Envs) -> Dataset:
     """Read the problems, with their tools. A game or an environment that has no data makes up its own."""
     data = _load(config, config.steps * config.rollout.prompts)
     train, sets = data.train, data.eval
@@ -204,31 +200,18 @@ def read_data(config: Config, task: Task) -> Dataset:
                 "episodes": [Problem("", origin=f"eval episode {n + 1}") for n in range(config.eval.limit)]
             }
     return replace(
-        data, train=task.with_tools(train), eval={name: task.with_tools(rows) for name, rows in sets.items()}
+        data, train=envs.prepare(train), eval={name: envs.prepare(rows) for name, rows in sets.items()}
     )
 
 
-def _player(
-    config: Config, task: Task, codec: "Codec", scorer: Scorer
-) -> contextlib.AbstractContextManager["Player"]:
-    from offbeat.models.loading import load_end_tokens
-    from offbeat.rollouts.agents.chat import Chat
-    from offbeat.rollouts.agents.player import multi_turn
-    from offbeat.rollouts.single_turn import SingleTurn
+def load_renderer(settings: ModelSettings, data: Data) -> Renderer:
+    from offbeat import models
 
-    if not config.has_turns:
-        return contextlib.nullcontext(SingleTurn(codec))
-    if config.agent:
-        require("agent needs aiohttp, which", "aiohttp", "serve")
-    chat = Chat(codec, config.data, load_end_tokens(ModelSettings.of(config), codec.tokenizer))
-    return multi_turn(config, task, chat, scorer.reads_environments)
-
-
-def require(why: str, package: str, extra: str) -> None:
-    spec = importlib.util.find_spec(package)
-    # A folder of logs called `wandb` in the working directory is found too, but has no origin.
-    if spec is None or spec.origin is None:
-        raise InputError(f"{why} is not installed. Run: pip install 'offbeat[{extra}]'")
+    context, tokenizer = (
+        models.context_length(models.load_architecture(settings)),
+        models.load_tokenizer(settings),
+    )
+    return Renderer(tokenizer, data, context, models.loading.load_end_tokens(settings, tokenizer))
 
 
 def data_hash(config: Config) -> str:
@@ -265,9 +248,12 @@ def with_gold(problems: list[Problem], scorer: Scorer, config: Config) -> list[P
 
 def _with_rollouts(fingerprint: str, recorded: list[RecordedGroup]) -> str:
     digest = hashlib.sha256(fingerprint.encode())
+    hashed = "completion", "reward", "token_ids", "logprobs", "truncated"
     for group in recorded:
-        completions = [(c.text, c.reward, c.token_ids, c.logprobs, c.truncated) for c in group.completions]
+        completions = [itemgetter(*hashed)(line) for line in group.completions]
         digest.update(repr((group.problem.prompt, group.prompt_ids, completions)).encode())
         digest.update("".join(picture.digest for picture in group.problem.images).encode())
-        digest.update("".join(c.hashed_episode for c in group.completions).encode())
+        digest.update(
+            "".join(hashed_episode(line) for line in group.completions if "messages" in line).encode()
+        )
     return digest.hexdigest()

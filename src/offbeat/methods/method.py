@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from offbeat.algorithms import Objective
+from offbeat.envs import Episode
 from offbeat.inputs import Inputs
 from offbeat.learner import Learner
 from offbeat.records import Batch
-from offbeat.rollouts.runner import Episode
 from offbeat.samples import TrainSample
 
 State = dict[str, Any]  # plain JSON, which every checkpoint holds

@@ -3,13 +3,13 @@
 import functools
 import random
 
+from offbeat.envs import Episode, Sampling
+from offbeat.envs.metrics import rollout_metrics
 from offbeat.learner import Learner
 from offbeat.methods.method import Method, State
 from offbeat.methods.order import Order, PromptFilter
 from offbeat.records import Batch, Group
-from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.rollouts.runner import Episode
-from offbeat.samples import Request, TrainSample
+from offbeat.samples import TrainSample
 from offbeat.seeds import derive_seed
 
 
@@ -51,7 +51,7 @@ class PolicyGradient(Method):
             if flat := [place for place, group in enumerate(groups) if not group.has_signal]:
                 # These are drawn apart from the epoch's order, so that later steps keep their prompts.
                 draws = random.Random(derive_seed(self.config.seed, "refill", step, attempt))
-                pools = [self.order.sources[groups[place].prompt.problem.source] for place in flat]
+                pools = [self.order.sources[groups[place].problem.source] for place in flat]
                 others = [pool[draws.randrange(len(pool))] for pool in pools]
                 fresh, _ = yield from self._groups(others, step, attempt)
                 seen += fresh
@@ -63,21 +63,12 @@ class PolicyGradient(Method):
         self, problems: list[int], step: int, attempt: int
     ) -> Episode[tuple[list[Group], dict[str, float]]]:
         rollout, episodes = self.config.rollout, []
+        sampling = Sampling.of(self.config, top_logprobs=self.config.algorithm.score_centering)
         for place, prompt in enumerate(self.inputs.train[problem] for problem in problems):
             seeds = [
                 derive_seed(self.config.seed, "rollout", step, attempt, place, i)
                 for i in range(rollout.group_size)
             ]
-            request = Request(
-                prompt.ids,
-                seeds,
-                rollout.max_tokens,
-                rollout.temperature,
-                rollout.stop,
-                images=prompt.problem.images,
-                truncation=rollout.truncation,
-                top_logprobs=self.config.algorithm.score_centering,
-            )
-            episodes.append(self.inputs.player.play(prompt, request, step))
+            episodes.append(self.inputs.envs.rollout(prompt, seeds, sampling, step))
         results = yield episodes
         return [group for group, _ in results], results[0][1]

@@ -2,19 +2,20 @@
 
 import dataclasses
 import logging
+from typing import Any
 
-from offbeat.data import RecordedCompletion, RecordedGroup, encode_prompt
+from offbeat.data import RecordedGroup, encode_prompt
+from offbeat.envs import Episode
+from offbeat.envs.metrics import rollout_metrics
 from offbeat.errors import InputError
+from offbeat.formats.lines import from_rollout
 from offbeat.inputs import Inputs
 from offbeat.learner import Learner
 from offbeat.methods.method import State
 from offbeat.methods.order import problems_for
 from offbeat.methods.policy_gradient import PolicyGradient
-from offbeat.models import context_length
-from offbeat.records import Batch, Completion, Group, Problem, Prompt, Score
-from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.rollouts.runner import Episode
-from offbeat.samples import Sample, TrainSample
+from offbeat.records import Batch, Group, Problem, Trajectory
+from offbeat.samples import TrainSample
 
 log = logging.getLogger("offbeat")
 
@@ -23,9 +24,9 @@ class Recorded(PolicyGradient):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         config, recorded = inputs.config, inputs.recorded
-        self.tokenizer, self.architecture = inputs.codec.tokenizer, inputs.architecture
-        self.groups = [group for group in map(self._group, recorded) if group.completions]
-        left_out = sum(len(g.completions) for g in recorded) - sum(len(g.completions) for g in self.groups)
+        self.tokenizer, self.architecture = inputs.renderer.tokenizer, inputs.architecture
+        self.groups = [group for group in map(self._group, recorded) if group.trajectories]
+        left_out = sum(len(g.completions) for g in recorded) - sum(len(g.trajectories) for g in self.groups)
         if not self.groups:
             raise InputError(f"No rollout in {config.data.rollouts} fits the model's context.")
         if left_out:
@@ -33,9 +34,9 @@ class Recorded(PolicyGradient):
         if not any(group.has_signal for group in self.groups):
             log.warning("No prompt in %s has completions whose rewards differ.", config.data.rollouts)
         # Our own files are shuffled already, and in their order they replay the offline run that they came from.
-        self.in_order = all(group.prompt_ids or group.completions[0].transcript for group in recorded)
-        rows = (row for group in self.groups for c in group.completions for row in c.rows(group.prompt))
-        if self.objective.uses_old_logprobs and any(row.sample.logprobs is None for row in rows):
+        self.in_order = all(group.prompt_ids or "messages" in group.completions[0] for group in recorded)
+        segments = (one for group in self.groups for each in group.trajectories for one in each.written)
+        if self.objective.uses_old_logprobs and any(one.logprobs is None for one in segments):
             message = "%s needs old log-probs and %s has none, so they are taken from the starting model."
             log.warning(message, config.algorithm.name, config.data.rollouts)
 
@@ -60,50 +61,38 @@ class Recorded(PolicyGradient):
         return [self.groups[index] for index in chosen]
 
     def _group(self, recorded: RecordedGroup) -> Group:
-        ids = recorded.prompt_ids or []
-        if not ids and not all(completion.transcript for completion in recorded.completions):
-            ids = encode_prompt(recorded.problem, self.tokenizer, self.config.data)
-        prompt, context, kept = Prompt(recorded.problem, ids), context_length(self.architecture) or 10**9, []
-        for one in recorded.completions:
-            rows = (completion := self._completion(one)).rows(prompt)
-            for row in rows:
-                self._check_ids(
-                    row.prompt_ids
-                    + row.sample.token_ids
-                    + [max(own, default=0) for own in row.sample.candidates or ()]
-                    + [max(own)[0] for own in row.sample.top_logprobs or () if own],
-                    one.origin,
-                )
-                self._check_pictures(row.prompt_ids, recorded.problem, one.origin)
-                if self.config.algorithm.score_centering and not row.sample.top_logprobs:
+        ids, problem, kept = recorded.prompt_ids or [], recorded.problem, []
+        if not ids and not all("messages" in line for line in recorded.completions):
+            ids = encode_prompt(problem, self.tokenizer, self.config.data)
+        for line in recorded.completions:
+            trajectory = self._trajectory({"prompt_ids": ids} | line, problem)
+            segments = trajectory.written if trajectory.env else trajectory.segments
+            for segment in segments:
+                listed = [max(own, default=0) for own in segment.candidates or ()]
+                listed += [max(own)[0] for own in segment.top_logprobs or () if own]
+                self._check_ids(segment.ids + listed, line["origin"])
+                self._check_pictures(segment.prompt_ids, problem, line["origin"])
+                if self.config.algorithm.score_centering and not segment.top_logprobs:
                     raise InputError(
-                        f"{one.origin} does not record the sampler's likeliest tokens, which score centering needs. "
-                        "Set algorithm.score_centering=0, or sample again with it on."
+                        f"{line['origin']} does not record the sampler's likeliest tokens, which score centering "
+                        "needs. Set algorithm.score_centering=0, or sample again with it on."
                     )
-            if all(0 < len(row.sample.token_ids) <= context - len(row.prompt_ids) for row in rows):
-                kept.append(completion)
-        return Group(prompt, kept)
+            if all(segment.token_ids and self.inputs.renderer.fits(len(segment.ids)) for segment in segments):
+                kept.append(trajectory)
+        return Group(problem, kept)
 
-    def _completion(self, recorded: RecordedCompletion) -> Completion:
-        ids, logprobs, end = recorded.token_ids, recorded.logprobs, self.tokenizer.eos_token_id
+    def _trajectory(self, line: Any, problem: Problem) -> Trajectory:
+        ids, end = line["token_ids"], self.tokenizer.eos_token_id
         if ids is None:
-            ids, logprobs = self.tokenizer.encode(recorded.text, add_special_tokens=False), None
-            if not recorded.truncated and end is not None and ids[-1:] != [end]:
+            ids = self.tokenizer.encode(line["completion"], add_special_tokens=False)
+            if not line["truncated"] and end is not None and ids[-1:] != [end]:
                 ids.append(end)
-        elif recorded.transcript is None:
-            self._check_ids(ids, recorded.origin, recorded.text)
-        elif spans := recorded.transcript.spans:
-            self._check_ids(ids, recorded.origin, "".join(text for text, _ in spans))
-        correct = recorded.reward is not None and recorded.reward >= self.config.correct_at
-        sample = Sample(
-            ids,
-            logprobs,
-            bool(recorded.truncated),
-            recorded.loss_mask,
-            recorded.candidates,
-            recorded.top_logprobs,
-        )
-        return Completion(sample, recorded.text, Score(recorded.reward, correct), recorded.transcript)
+        elif "messages" not in line:
+            self._check_ids(ids, line["origin"], line["completion"])
+        elif line["spans"]:
+            self._check_ids(ids, line["origin"], "".join(text for text, _ in line["spans"]))
+        correct = line["reward"] is not None and line["reward"] >= self.config.correct_at
+        return from_rollout(line | {"token_ids": ids, "correct": correct}, problem)
 
     def _check_pictures(self, ids: list[int], problem: Problem, origin: str) -> None:
         if not problem.images:

@@ -8,23 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from offbeat.chat.messages import as_messages
-from offbeat.chat.renderer import Renderer
 from offbeat.chat.turns import as_rows, turns
-from offbeat.config import ModelSettings
 from offbeat.data import answer_text
 from offbeat.data.messages import as_prompt, decoded
 from offbeat.data.picture_cells import count_marks
 from offbeat.data.rows import column_name, is_blank
+from offbeat.envs import Episode
+from offbeat.envs.metrics import rollout_metrics
 from offbeat.errors import InputError
 from offbeat.inputs import Inputs
 from offbeat.learner import Learner
 from offbeat.methods.method import Method, State
 from offbeat.methods.order import Order
-from offbeat.models.loading import load_end_tokens
-from offbeat.records import Batch, Completion, Group, Message, Problem, Prompt, Row, Score, Transcript
-from offbeat.rollouts.metrics import rollout_metrics
-from offbeat.rollouts.runner import Episode
-from offbeat.samples import Sample, TrainSample, written
+from offbeat.records import Batch, Group, Message, Problem, Prompt, Segment, Trajectory, turns_of
+from offbeat.samples import TrainSample, written
 
 log = logging.getLogger("offbeat")
 
@@ -34,15 +31,9 @@ _COMPLETIONS = ("completion", "response", "output", "solution")
 
 def supervised_samples(groups: Sequence[Group]) -> list[TrainSample]:
     """Make the loss the mean −logp of the given tokens: answers of 1 and 3 tokens weigh each by 1/4."""
-    rows = [(row, g.prompt.problem.images) for g in groups for c in g.completions for row in c.rows(g.prompt)]
-    weight = 1 / sum(row.sample.length for row, _ in rows)
-    return [
-        TrainSample(
-            row.prompt_ids, s.token_ids, weight=weight, loss="nll", loss_mask=s.loss_mask, images=images
-        )
-        for row, images in rows
-        for s in [row.sample]
-    ]
+    segments = [segment for group in groups for one in group.trajectories for segment in one.written]
+    weight = 1 / sum(segment.length for segment in segments)
+    return [segment.train_sample(weight=weight, loss="nll") for segment in segments]
 
 
 def held_out_loss(samples: Sequence[TrainSample], logprobs: Sequence[Sequence[float]]) -> float | None:
@@ -55,11 +46,7 @@ def held_out_loss(samples: Sequence[TrainSample], logprobs: Sequence[Sequence[fl
 class Supervised(Method):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
-        config = inputs.config
-        tokenizer = inputs.codec.tokenizer
-        self.renderer = Renderer(
-            tokenizer, config.data, inputs.codec.context, load_end_tokens(ModelSettings.of(config), tokenizer)
-        )
+        config, self.renderer = inputs.config, inputs.renderer
         self.groups: list[Group] = []
         left_out: dict[str, list[Problem]] = {
             "have no answer to learn": [],
@@ -81,7 +68,7 @@ class Supervised(Method):
                 log.warning(
                     "Left out %d rows that %s; the first is %s.", len(problems), reason, problems[0].origin
                 )
-        self.order = Order(config, [group.prompt for group in self.groups])
+        self.order = Order(config, [Prompt(group.problem, []) for group in self.groups])
         self.held_out = {
             name: supervised_samples(groups)
             for name, prompts in inputs.eval.items()
@@ -103,8 +90,7 @@ class Supervised(Method):
         }
 
     def _fits(self, group: Group) -> bool:
-        rows = group.completions[0].rows(group.prompt)
-        return all(self.renderer.fits(len(row.prompt_ids) + len(row.sample.token_ids)) for row in rows)
+        return all(self.renderer.fits(len(segment.ids)) for segment in group.trajectories[0].segments)
 
     def _group(self, prompt: Prompt) -> Group | None:
         problem, messages = _prompt_and_replies(prompt.problem, self.config.data.answer_key)
@@ -116,21 +102,14 @@ class Supervised(Method):
                 f"{problem.origin} shows a picture after the first answer, but sft takes them only before it."
             )
         found = turns(self.renderer, problem, messages, prompt.ids if problem is prompt.problem else None)
-        is_episode = len(found) > 1
-        rows = [
-            Row(prompt_ids, Sample(ids, None, False, mask if is_episode else None))
+        segments = [
+            Segment(prompt_ids, ids, loss_mask=None if all(mask) else mask, images=problem.images)
             for prompt_ids, ids, mask in as_rows(found)
         ]
-        if not rows:
-            return None
-        first = rows[0]
-        transcript = Transcript(
-            problem.prompt, first.prompt_ids, messages, "answered", len(found), other_rows=rows[1:]
-        )
-        completion = Completion(
-            first.sample, replies[-1]["content"], Score(None), transcript if is_episode else None
-        )
-        return Group(Prompt(problem, first.prompt_ids), [completion])
+        trajectory = Trajectory(problem, replies[-1]["content"], segments, turns_of(segments))
+        if len(found) > 1:
+            trajectory.env, trajectory.messages = "transcript", messages
+        return Group(problem, [trajectory]) if segments else None
 
 
 def _prompt_and_replies(problem: Problem, answer_key: str | None) -> tuple[Problem, list[Message]]:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from offbeat.records import Attempt
+from offbeat.records import Trajectory
 
 
 @dataclass(frozen=True, slots=True)
 class RewardResult:
-    """This is one attempt's reward. With no value, it failed if there is an error, and otherwise does not apply."""
+    """This is one trajectory's reward. With no value, it failed if there is an error, and otherwise does not apply."""
 
     value: float | None
     error: str | None = None
@@ -37,13 +37,13 @@ class RewardContext:
 
 
 class RewardFn(ABC):
-    """A reward function, built in or a user's, gives one result for each attempt in a batch."""
+    """A reward function, built in or a user's, gives one result for each trajectory in a batch."""
 
     name: str
     overlaps = False  # True if it mostly waits, and may do so on another thread
 
     @abstractmethod
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]: ...
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]: ...
 
     def close(self) -> None:  # noqa: B027
         """Stops any process or thread that the reward started."""

@@ -7,7 +7,7 @@ from typing import Any
 from offbeat.chat.calls import has_markers
 from offbeat.chat.thinking import after_thinking, ends_in_thinking
 from offbeat.config.rewards import Reward
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.code import CodeReward
 from offbeat.rewards.letters import picked_letters
@@ -24,9 +24,11 @@ class ExactReward(RewardFn):
 
     name = "exact"
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        texts = tagged_texts(attempts, context.tokenizer)
-        return [RewardResult(_exact(text, one.problem)) for text, one in zip(texts, attempts, strict=True)]
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
+        texts = tagged_texts(trajectories, context.tokenizer)
+        return [
+            RewardResult(_exact(text, one.problem)) for text, one in zip(texts, trajectories, strict=True)
+        ]
 
 
 def _exact(response: str, problem: Problem) -> float | None:
@@ -49,25 +51,25 @@ class ToolCallReward(RewardFn):
 
     name = "tool_call"
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
         return [
             _tool_call(
                 opening_tag(one, context.tokenizer) + _marked_text(one, context.tokenizer), one.problem
             )
-            for one in attempts
+            for one in trajectories
         ]
 
 
-def _marked_text(attempt: Attempt, tokenizer: Any) -> str:
-    """Returns the response with its special tokens where they mark a call, since `attempt.text` has lost them."""
-    ids = attempt.token_ids
+def _marked_text(trajectory: Trajectory, tokenizer: Any) -> str:
+    """Returns the response with its special tokens where they mark a call, since `trajectory.text` has lost them."""
+    ids = trajectory.answer.token_ids
     if tokenizer is None or not ids:
-        return attempt.text
+        return trajectory.text
     stopped = not tokenizer.decode(ids[-1:], skip_special_tokens=True)
     text = tokenizer.decode(
         ids[:-1] if stopped else ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
     )
-    return text if has_markers(text) else attempt.text
+    return text if has_markers(text) else trajectory.text
 
 
 def _tool_call(response: str, problem: Problem) -> RewardResult:
@@ -93,14 +95,11 @@ class OverlongReward(RewardFn):
     def __init__(self, buffer: int | None) -> None:
         self.buffer = buffer
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
         if not (limit := context.max_tokens):  # `offbeat grade` has text alone
-            return [RewardResult(None)] * len(attempts)
+            return [RewardResult(None)] * len(trajectories)
         buffer = min(self.buffer or max(limit // 5, 1), limit)
-        return [
-            RewardResult(overlong_penalty(len((one.outcome or one).token_ids), limit, buffer))
-            for one in attempts
-        ]
+        return [RewardResult(overlong_penalty(len(one.token_ids), limit, buffer)) for one in trajectories]
 
 
 BUILT_IN: dict[str, Callable[[], RewardFn]] = {

@@ -9,7 +9,7 @@ import openai
 
 from offbeat.config.rewards import DEFAULT_CONCURRENCY, Judge
 from offbeat.errors import InputError
-from offbeat.records import Attempt
+from offbeat.records import Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.judge_prompt import SYSTEM, judge_prompt
 from offbeat.rewards.user.conventions import as_result
@@ -35,20 +35,20 @@ class JudgeReward(RewardFn):
                 "sent. Set the variable to the key alone."
             )
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        prompts = [judge_prompt(self.judge.prompt, attempt) for attempt in attempts]
-        return asyncio.run(self._grade_all(prompts, attempts))
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
+        prompts = [judge_prompt(self.judge.prompt, trajectory) for trajectory in trajectories]
+        return asyncio.run(self._grade_all(prompts, trajectories))
 
-    async def _grade_all(self, prompts: list[str], attempts: Sequence[Attempt]) -> list[RewardResult]:
+    async def _grade_all(self, prompts: list[str], trajectories: Sequence[Trajectory]) -> list[RewardResult]:
         places = asyncio.Semaphore(self.concurrency)
 
-        async def grade(prompt: str, attempt: Attempt) -> RewardResult:
+        async def grade(prompt: str, trajectory: Trajectory) -> RewardResult:
             try:
                 async with places:
                     reply = await self._ask(client, prompt)
             except NoVerdict as error:
                 return RewardResult(None, str(error))
-            if (verdict := read_verdict(reply, attempt)) is None:
+            if (verdict := read_verdict(reply, trajectory)) is None:
                 return RewardResult(None, f"the judge gave no score of its own: {self._quote(reply)}")
             return as_result(verdict, {})
 
@@ -59,7 +59,7 @@ class JudgeReward(RewardFn):
             timeout=None,  # the client's limit is for each read, and ours for the whole reply
             http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
         ) as client:
-            return await asyncio.gather(*map(grade, prompts, attempts))
+            return await asyncio.gather(*map(grade, prompts, trajectories))
 
     async def _ask(self, client: openai.AsyncOpenAI, prompt: str) -> str:
         url = self.judge.base_url

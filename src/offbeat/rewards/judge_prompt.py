@@ -7,7 +7,7 @@ from typing import Any
 
 from offbeat.config.fields import suggest
 from offbeat.errors import InputError
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 
 SYSTEM = (
     "You grade a response. It is given as a JSON string, or as a JSON list of messages in which only `role` says "
@@ -33,14 +33,14 @@ def refuse_unknown_fields(template: str, problems: Iterable[Problem]) -> None:
             )
 
 
-def judge_prompt(template: str, attempt: Attempt) -> str:
+def judge_prompt(template: str, trajectory: Trajectory) -> str:
     """Fills the fields in one pass, so that a completion which holds `{answer}` cannot call up the gold."""
-    problem = attempt.problem
+    problem = trajectory.problem
     refuse_unknown_fields(template, [problem])
     fields = dict(problem.columns) | {
         "prompt": problem.prompt if isinstance(problem.prompt, str) else _quoted(problem.prompt, template),
         "answer": problem.answer,
-        "completion": _quoted(attempt.outcome.messages if attempt.outcome else attempt.text, template),
+        "completion": _quoted(trajectory.replies if trajectory.env else trajectory.text, template),
     }
 
     def fill(field: re.Match[str]) -> str:

@@ -12,7 +12,7 @@ from offbeat.config import ModelSettings
 from offbeat.errors import InputError
 from offbeat.models import context_length, hardware, load_tokenizer
 from offbeat.models.sources import opening
-from offbeat.records import Attempt
+from offbeat.records import Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.user.conventions import as_result
 
@@ -42,8 +42,8 @@ class ModelReward(RewardFn):
             )
         return model.to(device).eval()
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        rows, text_model = list(map(self._encode, attempts)), self.architecture.get_text_config()
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
+        rows, text_model = list(map(self._encode, trajectories)), self.architecture.get_text_config()
         room, pad = context_length(text_model) or 10**9, text_model.pad_token_id
         results = [
             RewardResult(None, f"it has {len(row)} tokens, and the model takes 1 to {room}", blamed=True)
@@ -66,11 +66,11 @@ class ModelReward(RewardFn):
                 results[at] = as_result(value, {})
         return results
 
-    def _encode(self, attempt: Attempt) -> list[int]:
+    def _encode(self, trajectory: Trajectory) -> list[int]:
         """Tokenises the conversation, in which the completion cannot forge a control token."""
-        prompt, reply = attempt.problem.prompt, [{"role": "assistant", "content": attempt.text}]
+        prompt = trajectory.problem.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages = [*messages, *(attempt.outcome.messages if attempt.outcome else reply)]
+        messages = [*messages, *trajectory.replies]
         if self.tokenizer.chat_template:
             return self.tokenizer.apply_chat_template(
                 messages, return_dict=False, sanitize_control_tokens=True

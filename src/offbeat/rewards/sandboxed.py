@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from offbeat.chat.thinking import after_thinking
 from offbeat.config.rewards import Reward
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.text import ANSWER_TAG, tagged_texts
 from offbeat.sandbox.client import Sandbox, default_workers
@@ -43,10 +43,10 @@ class SandboxedReward(RewardFn):
     def gold_fault(self, problem: Problem) -> str | None:
         """Tries a row's own solution, and says what is wrong with the row if anything is."""
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        texts = map(after_thinking, tagged_texts(attempts, context.tokenizer))
-        keys = [(id(one.problem), text) for one, text in zip(attempts, texts, strict=True)]
-        problems = {key: one.problem for key, one in zip(keys, attempts, strict=True)}  # repeats run once
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
+        texts = map(after_thinking, tagged_texts(trajectories, context.tokenizer))
+        keys = [(id(one.problem), text) for one, text in zip(trajectories, texts, strict=True)]
+        problems = {key: one.problem for key, one in zip(keys, trajectories, strict=True)}  # repeats run once
         results = self.each(lambda key: self._result(problems[key], key[1]), problems)
         return list(map(dict(zip(problems, results, strict=True)).__getitem__, keys))
 

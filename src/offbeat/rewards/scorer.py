@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from offbeat.config.rewards import BUILT_IN_REWARDS, Reward
 from offbeat.errors import RunError
-from offbeat.records import STOP_REASONS, Attempt, Outcome, Problem, Score
+from offbeat.records import STOP_REASONS, Problem, Score, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.builtin import BUILT_IN, SANDBOXED, OverlongReward
 from offbeat.rewards.failures import ErrorLog
@@ -44,14 +44,14 @@ _OUR_SECTIONS = ("seconds/", "eval/", "mel/")
 
 
 class _Call(NamedTuple):
-    attempts: Sequence[Attempt]  # held, so that no later one can take an identity of theirs
-    results: dict[int, RewardResult]  # by the attempt's identity
+    trajectories: Sequence[Trajectory]  # held, so that no later one can take an identity of theirs
+    results: dict[int, RewardResult]  # by the trajectory's identity
     metrics: dict[str, list[float]]
     waited: float
 
 
 class Scorer:
-    """A scorer scores attempts with a weighted list of rewards. It loads and checks users' functions at once."""
+    """A scorer scores trajectories with a weighted list of rewards. It loads and checks users' functions at once."""
 
     def __init__(
         self,
@@ -101,63 +101,67 @@ class Scorer:
     def _names_for(self, problem: Problem) -> list[str]:
         return self._names_by_source.get(problem.source, self._names_by_source[None])
 
-    def _open(self, attempts: Sequence[Attempt], name: str) -> list[Attempt]:
-        """Picks a reward's attempts. Episodes that broke, or whose own reward is final, go to none."""
-        own = [one for one in attempts if name in self._names_for(one.problem)]
-        return [one for one in own if not (one.outcome and (one.outcome.failure or one.outcome.is_final))]
+    def _open(self, trajectories: Sequence[Trajectory], name: str) -> list[Trajectory]:
+        """Picks a reward's trajectories. Episodes that broke, or whose own reward is final, go to none."""
+        own = [one for one in trajectories if name in self._names_for(one.problem)]
+        return [one for one in own if not (one.failure or one.reward_is_final)]
 
-    def score(self, attempts: Sequence[Attempt], step: int = 0) -> tuple[list[Score], dict[str, float]]:
-        """Returns one score per attempt, and the mean of each metric that users' functions logged.
+    def score(
+        self, trajectories: Sequence[Trajectory], step: int = 0
+    ) -> tuple[list[Score], dict[str, float]]:
+        """Returns one score per trajectory, and the mean of each metric that users' functions logged.
 
         A failure has no reward yet, since `with_penalties` needs its group for that.
         """
-        outcomes = [attempt.outcome for attempt in attempts if attempt.outcome]
-        self._own_graders.update(outcome.source for outcome in outcomes if outcome.is_final)
-        if outcomes and not self._evaluating:
+        episodes = [one for one in trajectories if one.env]
+        self._own_graders.update(str(one.env) for one in episodes if one.reward_is_final)
+        if episodes and not self._evaluating:
             # A limit shows what the model cannot do yet, and not that the code is broken.
-            results = [RewardResult(None) if one.limit else _own_result(one) for one in outcomes]
-            self._stop_if_broken("", attempts, results, f"{outcomes[0].source} broke in every episode")
+            results = [RewardResult(None) if one.limit else _own_result(one) for one in episodes]
+            self._stop_if_broken("", trajectories, results, f"{episodes[0].env} broke in every episode")
         with users_code():
-            columns, logged = self._ask_rewards(attempts, step)
+            columns, logged = self._ask_rewards(trajectories, step)
         parts = (
             {
                 name: columns[name][id(one)]
                 for name in self._names_for(one.problem)
                 if id(one) in columns.get(name, ())
             }
-            for one in attempts
+            for one in trajectories
         )
-        named = [self._with_own(own, one.outcome) for own, one in zip(parts, attempts, strict=True)]
-        for source in dict.fromkeys(outcome.source for outcome in outcomes):
+        named = [self._with_own(own, one) for own, one in zip(parts, trajectories, strict=True)]
+        for source in dict.fromkeys(str(one.env) for one in episodes):
             results = [own.get(source, RewardResult(None)) for own in named]
-            self._warn_of_errors(source, attempts, results, "An episode of")
+            self._warn_of_errors(source, trajectories, results, "An episode of")
         return list(map(self._combine, named)), logged
 
-    def _with_own(self, named: dict[str, RewardResult], outcome: Outcome | None) -> dict[str, RewardResult]:
+    def _with_own(self, named: dict[str, RewardResult], episode: Trajectory) -> dict[str, RewardResult]:
         """Adds the reward that an environment, game or agent gave, or its failure, to the rewards' results."""
-        if outcome is None:
+        if episode.env is None:
             return named
-        values = [outcome.reward, *(result.value for result in named.values())]
-        if outcome.limit and not outcome.failure and not any(result.failed for result in named.values()):
+        values = [episode.env_reward, *(result.value for result in named.values())]
+        if episode.limit and not episode.failure and not any(result.failed for result in named.values()):
             # The rewards may score its last turn, but not in place of an agent that gives its own.
-            if outcome.source in self._own_graders or all(value is None for value in values):
-                error = f"it reached rollout.{outcome.limit} before it gave a reward"
-                return {outcome.source: RewardResult(None, error, blamed=outcome.turns > 0)}
-            if outcome.reward == 0 and not any(values):  # nothing broke, but stalling must not beat losing
-                return named | {outcome.source: RewardResult(0.0, blamed=True)}
-        if outcome.reward is None and outcome.failure is None:
+            if episode.env in self._own_graders or all(value is None for value in values):
+                error = f"it reached rollout.{episode.limit} before it gave a reward"
+                return {episode.env: RewardResult(None, error, blamed=bool(episode.turns))}
+            if episode.env_reward == 0 and not any(
+                values
+            ):  # nothing broke, but stalling must not beat losing
+                return named | {episode.env: RewardResult(0.0, blamed=True)}
+        if episode.env_reward is None and episode.failure is None:
             return named
-        return named | {outcome.source: _own_result(outcome)}
+        return named | {episode.env: _own_result(episode)}
 
     def _ask_rewards(
-        self, everything: Sequence[Attempt], step: int
+        self, everything: Sequence[Trajectory], step: int
     ) -> tuple[dict[str, dict[int, RewardResult]], dict[str, float]]:
         columns, asked = {}, set(map(id, everything))
         logged: dict[str, list[tuple[float, float]]] = defaultdict(list)  # each value with its call's share
         own = {name: self._open(everything, name) for name in self.names}
         late = self._call_each(self.names, everything, step)
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            if not (attempts := own[name]):
+            if not (trajectories := own[name]):
                 continue
             early = self._early.pop((name, step), [])
             if others := [call for call in early if not call.results.keys() <= asked]:
@@ -168,13 +172,15 @@ class Scorer:
             may_wait = reward_fn.overlaps or isinstance(reward_fn, UserReward)
             self._slow[name] = may_wait and sum(call.waited for call in calls) > SLOW_SECONDS
             found = {key: result for call in calls for key, result in call.results.items()}
-            columns[name], results = found, [found[id(attempt)] for attempt in attempts]
+            columns[name], results = found, [found[id(trajectory)] for trajectory in trajectories]
             if not self._evaluating:
-                self._stop_if_broken(name, attempts, results, f"The reward {name} failed on every completion")
-            self._warn_of_errors(name, attempts, results, "The reward")
+                self._stop_if_broken(
+                    name, trajectories, results, f"The reward {name} failed on every completion"
+                )
+            self._warn_of_errors(name, trajectories, results, "The reward")
             for call in calls:
                 for key, values in call.metrics.items():
-                    logged[self._metric_key(key, bool(attempts[0].outcome))] += [
+                    logged[self._metric_key(key, bool(trajectories[0].env))] += [
                         (x, len(call.results) / len(found)) for x in values
                     ]
         return columns, {key: fmean(*zip(*weighted, strict=True)) for key, weighted in logged.items()}
@@ -184,10 +190,10 @@ class Scorer:
         """These rewards spent their last step waiting, as on a server."""
         return [name for name in self.names if self._slow[name]]
 
-    def score_early(self, names: Sequence[str], attempts: Sequence[Attempt], step: int) -> None:
-        """Gives some rewards these attempts now, and keeps the results for the step's `score`."""
+    def score_early(self, names: Sequence[str], trajectories: Sequence[Trajectory], step: int) -> None:
+        """Gives some rewards these trajectories now, and keeps the results for the step's `score`."""
         with users_code():
-            for name, call in self._call_each(names, attempts, step).items():
+            for name, call in self._call_each(names, trajectories, step).items():
                 self._early[name, step].append(call)
 
     def refuse_wrong_form(self, problems: Iterable[Problem]) -> None:
@@ -199,18 +205,20 @@ class Scorer:
                 with users_code():
                     reward_fn.refuse_text(text)
 
-    def _call_each(self, names: Sequence[str], attempts: Sequence[Attempt], step: int) -> dict[str, _Call]:
-        """Gives each reward those of its attempts that it has not had. Rewards that only wait do so side by side."""
+    def _call_each(
+        self, names: Sequence[str], trajectories: Sequence[Trajectory], step: int
+    ) -> dict[str, _Call]:
+        """Gives each reward those of its trajectories that it has not had. Those that wait do so side by side."""
         reward_fns, calls = dict(zip(self.names, self._reward_fns, strict=True)), {}
         for name in names:
-            done = {key for call in self._early.get((name, step), ()) for key in call.results}
-            if own := [one for one in self._open(attempts, name) if id(one) not in done]:
+            had = {key for call in self._early.get((name, step), ()) for key in call.results}
+            if own := [one for one in self._open(trajectories, name) if id(one) not in had]:
                 calls[name] = functools.partial(self._call, reward_fns[name], own, step)
         waiting = {name: in_background(call) for name, call in calls.items() if reward_fns[name].overlaps}
         done = {name: call() for name, call in calls.items() if name not in waiting}
         return done | {name: future.result() for name, future in waiting.items()}
 
-    def _call(self, reward_fn: RewardFn, attempts: Sequence[Attempt], step: int) -> _Call:
+    def _call(self, reward_fn: RewardFn, trajectories: Sequence[Trajectory], step: int) -> _Call:
         context = RewardContext(
             step,
             self.total_steps,
@@ -220,8 +228,10 @@ class Scorer:
             step / self.steps_per_epoch,
         )
         started = time.perf_counter() - time.thread_time()
-        results = dict(zip(map(id, attempts), reward_fn(attempts, context), strict=True))
-        return _Call(attempts, results, context.metrics, time.perf_counter() - time.thread_time() - started)
+        results = dict(zip(map(id, trajectories), reward_fn(trajectories, context), strict=True))
+        return _Call(
+            trajectories, results, context.metrics, time.perf_counter() - time.thread_time() - started
+        )
 
     def for_evaluation(self) -> Self:
         """Returns a copy that lets a reward fail on a whole set, since some raise on every wrong answer."""
@@ -273,19 +283,19 @@ class Scorer:
         )
 
     def _stop_if_broken(
-        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult], what: str
+        self, name: str, trajectories: Sequence[Trajectory], results: Sequence[RewardResult], what: str
     ) -> None:
         if not all(one.failed for one in results):
             self._working.add(name)
         elif name in self._working and all(
-            one.problem.columns is attempts[0].problem.columns for one in attempts
+            one.problem.columns is trajectories[0].problem.columns for one in trajectories
         ):
             self._working.remove(name)  # a batch of one problem may only have met one bad row
         else:
-            raise RunError(f"{what}. On {_row(attempts, 0)}: {results[0].error}") from results[0].cause
+            raise RunError(f"{what}. On {_row(trajectories, 0)}: {results[0].error}") from results[0].cause
 
     def _warn_of_errors(
-        self, name: str, attempts: Sequence[Attempt], results: Sequence[RewardResult], kind: str
+        self, name: str, trajectories: Sequence[Trajectory], results: Sequence[RewardResult], kind: str
     ) -> None:
         def effect(result: RewardResult) -> str:
             if self._evaluating or not result.failed:
@@ -295,7 +305,7 @@ class Scorer:
             return f"gets the reward for a failure (on_error={self.on_error})"
 
         errors = [
-            f"{kind} {name} failed on {_row(attempts, index)}: {one.error}. The answer {effect(one)}."
+            f"{kind} {name} failed on {_row(trajectories, index)}: {one.error}. The answer {effect(one)}."
             for index, one in enumerate(results)
             if one.error
         ]
@@ -314,9 +324,9 @@ def _pooled(lists: Mapping[str | None, Sequence[Reward]]) -> tuple[list[Reward],
     return pool, places
 
 
-def _own_result(outcome: Outcome) -> RewardResult:
-    result = RewardResult(None, outcome.failure) if outcome.failure else as_result(outcome.reward, {})
-    return replace(result, blamed=result.failed and outcome.turns > 0)
+def _own_result(episode: Trajectory) -> RewardResult:
+    result = RewardResult(None, episode.failure) if episode.failure else as_result(episode.env_reward, {})
+    return replace(result, blamed=result.failed and bool(episode.turns))
 
 
 def _load(reward: Reward, device: str) -> RewardFn:
@@ -347,5 +357,5 @@ def _unique(names: Sequence[str]) -> list[str]:
     return [f"{name}-{seen + 1}" if seen else name for name, seen in zip(names, repeats, strict=True)]
 
 
-def _row(attempts: Sequence[Attempt], index: int) -> str:
-    return attempts[index].problem.origin or f"completion {index + 1} of the batch"
+def _row(trajectories: Sequence[Trajectory], index: int) -> str:
+    return trajectories[index].problem.origin or f"completion {index + 1} of the batch"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offbeat.chat.thinking import THINKING
-from offbeat.records import Attempt
+from offbeat.records import Trajectory
 
 CLOSING_PUNCTUATION = ".,;:!?。、 "
 
@@ -21,7 +21,7 @@ _ANY_TAG = re.compile(f"{_OPENING_TAG}|{_CLOSING_TAG}", re.IGNORECASE)
 _TAIL = 16  # tokens before a response, which show whether the chat template has opened its thinking
 
 
-def tagged_texts(attempts: Sequence[Attempt], tokenizer: Any) -> list[str]:
+def tagged_texts(trajectories: Sequence[Trajectory], tokenizer: Any) -> list[str]:
     """Returns each response with its tags of thinking and of answers, which `text` lacks if they are special tokens.
 
     Where the prompt opened the thinking, the response starts with that tag.
@@ -30,23 +30,23 @@ def tagged_texts(attempts: Sequence[Attempt], tokenizer: Any) -> list[str]:
     special = {index: token.content for index, token in added.items() if token.special}
     tags = {index for index, text in special.items() if _is_part_of_tag(text)}
 
-    def tagged(attempt: Attempt) -> str:
-        if tags.isdisjoint(attempt.token_ids):
-            return attempt.text
-        return _decode(tokenizer, [one for one in attempt.token_ids if one in tags or one not in special])
+    def tagged(trajectory: Trajectory) -> str:
+        if tags.isdisjoint(ids := trajectory.answer.token_ids):
+            return trajectory.text
+        return _decode(tokenizer, [one for one in ids if one in tags or one not in special])
 
-    return [opening_tag(attempt, tokenizer) + tagged(attempt) for attempt in attempts]
+    return [opening_tag(trajectory, tokenizer) + tagged(trajectory) for trajectory in trajectories]
 
 
 def _is_part_of_tag(token: str) -> bool:
     return bool(_ANY_TAG.fullmatch(token)) or any(token in tag for pair in THINKING.items() for tag in pair)
 
 
-def opening_tag(attempt: Attempt, tokenizer: Any) -> str:
+def opening_tag(trajectory: Trajectory, tokenizer: Any) -> str:
     """Returns the tag with which the prompt opens the thinking. One further back may only be mentioned."""
-    prompt = attempt.problem.prompt
-    if tokenizer is not None and attempt.prompt_ids:
-        prompt = _decode(tokenizer, attempt.prompt_ids[-_TAIL:])
+    prompt = trajectory.problem.prompt
+    if tokenizer is not None and (ids := trajectory.answer.prompt_ids):
+        prompt = _decode(tokenizer, ids[-_TAIL:])
     return next((tag for tag in THINKING if isinstance(prompt, str) and prompt.rstrip().endswith(tag)), "")
 
 

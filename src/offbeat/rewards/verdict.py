@@ -4,7 +4,7 @@ import json
 import re
 
 from offbeat.chat.thinking import after_thinking
-from offbeat.records import Attempt
+from offbeat.records import Trajectory
 
 _NUMBER = r"\d{1,13}(?:\.\d+)?|\.\d+"
 _VALUE = (
@@ -22,16 +22,16 @@ _CLAIMED = re.compile(_LABEL + _VALUE, re.IGNORECASE)
 _BARE = re.compile(rf"{_VALUE}\.?", re.IGNORECASE)
 
 
-def read_verdict(reply: str, attempt: Attempt) -> float | None:
+def read_verdict(reply: str, trajectory: Trajectory) -> float | None:
     """Returns the judge's own score, or None: "Score: 8 out of 10", "85%" and "yes" give 0.8, 0.85 and 1."""
-    messages = attempt.outcome.messages if attempt.outcome else []
+    messages = trajectory.replies if trajectory.env else []
     response = "\n".join(
-        [*(json.dumps(one, default=str).replace("\\n", "\n") for one in messages), attempt.text]
+        [*(json.dumps(one, default=str).replace("\\n", "\n") for one in messages), trajectory.text]
     )
     # Tags of thinking that the judge may have copied from the response do not show where its own thinking is.
     text = _plain(after_thinking(reply) if after_thinking(response) == response else reply)
     if not (verdicts := list(_LABELLED.finditer(text))):
-        return _bare_verdict(_plain(after_thinking(reply)), attempt)
+        return _bare_verdict(_plain(after_thinking(reply)), trajectory)
     last = verdicts[-1]
     if (score := _score(last)) <= 0 or score not in map(_score, _CLAIMED.finditer(_plain(response))):
         return score
@@ -39,21 +39,23 @@ def read_verdict(reply: str, attempt: Attempt) -> float | None:
     if (lowest := min(map(_score, verdicts))) < score:
         return lowest
     is_introduced = text[: last.start()].rstrip().endswith(":")
-    is_quoted = is_introduced or text[last.end() :].strip(". ") or text.endswith(_plain(attempt.text) or "\0")
+    is_quoted = (
+        is_introduced or text[last.end() :].strip(". ") or text.endswith(_plain(trajectory.text) or "\0")
+    )
     return None if is_quoted else score
 
 
-def _bare_verdict(text: str, attempt: Attempt) -> float | None:
+def _bare_verdict(text: str, trajectory: Trajectory) -> float | None:
     """Reads a last line that is only a value, unless the judge is giving the task's answer or quoting the response."""
     before, _, line = (part.strip() for part in text.rpartition("\n"))
     if not (found := _BARE.fullmatch(line)):
         return None
-    score, own = _score(found), _plain(attempt.text)
+    score, own = _score(found), _plain(trajectory.text)
     if not before:
         return score
     if before.endswith((":", "=", " is", " be")) or (score > 0 and "\n" in own and text.endswith(own)):
         return None
-    is_answer = line.rstrip(".") in (attempt.problem.answer, own.rpartition("\n")[2])
+    is_answer = line.rstrip(".") in (trajectory.problem.answer, own.rpartition("\n")[2])
     return score if 0 <= score <= 1 or (before.endswith((".", "!")) and not is_answer) else None
 
 

@@ -28,7 +28,7 @@ class Buffer:
         self.first_unsampled = step + len(files)
 
     def put(self, batch: Batch) -> None:
-        if sum(len(group.completions) for held in self._held.values() for group in held.groups) < _IN_MEMORY:
+        if sum(len(group.trajectories) for held in self._held.values() for group in held.groups) < _IN_MEMORY:
             self._held[batch.step] = batch
         else:
             self._write(batch)
@@ -53,6 +53,6 @@ class Buffer:
 
     def _write(self, batch: Batch) -> None:
         for group in batch.groups:  # the data may have moved by the time that a resumed run needs them
-            for picture in group.prompt.problem.images:
+            for picture in group.problem.images:
                 picture_files.store(picture, self.pictures)
         write_lines(step_file(self.folder, batch.step), [to_line(batch)])

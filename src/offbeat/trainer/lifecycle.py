@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 
 from offbeat.config import load_config
 from offbeat.console.signals import Stop
+from offbeat.envs.runner import RolloutRunner
 from offbeat.errors import InputError, Interrupted, LearnerLost, RunError
 from offbeat.policy import Policy
-from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs import Run
 from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove
@@ -42,7 +42,7 @@ def train(
     while True:
         if config.cluster:
             progress.say("Starting the cluster's workers.")
-        tokenizer = setup.inputs.codec.tokenizer
+        tokenizer = setup.inputs.renderer.tokenizer
         with Policy(config, tokenizer, setup.method.models, progress.on_tokens, stop.check) as policy:
             # Absolute, since a user's thread may call os.chdir at any moment.
             run = run or Run(open_run(policy.hardware).path.absolute())
@@ -52,7 +52,7 @@ def train(
                         build_trainer(setup, policy, run, checkpoint, progress, stop, others), run
                     )
             except LearnerLost as lost:
-                setup.inputs.player.abandon()
+                setup.inputs.envs.abandon()
                 restarts.append(checkpoint := Checkpoints(run.path).newest_good())
                 where = f"from step {checkpoint or 0}"
                 if restarts.count(checkpoint) > _RESTARTS or stop.requested:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from offbeat.console.signals import Stop
+from offbeat.envs.runner import RolloutRunner
 from offbeat.errors import RunError
 from offbeat.evals.episodes import evaluate_sets
 from offbeat.formats.lines import rollout_lines
 from offbeat.inputs.reading import training_data_marks
 from offbeat.policy import Policy
 from offbeat.records import Batch
-from offbeat.rollouts.runner import RolloutRunner
 from offbeat.runs.best import best_key, evaluations_without_gain
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.listeners import Listener
@@ -98,7 +98,7 @@ class Trainer:
         if due and sets and not state.evaluated:
             self.sync(state.step, "evaluating")
             seconds = self.runner.seconds.copy()
-            episode = evaluate_sets(sets, self.setup.inputs.player, config, state.step, state.evals)
+            episode = evaluate_sets(sets, self.setup.inputs.envs, config, state.step, state.evals)
             result = self.runner.run(episode, self.stop.check)
             self.runner.seconds = seconds  # an evaluation is no part of a step
             self.policy.rest_samplers()
@@ -116,7 +116,7 @@ class Trainer:
         self.runner.finish(self.stop.check)
         if self._synced is None or self._synced[0] != version:
             self.policy.sync(reference=version != self.state.step)
-        self._synced = version, self.state.step
+        self._synced, self.runner.version = (version, self.state.step), version
 
     def enqueue(self, batch: Batch) -> None:
         self.state.buffer.put(batch)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from offbeat.config import Config
 from offbeat.config.fields import suggest
 from offbeat.config.loading import dump_config
-from offbeat.errors import InputError
+from offbeat.errors import InputError, require
 from offbeat.evals.statistics import pass_sizes
-from offbeat.inputs.reading import Inputs, open_inputs, require
+from offbeat.inputs.reading import Inputs, open_inputs
 from offbeat.runs.stored_config import stored_form
 
 if TYPE_CHECKING:  # this loads torch, which takes seconds

@@ -35,28 +35,12 @@ def learn(batch: Batch, learner: Learner, method: Method, config: Config) -> dic
 
 def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
     """Draw the seeded share of a step's completions on which `kl` and `entropy` are measured."""
-    everything = [
-        (c.rows(group.prompt), group.prompt.problem.images)
-        for group in batch.groups
-        for c in group.completions
-    ]
-    draws, temperature = (
-        random.Random(derive_seed(config.seed, "watched", batch.step)),
-        config.rollout.temperature,
-    )
+    everything = [one for group in batch.groups for one in group.trajectories]
+    draws = random.Random(derive_seed(config.seed, "watched", batch.step))
     return [
-        TrainSample(
-            row.prompt_ids,
-            s.token_ids,
-            s.logprobs,
-            temperature=temperature,
-            loss_mask=s.loss_mask,
-            images=images,
-            candidates=s.candidates,
-        )
-        for rows, images in draws.sample(everything, math.ceil(config.log.kl_share * len(everything)))
-        for row in rows
-        for s in [row.sample]
+        segment.train_sample(temperature=config.rollout.temperature, top_logprobs=None)
+        for one in draws.sample(everything, math.ceil(config.log.kl_share * len(everything)))
+        for segment in one.written
     ]
 
 

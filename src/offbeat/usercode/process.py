@@ -109,7 +109,7 @@ def _go_to(folder: Path | None) -> Path | None:
 @contextlib.contextmanager
 def _restoring_torch() -> Iterator[dict[str, Any]]:
     """Restores torch's settings, and then holds those that had changed in the dict that it gave."""
-    ours, changes = _read_torch(), {}
+    ours, changes = _read_torch(), dict[str, Any]()
     try:
         yield changes
     finally:

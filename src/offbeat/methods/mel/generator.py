@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from offbeat.chat.renderer import Renderer
 from offbeat.config import Config, Mel
 from offbeat.data import encode_prompt
+from offbeat.envs import Envs, Episode, Generate, Replay, Sampling
 from offbeat.methods.mel.lessons import Lesson, draw_pairs
 from offbeat.methods.mel.prompts import Prompts
-from offbeat.records import Batch, Completion, Problem, Prompt, Transcript, as_text
+from offbeat.records import Batch, Problem, Prompt, Trajectory, as_text
 from offbeat.rewards import states_answer
-from offbeat.rollouts.runner import Episode, Generate
-from offbeat.rollouts.single_turn import Codec, Player, Replay
-from offbeat.samples import Request
 from offbeat.seeds import derive_seed
 
 
@@ -25,7 +24,7 @@ class _Candidate:
     problem: Problem
     analysis: Problem
     lesson: Lesson
-    start: Transcript | None  # one of the episodes, whose starting state a replay shares
+    start: Trajectory  # one of the episodes, whose starting state a replay shares
 
     def note(self, **fields: Any) -> None:
         self.lesson = replace(self.lesson, **fields)
@@ -36,9 +35,9 @@ class LessonGenerator:
     config: Config
     mel: Mel
     prompts: Prompts
-    codec: Codec
-    player: Player
-    analyst: Codec | None = None  # without one, the policy writes its own lessons
+    renderer: Renderer
+    envs: Envs
+    analyst: Renderer | None = None  # without one, the policy writes its own lessons
 
     def lessons(self, batches: Sequence[Batch]) -> Episode[dict[int, list[Lesson]]]:
         """Return each step's lessons, with their verdicts."""
@@ -52,11 +51,11 @@ class LessonGenerator:
 
     def _pair(self, batch: Batch) -> Iterator[_Candidate]:
         for index, group in enumerate(batch.groups):
-            problem, texts = group.prompt.problem, [as_text(completion) for completion in group.completions]
+            problem, texts = group.problem, [as_text(one) for one in group.trajectories]
             seed = derive_seed(self.config.seed, "pairs", batch.step, index)
             for right, wrong in draw_pairs(group, self.mel.pairs, seed):
-                start = group.completions[wrong].transcript
-                asked = replace(problem, prompt=start.prompt) if start else problem
+                start = group.trajectories[wrong]
+                asked = replace(problem, prompt=start.problem.prompt)
                 analysis = self.prompts.for_analysis(asked, texts[wrong], texts[right])
                 yield _Candidate(
                     batch.step, problem, analysis, Lesson(index, right, wrong, "too_long"), start
@@ -65,22 +64,16 @@ class LessonGenerator:
     def _analyse(self, candidate: _Candidate) -> Episode[bool]:
         """Write the lesson, and return whether the policy could learn it."""
         # The system prompt says how to answer problems, which is not the job here.
-        data, writer = replace(self.config.data, system_prompt=None), self.analyst or self.codec
+        data, writer = replace(self.config.data, system_prompt=None), self.analyst or self.renderer
         prompt_ids = encode_prompt(candidate.analysis, writer.tokenizer, data)
         if not writer.fits(len(prompt_ids) + self.mel.max_tokens):
             return False
-        seeds = self._seeds("analysis", candidate)
-        request = Request(
-            prompt_ids,
-            seeds,
-            self.mel.max_tokens,
-            self.config.rollout.temperature,
-            images=candidate.analysis.images,
-        )
+        sampling = Sampling(self.mel.max_tokens, self.config.rollout.temperature)
+        request = sampling.request(prompt_ids, candidate.analysis.images, self._seeds("analysis", candidate))
         (sample,) = yield Generate(request, "analyst" if self.analyst else "policy")
         text, token_ids, gold = writer.text(sample), sample.token_ids, candidate.problem.answer
         if self.analyst:  # the policy learns the lesson in its own tokens
-            tokenizer = self.codec.tokenizer
+            tokenizer = self.renderer.tokenizer
             prompt_ids = encode_prompt(candidate.analysis, tokenizer, data)
             end = [] if sample.truncated or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
             token_ids = tokenizer.encode(text, add_special_tokens=False) + end
@@ -88,7 +81,7 @@ class LessonGenerator:
         candidate.note(leaks=gold is not None and states_answer(text, gold))
         if not text.strip():
             candidate.note(verdict="empty")
-        return bool(text.strip()) and self.codec.fits(len(prompt_ids) + len(token_ids))
+        return bool(text.strip()) and self.renderer.fits(len(prompt_ids) + len(token_ids))
 
     def _test(self, candidate: _Candidate, step: int) -> Episode[None]:
         if replay := (yield from self._replay(candidate, candidate.lesson.text, step)):
@@ -100,26 +93,17 @@ class LessonGenerator:
         if replay := (yield from self._replay(candidate, hint, step)):
             candidate.note(control_correct=replay.score.correct)
 
-    def _replay(self, candidate: _Candidate, hint: str, step: int) -> Episode[Completion | None]:
+    def _replay(self, candidate: _Candidate, hint: str, step: int) -> Episode[Trajectory | None]:
         rollout, problem = self.config.rollout, candidate.problem
         start, with_hint = candidate.start, partial(self.prompts.for_replay, lesson=hint)
-        asked = replace(problem, prompt=start.prompt) if start else problem
-        ids = encode_prompt(with_hint(asked), self.codec.tokenizer, self.config.data)
-        if not self.codec.fits(len(ids) + rollout.max_tokens):
+        asked = replace(problem, prompt=start.problem.prompt)
+        ids = encode_prompt(with_hint(asked), self.renderer.tokenizer, self.config.data)
+        if not self.renderer.fits(len(ids) + rollout.max_tokens):
             return None
-        seeds = self._seeds("replay", candidate)
-        request = Request(
-            ids,
-            seeds,
-            rollout.max_tokens,
-            rollout.temperature,
-            rollout.stop,
-            images=problem.images,
-            truncation=rollout.truncation,
-        )
-        replay = Replay(start.seed, with_hint) if start else None
-        group, _ = yield from self.player.play(Prompt(problem, ids), request, step, replay=replay)
-        return group.completions[0]
+        seeds, sampling = self._seeds("replay", candidate), Sampling.of(self.config)
+        replay = Replay(start.seed, with_hint)
+        group, _ = yield from self.envs.rollout(Prompt(problem, ids), seeds, sampling, step, replay=replay)
+        return group.trajectories[0]
 
     def _seeds(self, stage: str, candidate: _Candidate) -> list[int]:
         lesson, seed = candidate.lesson, self.config.seed

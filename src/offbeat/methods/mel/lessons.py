@@ -41,7 +41,7 @@ def lessons_of(batch: Batch) -> list[Lesson]:
 
 def draw_pairs(group: Group, count: int, seed: int) -> list[tuple[int, int]]:
     """Draw up to `count` distinct (right, wrong) positions. A completion with no reward is neither."""
-    scores = [(i, c.score) for i, c in enumerate(group.completions) if c.score.reward is not None]
+    scores = [(i, c.score) for i, c in enumerate(group.trajectories) if c.score.reward is not None]
     pairs = list(
         itertools.product([i for i, s in scores if s.correct], [i for i, s in scores if not s.correct])
     )
@@ -62,7 +62,7 @@ def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
             x.token_ids,
             weight=weight / n,
             loss="nll",
-            images=batch.groups[x.group].prompt.problem.images,
+            images=batch.groups[x.group].problem.images,
         )
         for x, n in zip(kept, counts, strict=True)
     ]
@@ -74,7 +74,9 @@ def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, 
     shares: dict[str, list[float]] = {
         "kept_fraction": [lesson.verdict == "kept" for lesson in written],
         "leak_fraction": [lesson.leaks for lesson in written],
-        "plain_pass_rate": [statistics.fmean(c.score.correct for c in group.completions) for group in groups],
+        "plain_pass_rate": [
+            statistics.fmean(c.score.correct for c in group.trajectories) for group in groups
+        ],
         "replay_pass_rate": [x.replay_correct for x in written if x.replay_correct is not None],
         "control_pass_rate": [x.control_correct for x in written if x.control_correct is not None],
         "nll": [-statistics.fmean(logprobs) for logprobs in kept_logprobs],
@@ -106,11 +108,11 @@ def lesson_lines(batch: Batch) -> Iterator[dict[str, Any]]:
             "step": batch.step,
             "version": batch.version,
             "group": lesson.group,
-            "prompt": group.prompt.problem.prompt,
-            **images_of(group.prompt.problem),
-            "answer": group.prompt.problem.answer,
-            "right": as_text(group.completions[lesson.right]),
-            "wrong": as_text(group.completions[lesson.wrong]),
+            "prompt": group.problem.prompt,
+            **images_of(group.problem),
+            "answer": group.problem.answer,
+            "right": as_text(group.trajectories[lesson.right]),
+            "wrong": as_text(group.trajectories[lesson.wrong]),
             "lesson": lesson.text,
             **{key: getattr(lesson, key) for key in ("leaks", "replay", "replay_correct", "control_correct")},
             "verdict": lesson.verdict,

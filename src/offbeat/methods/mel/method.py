@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from offbeat import models
 from offbeat.config import ModelSettings
 from offbeat.config.parts import other_models
+from offbeat.envs import Episode
 from offbeat.errors import InputError
 from offbeat.inputs import Inputs
+from offbeat.inputs.reading import load_renderer
 from offbeat.learner import Learner
 from offbeat.methods.mel.generator import LessonGenerator
 from offbeat.methods.mel.lessons import lesson_lines, lesson_metrics, lesson_samples, time_share
@@ -19,8 +20,6 @@ from offbeat.methods.mel.prompts import load_prompts
 from offbeat.methods.method import State
 from offbeat.methods.policy_gradient import PolicyGradient
 from offbeat.records import Batch
-from offbeat.rollouts.runner import Episode
-from offbeat.rollouts.single_turn import Codec
 from offbeat.samples import TrainSample
 
 
@@ -36,11 +35,11 @@ class MetaExperience(PolicyGradient):
                     "Remove it, and the policy writes its own lessons."
                 )
             frozen = ModelSettings.of(self.config).frozen(self.mel.analyst)
-            analyst = Codec(
-                models.load_tokenizer(frozen), models.context_length(models.load_architecture(frozen))
-            )
+            analyst = load_renderer(frozen, self.config.data)
         prompts = load_prompts(self.mel.prompts)
-        self.generator = LessonGenerator(self.config, self.mel, prompts, inputs.codec, inputs.player, analyst)
+        self.generator = LessonGenerator(
+            self.config, self.mel, prompts, inputs.renderer, inputs.envs, analyst
+        )
 
     def collect(self, steps: range, version: int, state: State) -> Episode[list[Batch]]:
         started = time.perf_counter()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from offbeat.errors import InputError
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.letters import gold_letters
 from offbeat.rewards.maths.answers import parse_answer, quick_match
@@ -39,17 +39,17 @@ class MathReward(RewardFn):
             )
         self._pool = WorkerPool()
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        texts = tagged_texts(attempts, context.tokenizer)
-        comparisons = [_comparison(text, one.problem) for text, one in zip(texts, attempts, strict=True)]
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
+        texts = tagged_texts(trajectories, context.tokenizer)
+        comparisons = [_comparison(text, one.problem) for text, one in zip(texts, trajectories, strict=True)]
         # A group's equal answers are compared once.
         verdicts = {pair: quick_verdict(*pair) for pair in dict.fromkeys(comparisons) if pair}
         hard = [pair for pair, verdict in verdicts.items() if verdict is None]
         verdicts.update(zip(hard, self._compare(hard), strict=True))
-        results = [RewardResult(None)] * len(attempts)
+        results = [RewardResult(None)] * len(trajectories)
         for at, pair in enumerate(comparisons):
             if pair and (verdict := verdicts[pair]):
-                right = verdict.right and not _copies_question(*pair, _question(attempts[at].problem))
+                right = verdict.right and not _copies_question(*pair, _question(trajectories[at].problem))
                 results[at] = RewardResult(float(right), verdict.note)
         return results
 

@@ -10,7 +10,7 @@ from typing import Any
 from offbeat.config.fields import finite_number, shown
 from offbeat.errors import InputError
 from offbeat.pictures import row_for_users
-from offbeat.records import LARGEST_REWARD, Attempt, Problem
+from offbeat.records import LARGEST_REWARD, Problem, Trajectory
 from offbeat.rewards.base import RewardContext, RewardResult
 
 
@@ -68,7 +68,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
     )
     if signature.form is None:
         raise InputError(f"reward: {name} takes neither `completions` nor `solution_str`. {advice}")
-    blank = Attempt(Problem(""), "")
+    blank = Trajectory(Problem(""), "")
     library, passed = {
         "verl": ("verl", verl_keywords(blank)),
         "verl_batch": ("verl", verl_batch_keywords([blank])),
@@ -81,43 +81,45 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
     return signature
 
 
-def verl_keywords(attempt: Attempt, tokenizer: Any = None) -> dict[str, Any]:
+def verl_keywords(trajectory: Trajectory, tokenizer: Any = None) -> dict[str, Any]:
     """Builds verl's keywords from a row's own `ground_truth` and `extra_info`, or else from the gold and the row."""
-    columns = row_for_users(attempt.problem)
+    columns = row_for_users(trajectory.problem)
     reward_model, extra_info = columns.get("reward_model"), columns.get("extra_info")
     raw = reward_model if isinstance(reward_model, Mapping) else {}
     return {
         "data_source": columns.get("data_source", ""),
-        "solution_str": _response(attempt, lambda ids: tokenizer.decode(ids, skip_special_tokens=True)),
-        "ground_truth": _copied(raw.get("ground_truth", attempt.problem.answer)),
+        "solution_str": _response(trajectory, lambda ids: tokenizer.decode(ids, skip_special_tokens=True)),
+        "ground_truth": _copied(raw.get("ground_truth", trajectory.problem.answer)),
         "extra_info": _copied(dict(extra_info if isinstance(extra_info, Mapping) else columns)),
     }
 
 
-def verl_batch_keywords(attempts: Sequence[Attempt], tokenizer: Any = None) -> dict[str, Any]:
-    rows = [verl_keywords(attempt, tokenizer) for attempt in attempts]
+def verl_batch_keywords(trajectories: Sequence[Trajectory], tokenizer: Any = None) -> dict[str, Any]:
+    rows = [verl_keywords(trajectory, tokenizer) for trajectory in trajectories]
     return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
 
 
-def openrlhf_keywords(attempts: Sequence[Attempt], tokenizer: Any = None) -> dict[str, Any]:
+def openrlhf_keywords(trajectories: Sequence[Trajectory], tokenizer: Any = None) -> dict[str, Any]:
     """Builds OpenRLHF's keywords. A query is the prompt as the model saw it, and then the response."""
 
     def decode(ids: list[int]) -> str:
         return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     prompts, queries = [], []
-    for attempt in attempts:
-        ids, given = (attempt.outcome or attempt).prompt_ids, attempt.problem.prompt
+    for trajectory in trajectories:
+        ids, given = trajectory.first.prompt_ids, trajectory.problem.prompt
         if not isinstance(given, str):
             given = "".join(f"{message['content']}\n" for message in given)
         prompts.append(decode(ids) if ids else given)
-        queries.append(prompts[-1] + _response(attempt, decode))
-    labels = [_copied(one.problem.columns.get("label", one.problem.answer)) for one in attempts]
+        queries.append(prompts[-1] + _response(trajectory, decode))
+    labels = [_copied(one.problem.columns.get("label", one.problem.answer)) for one in trajectories]
     return {"queries": queries, "prompts": prompts, "labels": labels}
 
 
-def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature: Signature) -> dict[str, Any]:
-    problems = [attempt.problem for attempt in attempts]
+def trl_keywords(
+    trajectories: Sequence[Trajectory], context: RewardContext, signature: Signature
+) -> dict[str, Any]:
+    problems = [trajectory.problem for trajectory in trajectories]
     rows = list(map(row_for_users, problems))
     names = dict.fromkeys(name for row in rows for name in row)
     keywords: dict[str, Any] = {
@@ -129,13 +131,13 @@ def trl_keywords(attempts: Sequence[Attempt], context: RewardContext, signature:
     keywords |= {
         "answer": [_copied(problem.columns.get("answer", problem.answer)) for problem in problems],
         "prompts": [_copied(problem.prompt) for problem in problems],
-        "completions": [_as_completion(attempt) for attempt in attempts],
-        "completion_ids": [_ids(attempt) for attempt in attempts],
+        "completions": [_as_completion(trajectory) for trajectory in trajectories],
+        "completion_ids": [trajectory.token_ids for trajectory in trajectories],
         "trainer_state": SimpleNamespace(
             global_step=context.step, max_steps=context.total_steps, epoch=context.epoch
         ),
     }
-    environments = [attempt.outcome and attempt.outcome.environment for attempt in attempts]
+    environments = [trajectory.environment for trajectory in trajectories]
     if any(environment is not None for environment in environments):
         keywords["environments"] = environments
     return keywords
@@ -149,20 +151,18 @@ def _copied(value: Any) -> Any:
         return value
 
 
-def _ids(attempt: Attempt) -> list[int]:
-    return list((attempt.outcome or attempt).token_ids)  # a copy, since these are trained on
-
-
-def _response(attempt: Attempt, decode: Callable[[list[int]], str]) -> str:
+def _response(trajectory: Trajectory, decode: Callable[[list[int]], str]) -> str:
     """Gives a completion, the text that an agent returned, or else the text of a whole episode."""
-    return decode(_ids(attempt)) if attempt.outcome and attempt.outcome.final_text is None else attempt.text
+    return (
+        decode(trajectory.token_ids)
+        if trajectory.env and not trajectory.text_is_returned
+        else trajectory.text
+    )
 
 
-def _as_completion(attempt: Attempt) -> str | list[dict[str, Any]]:
-    if attempt.outcome:
-        return copy.deepcopy(attempt.outcome.messages)
-    is_chat = not isinstance(attempt.problem.prompt, str)
-    return [{"role": "assistant", "content": attempt.text}] if is_chat else attempt.text
+def _as_completion(trajectory: Trajectory) -> str | list[dict[str, Any]]:
+    is_chat = trajectory.env or not isinstance(trajectory.problem.prompt, str)
+    return copy.deepcopy(trajectory.replies) if is_chat else trajectory.text
 
 
 def one_each(result: Any, count: int) -> Sequence[Any]:

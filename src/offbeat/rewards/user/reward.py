@@ -13,7 +13,7 @@ from typing import Any
 
 from offbeat.config.rewards import DEFAULT_CONCURRENCY
 from offbeat.errors import InputError, describe_error
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.parallel import on_threads
 from offbeat.rewards.user import conventions, message_form
@@ -44,20 +44,22 @@ class UserReward(RewardFn):
         self._warned_of_retry = False
         self._tokenizer: Any = None  # a copy, since the function may change it
 
-    def __call__(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
-        groups = [list(rows) for _, rows in groupby(range(len(attempts)), lambda i: attempts[i].problem)]
+    def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
+        groups = [
+            list(rows) for _, rows in groupby(range(len(trajectories)), lambda i: trajectories[i].problem)
+        ]
         if self._signature.form == "verl":
-            return self._call_in_parts(_single_rows(groups), attempts, context)
+            return self._call_in_parts(_single_rows(groups), trajectories, context)
         try:
-            return _blamed(self._call(attempts, context))
+            return _blamed(self._call(trajectories, context))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             failure = error
-        if len(attempts) > 1:
+        if len(trajectories) > 1:
             # Whole groups come first, because a reward may compare the completions of a group.
             parts = groups if len(groups) > 1 else _single_rows(groups)
-            results = self._call_in_parts(parts, attempts, context)
+            results = self._call_in_parts(parts, trajectories, context)
             if any(result.failed for result in results):
                 return results
             if not isinstance(
@@ -65,9 +67,9 @@ class UserReward(RewardFn):
             ):  # a wrong shape that no row explains is the function's fault
                 self._warn_of_retry(failure)
                 return results
-        return [RewardResult(None, self._describe(failure), cause=failure, blamed=len(attempts) == 1)] * len(
-            attempts
-        )
+        return [
+            RewardResult(None, self._describe(failure), cause=failure, blamed=len(trajectories) == 1)
+        ] * len(trajectories)
 
     def takes(self, keyword: str) -> bool:
         return keyword in self._signature.named or (
@@ -79,7 +81,7 @@ class UserReward(RewardFn):
         if self._signature.form != "trl" or not message_form.reads_messages(self._function):
             return
         try:
-            self._call([Attempt(problem, "The answer is 1.")], RewardContext(0, 0, None))
+            self._call([Trajectory(problem, "The answer is 1.")], RewardContext(0, 0, None))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -90,10 +92,10 @@ class UserReward(RewardFn):
                 ) from None
 
     def _call_in_parts(
-        self, parts: list[list[int]], attempts: Sequence[Attempt], context: RewardContext
+        self, parts: list[list[int]], trajectories: Sequence[Trajectory], context: RewardContext
     ) -> list[RewardResult]:
         """Calls the function on each part of a batch, and then row by row on the parts that failed."""
-        results = [RewardResult(None, self._describe(TimedOut()))] * len(attempts)
+        results = [RewardResult(None, self._describe(TimedOut()))] * len(trajectories)
         queue, hangs = deque(parts), 0
         patience = EVALUATION_PATIENCE if context.evaluating else 0
 
@@ -103,7 +105,7 @@ class UserReward(RewardFn):
                 while queue and hangs < max(MOST_HANGS_IN_A_ROW, patience / self._timeout):
                     rows = queue.popleft()
                     try:
-                        part, hangs = _blamed(self._call([attempts[row] for row in rows], context)), 0
+                        part, hangs = _blamed(self._call([trajectories[row] for row in rows], context)), 0
                     except KeyboardInterrupt:
                         raise
                     except BaseException as error:
@@ -120,36 +122,36 @@ class UserReward(RewardFn):
         on_threads(work, min(self._concurrency, len(parts)))
         return results
 
-    def _call(self, attempts: Sequence[Attempt], context: RewardContext) -> list[RewardResult]:
+    def _call(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
         if self._signature.form == "verl":
-            returned = self._run(conventions.verl_keywords(attempts[0], context.tokenizer))
+            returned = self._run(conventions.verl_keywords(trajectories[0], context.tokenizer))
             return [conventions.read_verl_result(returned)]
         if self._signature.form == "verl_batch":
-            returned = self._run(conventions.verl_batch_keywords(attempts, context.tokenizer))
-            return list(map(conventions.read_verl_result, conventions.one_each(returned, len(attempts))))
+            returned = self._run(conventions.verl_batch_keywords(trajectories, context.tokenizer))
+            return list(map(conventions.read_verl_result, conventions.one_each(returned, len(trajectories))))
         if self._signature.form == "openrlhf":
-            returned = self._run(conventions.openrlhf_keywords(attempts, context.tokenizer))
-            results, metrics = conventions.read_openrlhf_result(returned, len(attempts))
+            returned = self._run(conventions.openrlhf_keywords(trajectories, context.tokenizer))
+            results, metrics = conventions.read_openrlhf_result(returned, len(trajectories))
         else:
-            results, metrics = self._call_as_trl(attempts, context)
+            results, metrics = self._call_as_trl(trajectories, context)
         for name, value in metrics:  # only now, so that a call that failed logs nothing
             if abs(value) <= LARGEST_METRIC:
                 context.metrics.setdefault(name, []).append(value)
         return results
 
     def _call_as_trl(
-        self, attempts: Sequence[Attempt], context: RewardContext
+        self, trajectories: Sequence[Trajectory], context: RewardContext
     ) -> tuple[list[RewardResult], list[tuple[str, float]]]:
         metrics: list[tuple[str, float]] = []
         extra: dict[str, list[Any]] = {}
-        keywords = conventions.trl_keywords(attempts, context, self._signature)
+        keywords = conventions.trl_keywords(trajectories, context, self._signature)
         keywords["log_metric"] = lambda name, value: metrics.append((str(name), float(value)))
         keywords["log_extra"] = lambda column, values: extra.setdefault(column, []).extend(values)
         if "processing_class" in self._signature.named:  # TRL does not pass it, so only those who ask get it
             if self._tokenizer is None:
                 self._tokenizer = copy.deepcopy(context.tokenizer)
             keywords["processing_class"] = self._tokenizer
-        return conventions.read_trl_result(self._run(keywords), len(attempts), extra), metrics
+        return conventions.read_trl_result(self._run(keywords), len(trajectories), extra), metrics
 
     def _run(self, offered: dict[str, Any]) -> Any:
         call = partial(self._function, **self._signature.select(offered))

@@ -7,14 +7,15 @@ import pytest
 from agents_support import END, Scripted, add, call, play, save_caller
 
 from offbeat.config import load_config
+from offbeat.envs import Sampling
+from offbeat.envs.runner import RolloutRunner
 from offbeat.errors import InputError
 from offbeat.evals.episodes import evaluate_sets
 from offbeat.inputs.reading import open_inputs
-from offbeat.records import Attempt, Outcome, Problem, Score
+from offbeat.records import Problem, Score, Trajectory, Turn
 from offbeat.rewards import Scorer
 from offbeat.rewards.failures import with_penalties
-from offbeat.rollouts.runner import RolloutRunner
-from offbeat.samples import Request, Sample
+from offbeat.samples import Sample
 
 FAILED = Score(None, parts={"r": None}, error="r: it raised", failed=("r",))
 UNREACHED = Score(None, parts={"r": None}, error="r: no answer")
@@ -118,8 +119,8 @@ def test_the_model_is_not_blamed_for_a_reset(model):
 def test_an_answer_on_which_a_reward_fails_is_the_worst(model, reward):
     config = load_config({"model": model, "reward": reward, "data.train": [{"prompt": "Hi"}]})
     with open_inputs(config) as inputs:
-        tokenizer, [prompt] = inputs.codec.tokenizer, inputs.train
-        episode = inputs.player.play(prompt, Request(prompt.ids, [0, 1, 2], 9, 1.0), 0)
+        tokenizer, [prompt] = inputs.renderer.tokenizer, inputs.train
+        episode = inputs.envs.rollout(prompt, [0, 1, 2], Sampling(9, 1.0), 0)
         next(episode)
         grade = episode.send([Sample(tokenizer.encode(text), None, False) for text in ("-1", "x", "-2")])
 
@@ -132,9 +133,9 @@ def test_an_answer_on_which_a_reward_fails_is_the_worst(model, reward):
 def evaluate(model, turns, rows, earlier=(), **settings):
     config = load_config({"model": model, "data.eval": {"s": rows}, "rollout.concurrency": 1}, settings)
     with open_inputs(config, for_training=False) as inputs:
-        runner = RolloutRunner({"policy": Scripted(inputs.codec.tokenizer, turns)}, inputs.scorer)
+        runner = RolloutRunner({"policy": Scripted(inputs.renderer.tokenizer, turns)}, inputs.scorer)
         earlier = [{f"eval/s/{key}": value for key, value in row.items()} for row in earlier]
-        metrics = runner.run(evaluate_sets(inputs.eval, inputs.player, config, 0, earlier)).metrics
+        metrics = runner.run(evaluate_sets(inputs.eval, inputs.envs, inputs.config, 0, earlier)).metrics
     return {key.removeprefix("eval/s/"): value for key, value in metrics.items()}
 
 
@@ -184,10 +185,10 @@ def test_a_tool_that_always_raises_is_named_and_counted(model, caplog):
 
 def test_warnings_count_every_broken_episode(caplog):
     problem = Problem("", origin="a new episode")
-    outcomes = [Outcome([], [], "gym", 1.0), *[Outcome([], [], "gym", failure="step raised", turns=1)] * 50]
+    outcomes = [{"env_reward": 1.0}, *[{"failure": "step raised", "turns": [Turn(0, 0, 0)]}] * 50]
     with Scorer([]) as scorer:
         for _ in range(12):
-            scorer.score([Attempt(problem, "", outcome=outcome) for outcome in outcomes])
+            scorer.score([Trajectory(problem, "", env="gym", **outcome) for outcome in outcomes])
     assert "50 failures" in caplog.messages[0] and "600 times" in caplog.messages[-1]
     assert len(caplog.messages) < 10
 
@@ -212,4 +213,4 @@ def test_text_that_an_agent_returns_reaches_every_kind_of_reward(model):
 
     batch, _ = play(["3" + END], model, agent=agent, reward=[trl, verl, openrlhf])
     assert seen == {"trl": ["3", "3 is final"], "verl": "3 is final", "openrlhf": "3 is final"}
-    assert len(batch.groups[0].completions[0].transcript.messages) == 1  # the model wrote no more
+    assert len(batch.groups[0].trajectories[0].messages) == 1  # the model wrote no more

@@ -26,7 +26,7 @@ def model(tmp_path_factory):
 
 
 def results(completion):
-    return [message["content"] for message in completion.transcript.messages if message["role"] == "tool"]
+    return [message["content"] for message in completion.messages if message["role"] == "tool"]
 
 
 def fails() -> None:
@@ -54,7 +54,7 @@ async def leaves() -> None:
 def test_a_bad_call_gets_an_error_and_is_counted(model, turn, cause):
     done, _ = play_one([turn + END, ANSWER], model=model, tools=[add, fails, leaves])
     assert results(done)[0].startswith("Error: ") and cause in results(done)[0]
-    assert (done.transcript.calls, done.transcript.errors, done.score.reward) == (1, 1, 1)
+    assert (done.tool_calls, done.tool_errors, done.score.reward) == (1, 1, 1)
 
 
 def test_results_come_in_call_order_and_a_tool_may_set_an_alarm(model):
@@ -90,7 +90,7 @@ def test_a_tool_that_hangs_holds_up_only_its_own_episode(model):
         turns, model=model, tools=[work], **EIGHT, **{"rollout.tool_timeout": 1, "rollout.tool_threads": 2}
     )
     release.set()
-    late = [results(done)[0] for done in batch.groups[0].completions if done.transcript.errors]
+    late = [results(done)[0] for done in batch.groups[0].trajectories if done.tool_errors]
     assert late == ["Error: work did not answer within 1 s"] and batch.metrics["reward"] == 1
     assert events[:7] == [min(events)] * 7 and events[7] > events[0]  # seven had ended before it went on
 
@@ -140,7 +140,7 @@ def test_each_episode_has_a_fresh_environment_that_rewards_can_see(model):
     batch, engine = play(turns, model=model, environment=kind, tools=[add], reward=reward, **EIGHT, **ROWS)
     assert batch.groups[0].rewards == [2.5] * 8 and batch.metrics["reward/Counter"] == 0.5
     assert (kind.made, seen["closed"], kind.closed, batch.metrics["stop/done"]) == (8, 0, 8, 1)
-    assert results(batch.groups[0].completions[7]) == ["1", "2", "Error: the episode is over"]
+    assert results(batch.groups[0].trajectories[7]) == ["1", "2", "Error: the episode is over"]
     assert (seen["prompts"][0], seen["tags"][0], seen["completions"][0][1]["content"]) == (
         "Hi. Count to 2.",
         ["a"],
@@ -210,7 +210,7 @@ def test_a_group_starts_from_one_state_and_episodes_keep_their_own_draws(model):
             [call("roll") + END, ANSWER], model, step, environment=Dice, **EIGHT, **{"rollout.prompts": 2}
         )
         return [
-            {(done.transcript.prompt, *results(done)) for done in group.completions} for group in batch.groups
+            {(done.problem.prompt, *results(done)) for done in group.trajectories} for group in batch.groups
         ]
 
     before, randint = random.getstate(), random.randint
@@ -231,7 +231,7 @@ def test_a_row_chooses_its_environment_and_needs_no_prompt(model):
     rows = [{"environment": "count", "answer": "2", "tags": []}, {"environment": "other", "secret": 5}]
     settings = {"environment": {"count": Counter, "other": Other}, "reward": None, "rollout.prompts": 2}
     batch, _ = play([ANSWER], model=model, **settings, **{"data.train": rows})
-    found = {(group.completions[0].transcript.prompt, group.rewards[0]) for group in batch.groups}
+    found = {(group.trajectories[0].problem.prompt, group.rewards[0]) for group in batch.groups}
     assert found == {(" Count to 2.", 0), ("Say 5.", 7)}
     with pytest.raises(
         InputError, match=r"row 1: its `environment` column holds 'cuont'.*Did you mean count"
@@ -248,7 +248,7 @@ def undocumented(a: int):
     [
         ({"tools": [undocumented]}, "undocumented cannot be described.*docstring"),
         ({"tools": [add, add]}, "two tools are called add"),
-        ({"tools": "add"}, "must be my_file.py:name"),
+        ({"tools": "add"}, "a tool is my_file.py:name"),
         ({"tools": "python:add"}, "Pass it as tools="),
         ({"environment": threading.Event}, "Event has no method reset"),
         ({"gym": undocumented}, "gym: undocumented cannot be called"),

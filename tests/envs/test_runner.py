@@ -5,13 +5,14 @@ import time
 import pytest
 import tiny
 
+from offbeat.chat.renderer import Renderer
 from offbeat.config import Reward
+from offbeat.envs import Generate, Sampling, load_envs
+from offbeat.envs.runner import RolloutRunner
 from offbeat.errors import RunError
 from offbeat.inference import generate
 from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer
-from offbeat.rollouts.runner import Generate, RolloutRunner
-from offbeat.rollouts.single_turn import Codec, SingleTurn
 from offbeat.samples import Request
 
 
@@ -40,11 +41,14 @@ def test_episodes_advance_independently_and_give_their_results_in_order():
 
 
 def answers(lengths, step=0):
-    prompts = [Prompt(Problem(f"p{index}"), [4]) for index in range(len(lengths))]
-    requests = [Request([4], [0, 1], length, 1.0) for length in lengths]
-    return together(
-        SingleTurn(Codec(tiny.tokenizer())).play(*pair, step) for pair in zip(prompts, requests, strict=True)
-    )
+    envs = load_envs(config := tiny.config())
+    with envs.running(Renderer(tiny.tokenizer(), config.data), False):
+        prompts = [Prompt(Problem(f"p{index}"), [4]) for index in range(len(lengths))]
+        return (
+            yield [
+                envs.rollout(p, [0, 1], Sampling(n, 1.0), step) for p, n in zip(prompts, lengths, strict=True)
+            ]
+        )
 
 
 def test_a_quick_reward_sees_each_whole_step_in_order_whichever_group_ends_first():

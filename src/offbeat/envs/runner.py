@@ -1,13 +1,4 @@
-"""Runs episodes side by side.
-
-An episode is a generator. It yields what it needs, is sent the answer, and returns its result:
-
-    samples = yield Generate(request)
-    scores, logged = yield Grade(attempts, step)
-    in_time = yield Wait(future, seconds)
-    value = yield from call(caller, name, function)
-    results = yield [episode, episode]
-"""
+"""This module runs episodes side by side, and answers what they ask for."""
 
 import contextlib
 import functools
@@ -16,18 +7,18 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from offbeat.envs.episodes import Episode, Generate, Grade, Wait
 from offbeat.inference import Sampler
 from offbeat.models.hardware import release_idle_threads
-from offbeat.records import Attempt
 from offbeat.rewards import Scorer
 from offbeat.rewards.failures import with_penalties
-from offbeat.samples import Request, Sample
-from offbeat.usercode import Caller, users_code
+from offbeat.samples import Sample
+from offbeat.usercode import users_code
 from offbeat.usercode.process import torch_watch, users_folder
 from offbeat.usercode.waiting import QUICK_SECONDS, Waiting
 
@@ -38,48 +29,16 @@ _CALLING_SECONDS = 1.0  # after which the main thread looks up from users' calls
 _NOTICE_SECONDS = 1.0  # that plain tools must have taken before they are worth a word
 
 
-@dataclass(frozen=True)
-class Generate:
-    """Asks for samples. Once `cancelled` is set the request is dropped, and the answer is no samples."""
-
-    request: Request
-    engine: str = "policy"
-    cancelled: threading.Event | None = None
-    on_drawn: Callable[[list[int]], None] | None = None  # hears of the tokens so far, after each step
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Asks whether a user's call, or other work, ended within a time. Other episodes go on meanwhile."""
-
-    future: Future[Any]
-    seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class Grade:
-    """Asks for a group's scores. A quick reward gets all that is asked for one step in a single call."""
-
-    attempts: list[Attempt]
-    step: int
-    evaluating: bool = False
-    ahead: bool = False  # only has the rewards that read environments called now, so that those can be closed
-
-
-Episode = Generator[Generate | Grade | Wait | list[Any], Any, T]
 Resume = Callable[[Any], None]
 Place = tuple[int, ...]  # an episode's index among its siblings, after those of its ancestors
 
 
-def call(caller: Caller, name: str, function: Callable[[], Any]) -> Episode[Any]:
-    """Returns what a user's plain or async function returns, or raises `CallFailed`."""
-    yield Wait(made := caller.submit(name, function))
-    return made.value()
-
-
 class RolloutRunner:
+    """A runner batches the episodes' requests, makes their calls of users' code, and has their groups scored."""
+
     def __init__(self, engines: Mapping[str, Sampler], scorer: Scorer) -> None:
         self.engines, self.scorer = engines, scorer
+        self.version = 0  # of the policy's weights, which whoever changes them keeps up to date
         self.seconds: dict[str, float] = defaultdict(float)  # by activity, until someone takes them out
         self._generating: dict[int, Resume] = {}
         self._watched: dict[int, Generate] = {}
@@ -208,7 +167,7 @@ class RolloutRunner:
         self._watched.pop(key, None)
         if not self._generating:
             self.seconds["sampling"] += time.perf_counter() - self._busy_since
-        resume(samples)
+        resume([replace(one, versions=[self.version] * len(one.token_ids)) for one in samples])
 
     @contextlib.contextmanager
     def _sampling_beside(self) -> Iterator[None]:
@@ -256,26 +215,28 @@ class RolloutRunner:
             resume(None)
 
     def _score_early(self, names: list[str], grades: list[Grade]) -> None:
-        started, calls = time.perf_counter(), defaultdict(list)
+        started, calls = time.perf_counter(), defaultdict[tuple[int, bool], list[Any]](list)
         for grade in grades:
-            calls[grade.step, grade.evaluating] += grade.attempts
-        for (step, evaluating), attempts in calls.items():
-            (self.scorer.for_evaluation() if evaluating else self.scorer).score_early(names, attempts, step)
+            calls[grade.step, grade.evaluating] += grade.trajectories
+        for (step, evaluating), trajectories in calls.items():
+            (self.scorer.for_evaluation() if evaluating else self.scorer).score_early(
+                names, trajectories, step
+            )
         self.seconds["reward"] += time.perf_counter() - started
 
     def _grade(self) -> None:
         """Score what is waiting, in the order that the episodes began, so that finishing order cannot matter."""
         calls = defaultdict(list)
         for _, grade, resume in sorted(self._grading, key=lambda waiting: waiting[0]):
-            calls[grade.step, grade.evaluating].append((grade.attempts, resume))
+            calls[grade.step, grade.evaluating].append((grade.trajectories, resume))
         self._grading, self._graded_early, answers = [], 0, []
         for (step, evaluating), parts in calls.items():
             started, scorer = time.perf_counter(), self.scorer.for_evaluation() if evaluating else self.scorer
-            scores, logged = scorer.score([one for attempts, _ in parts for one in attempts], step)
+            scores, logged = scorer.score([one for trajectories, _ in parts for one in trajectories], step)
             self.seconds["reward"] += time.perf_counter() - started
             in_turn = iter(scores)
-            for attempts, resume in parts:
-                group = [next(in_turn) for _ in attempts]
+            for trajectories, resume in parts:
+                group = [next(in_turn) for _ in trajectories]
                 # An evaluation values its failures over a whole set, and the same under any `on_error`.
                 group = group if evaluating else with_penalties(group, scorer.on_error, scores)
                 answers.append((resume, (group, logged)))

@@ -16,7 +16,7 @@ from agents_support import END, add, call, play, play_one, save_caller
 from offbeat.commands import serve
 from offbeat.config import load_config
 from offbeat.errors import RunError
-from offbeat.records import Attempt, Problem
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards import Scorer
 
 TOOLS = [transformers.utils.get_json_schema(add)]
@@ -55,8 +55,8 @@ def test_a_tool_loop_continues_one_row_with_the_sampled_ids(model, stream):
 
     done, engine = play_one(TURNS, model=model, agent=run)
     between = f"\n<|im_start|>tool\n3{END}\n<|im_start|>assistant\n"
-    assert done.transcript.spans == [(TURNS[0], True), (between, False), (TURNS[1], True)]
-    assert (done.score.reward, done.transcript.other_rows, done.transcript.calls) == (1, [], 1)
+    assert done.spans == [(TURNS[0], True), (between, False), (TURNS[1], True)]
+    assert (done.score.reward, done.segments[1:], done.tool_calls) == (1, [], 1)
     assert {request.temperature for request in engine.requests} == {1.0}
 
 
@@ -72,10 +72,10 @@ def test_a_changed_history_or_a_second_branch_starts_a_new_row(model):
         return 0.25
 
     done, engine = play_one(["a" + END, "b" + END], model=model, agent=run)
-    branch, changed = done.transcript.other_rows
-    assert branch.prompt_ids == done.transcript.prompt_ids + done.sample.token_ids[:2]
+    branch, changed = done.segments[1:]
+    assert branch.prompt_ids == done.first.prompt_ids + done.first.token_ids[:2]
     assert "Something else" in engine.tokenizer.decode(changed.prompt_ids)
-    rows = [row.prompt_ids + row.sample.token_ids[:-2] for row in done.rows(None)]
+    rows = [segment.ids[:-2] for segment in done.segments]
     assert rows == [request.prompt_ids for request in engine.requests[1:]]
     assert (done.length, done.score.reward, done.score.parts) == (8, 0.25, {"agent": 0.25})
 
@@ -131,8 +131,8 @@ def test_an_agent_that_never_stops_is_stopped_and_scored(model, limit, value):
             messages = [*messages, asker(base_url, api_key)(messages).choices[0].message, *HI]
 
     done, _ = play_one(["3" + END], model=model, agent=run, rollout={limit: value})
-    assert (done.transcript.stop_reason, done.transcript.turns, done.score.reward) == (limit, 2, 1)
-    assert [message["role"] for message in done.transcript.messages] == ["assistant", "user", "assistant"]
+    assert (done.stop_reason, len(done.turns), done.score.reward) == (limit, 2, 1)
+    assert [message["role"] for message in done.messages] == ["assistant", "user", "assistant"]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_serve_gives_the_models_own_logprobs_and_streams_the_same_text(served, m
 def test_the_judge_speaks_to_serve_and_finds_no_verdict_in_a_random_model(served):
     reward = {"judge": {"base_url": served[0], "model": "any", "prompt": "Is it good?", "max_tokens": 5}}
     with Scorer(load_config({"reward": reward}).reward) as scorer:
-        [score], _ = scorer.for_evaluation().score([Attempt(Problem("Hi"), "Hello")])
+        [score], _ = scorer.for_evaluation().score([Trajectory(Problem("Hi"), "Hello")])
     assert score.reward is None and "cut off before its verdict" in score.error
 
 

@@ -6,67 +6,17 @@ import json
 import secrets
 import threading
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, Self
 
 from aiohttp import web
 
+from offbeat.envs import wire
+from offbeat.envs.exchanges import BAD_KEY, Exchange, Inbox, Refusal
 from offbeat.errors import InputError
-from offbeat.rollouts.agents import wire
 from offbeat.usercode.loop import start_loop
 
 _MOST_BYTES = 8 * 2**20  # in a request, which is some two million tokens
-
-
-@dataclass(frozen=True)
-class Refusal:
-    status: int
-    code: str
-    message: str
-
-
-_BAD_KEY = Refusal(401, "invalid_api_key", "The API key is wrong, or its episode has ended.")
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """An exchange is one request. `send` takes pieces of its text, and last the answer or a refusal."""
-
-    request: wire.ChatRequest
-    send: Callable[[str | wire.ChatAnswer | Refusal], None]
-    hung_up: threading.Event
-
-
-class Inbox:
-    """Hands what other threads put in to one episode, in order."""
-
-    def __init__(self) -> None:
-        self._lock, self._closed = threading.Lock(), False
-        self._futures: deque[Future[Any]] = deque([Future()])  # the last has not come yet
-
-    def put(self, item: Any) -> bool:
-        with self._lock:
-            if not self._closed:
-                self._futures.append(Future())
-                self._futures[-2].set_result(item)
-            return not self._closed
-
-    @property
-    def next(self) -> Future[Any]:
-        return self._futures[0]
-
-    def take(self) -> Any:
-        return self._futures.popleft().result()
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        while self.next.done():
-            if isinstance(item := self.take(), Exchange):
-                item.send(_BAD_KEY)
 
 
 class Endpoint:
@@ -117,13 +67,13 @@ class Endpoint:
 
     async def _models(self, http: web.Request) -> web.Response:
         if not self._inbox(http):
-            return _refused(_BAD_KEY)
+            return _refused(BAD_KEY)
         model = {"id": self.model, "object": "model", "created": 0, "owned_by": "offbeat"}
         return web.json_response({"object": "list", "data": [model]})
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         if not (inbox := self._inbox(http)):
-            return _refused(_BAD_KEY)
+            return _refused(BAD_KEY)
         request = wire.read_request(await http.read(), self._warned)
         events: asyncio.Queue[Any] = asyncio.Queue()
         loop, hung_up = asyncio.get_running_loop(), threading.Event()
@@ -134,7 +84,7 @@ class Endpoint:
 
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self.model}
         try:
-            event = await events.get() if inbox.put(Exchange(request, send, hung_up)) else _BAD_KEY
+            event = await events.get() if inbox.put(Exchange(request, send, hung_up)) else BAD_KEY
             if isinstance(event, Refusal):
                 return _refused(event)
             if not request.stream:

@@ -1,4 +1,4 @@
-"""Summarises a step's completions."""
+"""Summarises a step's trajectories."""
 
 import statistics
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any
 
 from offbeat.boxed import box_content
 from offbeat.chat.thinking import after_thinking
-from offbeat.records import STOP_REASONS, Completion, Group
+from offbeat.records import STOP_REASONS, Group, Trajectory
 from offbeat.rewards.text import canonical
 
 
@@ -19,31 +19,32 @@ def by_source(groups: Sequence[Group], measure: Callable[[list[Group]], dict[str
     """Measure the groups of each source in `data.mix` apart, under `source/<name>/`."""
     return {
         f"source/{name}/{key}": value
-        for name in sorted(filter(None, {group.prompt.problem.source for group in groups}))
-        for key, value in measure([group for group in groups if group.prompt.problem.source == name]).items()
+        for name in sorted(filter(None, {group.problem.source for group in groups}))
+        for key, value in measure([group for group in groups if group.problem.source == name]).items()
     }
 
 
 def _summary(groups: Sequence[Group]) -> dict[str, Any]:
-    completions = [completion for group in groups for completion in group.completions]
-    rewards = [c.score.reward for c in completions if c.score.reward is not None]
-    lengths = [c.length for c in completions]
+    trajectories = [one for group in groups for one in group.trajectories]
+    rewards = [c.score.reward for c in trajectories if c.score.reward is not None]
+    lengths = [c.length for c in trajectories]
     metrics: dict[str, Any] = {
         "reward": statistics.fmean(rewards) if rewards else None,
         "reward_std": statistics.pstdev(rewards) if rewards else None,
     }
-    for name in dict.fromkeys(name for c in completions for name in c.score.parts):
-        values = [value for c in completions if (value := c.score.parts.get(name)) is not None]
+    for name in dict.fromkeys(name for c in trajectories for name in c.score.parts):
+        values = [value for c in trajectories if (value := c.score.parts.get(name)) is not None]
         metrics[f"reward/{name}"] = statistics.fmean(values) if values else None
     metrics |= {
-        "reward_errors": sum(c.score.error is not None for c in completions),
+        "reward_errors": sum(c.score.error is not None for c in trajectories),
         "response_length": statistics.fmean(lengths),
-        "truncated_fraction": statistics.fmean(c.sample.truncated for c in completions),
+        "truncated_fraction": statistics.fmean(c.truncated for c in trajectories),
         "signal_fraction": statistics.fmean(group.has_signal for group in groups),
-        "same_answer_fraction": max(Counter(_label(c.text) for c in completions).values()) / len(completions),
+        "same_answer_fraction": max(Counter(_label(c.text) for c in trajectories).values())
+        / len(trajectories),
         "tokens": sum(lengths),
     }
-    return metrics | episode_metrics(completions)
+    return metrics | episode_metrics(trajectories)
 
 
 def _label(text: str) -> str:
@@ -53,14 +54,14 @@ def _label(text: str) -> str:
     return canonical(boxed or text)
 
 
-def episode_metrics(completions: Sequence[Completion]) -> dict[str, float]:
+def episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     """Average over the episodes of several turns, if there are any."""
-    episodes = [completion.transcript for completion in completions if completion.transcript]
+    episodes = [one for one in trajectories if one.env]
     values: dict[str, list[int]] = {
-        "turns": [one.turns for one in episodes],
-        "tools/calls": [one.calls for one in episodes],
-        "tools/errors": [one.errors for one in episodes],
-        "rows_per_episode": [bool(one.turns) + len(one.other_rows) for one in episodes],
+        "turns": [len(one.turns) for one in episodes],
+        "tools/calls": [one.tool_calls for one in episodes],
+        "tools/errors": [one.tool_errors for one in episodes],
+        "rows_per_episode": [len(one.written) for one in episodes],
         **{f"stop/{reason}": [one.stop_reason == reason for one in episodes] for reason in STOP_REASONS},
     }
     return {name: statistics.fmean(found) for name, found in values.items() if found}
