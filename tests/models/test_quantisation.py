@@ -90,7 +90,8 @@ def test_8_bit_adamw_follows_adamw_in_a_quarter_of_the_room():
 
 def test_the_memory_estimate_counts_the_bytes_that_are_held(tmp_path):
     source = tiny.save(tmp_path, hidden_size=128, intermediate_size=256)
-    config = tiny.config(model=source, lora={"rank": 64, "base_bits": 4}, optim={"name": "adamw-8bit"})
+    small = {"lora": {"rank": 64, "base_bits": 4}, "optim.name": "adamw-8bit"}
+    config = tiny.config(model=source, rollout={"max_tokens": 512}, **small)
     estimate, model = (
         estimate_memory(config, load_architecture(ModelSettings.of(config)), 10),
         load_model(ModelSettings.of(config), tiny.tokenizer()),
