@@ -13,7 +13,7 @@ import transformers
 from runs_support import assert_close_runs, relative_error, train, weights
 
 from offbeat.distributed import placement
-from offbeat.distributed.engines import RemoteEngine
+from offbeat.distributed.engines import RemoteSampler
 from offbeat.distributed.pool import EnginePool
 from offbeat.distributed.session import loopback_only
 from offbeat.distributed.workers import WorkerGroup
@@ -127,7 +127,7 @@ def test_turns_stay_with_their_cache_and_outlive_a_sampler(address, tmp_path):
     with ray.init(address, log_to_driver=False), contextlib.closing(WorkerGroup({"CPU": 1})) as group:
         pool = EnginePool(group, config, SimpleNamespace(wait_until_idle=lambda: None))  # no weights are sent
         group.results(pool.load(pool.workers))
-        engine, prompt = RemoteEngine(pool, "policy", lambda _: None), list(range(3, 40)) * 3
+        engine, prompt = RemoteSampler(pool, "policy", lambda _: None), list(range(3, 40)) * 3
         turns = [Request(prompt + [4] * turn, [turn], 6, 1.0, cache_key=7) for turn in range(4)]
         expected = [group[0].token_ids for group in generate(alone, turns)]
         assert [group[0].token_ids for group in generate(engine, turns)] == expected

@@ -54,7 +54,7 @@ def start(config: Config, progress: Progress | None = None, listeners: Sequence[
             record["code"] = code_history([], code, 0)
             problems = [*setup.inputs.data.train, *(group.problem for group in setup.inputs.recorded)]
             record["adapted_template"] = needs_adapted_template(
-                setup.inputs.codec.tokenizer, config, problems
+                setup.inputs.renderer.tokenizer, config, problems
             )
             with creating(folder, hardware, data_hash=setup.inputs.data_hash, **record) as draft:
                 write_config(config, draft)
