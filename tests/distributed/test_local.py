@@ -28,12 +28,8 @@ def test_two_and_two_on_shared_cores_equal_one_process_on_policy(settings, watch
     watch.assert_nothing_left()
 
 
-@pytest.mark.parametrize(
-    "then",
-    [{"cluster": None}, pytest.param({"cluster.learners": 1}, marks=pytest.mark.slow_cluster)],
-    ids=str,
-)
-def test_lost_workers_and_a_stop_change_nothing(settings, watch, tmp_path, caplog, then):
+@pytest.mark.slow_cluster
+def test_lost_workers_and_a_stop_change_nothing(settings, watch, tmp_path, caplog):
     """With sampling and learning overlapped, so that each blow lands with a batch on its way."""
     settings |= {
         "schedule": {"sync_offset": 1},
@@ -51,7 +47,7 @@ def test_lost_workers_and_a_stop_change_nothing(settings, watch, tmp_path, caplo
     assert "Sampler 0 was lost" in caplog.text and "Resuming from step 2" in caplog.text
     watch.assert_nothing_left()
 
-    run = launch.resume(settings["output"], then, watch)
+    run = launch.resume(settings["output"], {"cluster.learners": 1}, watch)
     assert [row["staleness"] for row in run.metrics] == [0] + [1] * 7
     alone = train(settings, output=tmp_path / "alone")
     assert_close_runs(run, alone)

@@ -1,4 +1,4 @@
-"""What the driver does when a real Ray learner fails in the middle of a step."""
+"""What the driver does when a real Ray worker fails in the middle of a step."""
 
 import os
 
@@ -9,7 +9,7 @@ from runs_support import assert_close_runs, train
 from offbeat.commands import check as checking
 from offbeat.config import load_config
 from offbeat.errors import LearnerLost, RunError
-from offbeat.trainer import lifecycle
+from offbeat.trainer import launch, lifecycle
 
 # A mask is the one piece of a user's code that runs inside a learner, so it can bring a fault in with it.
 FAULT = """
@@ -42,15 +42,24 @@ def test_out_of_memory_resumes_with_half_the_micro_batch(settings, watch, tmp_pa
     watch.assert_nothing_left()
 
 
-def test_a_fault_past_its_restarts_stops_the_run_with_its_cause(settings, watch, tmp_path, monkeypatch):
-    monkeypatch.setattr(lifecycle, "_RESTARTS", 0)  # each takes many seconds
-    settings = with_fault(settings, tmp_path, 'raise RuntimeError("NCCL error: unhandled system error")')
-    with pytest.raises(
-        RunError, match=r"unhandled system error\. `offbeat resume .*` tries again from step 1"
-    ) as error:
+def test_lost_workers_change_nothing_and_a_fault_past_its_restarts_stops_the_run_with_its_cause(
+    settings, watch, tmp_path, monkeypatch, caplog
+):
+    """Sampling and learning overlap, so each blow lands with a batch on its way. One run takes all three."""
+    settings |= {"schedule": {"sync_offset": 1}, "steps": 5}
+    settings = with_fault(settings, tmp_path, 'if index == 4: raise RuntimeError("NCCL error: unhandled")')
+    watch.actions = {
+        0: lambda: watch.workers("EngineWorker")[0].kill(),
+        2: lambda: watch.workers("LearnerWorker")[0].kill(),
+        3: lambda: monkeypatch.setattr(lifecycle, "_RESTARTS", 0),  # each takes many seconds
+    }
+    with pytest.raises(RunError, match=r"unhandled\. `offbeat resume .*` tries again from step 4") as error:
         train(settings, watch, cluster={})
     assert not isinstance(error.value, LearnerLost)
+    assert "Sampler 0 was lost" in caplog.text and "Resuming from step 2" in caplog.text
     watch.assert_nothing_left()
+    run = launch.resume(settings["output"], {"cluster": None})
+    assert_close_runs(run, train(settings, output=tmp_path / "unbroken"))
 
 
 def test_check_estimates_a_learners_share(settings):
