@@ -82,7 +82,7 @@ class Sandbox:
         """Starts the server and tries it, so that a machine which cannot confine code is refused at once."""
         self.seconds, self.memory = seconds, memory
         if sys.platform != "linux":
-            raise _refusal(needed_by, "it works only on Linux. Use a Linux machine, container or WSL 2")
+            raise _refusal(needed_by, "it works only on Linux. Use a Linux machine or virtual machine")
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         settings = json.dumps([str(Path(__file__).parents[2]), _import_paths(), tempfile.gettempdir()])
         linker = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}

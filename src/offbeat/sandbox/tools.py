@@ -11,7 +11,7 @@ from offbeat.config.rewards import SANDBOX_GIB
 from offbeat.sandbox.client import Sandbox, default_workers
 from offbeat.sandbox.database import Database
 
-SECONDS = 10.0  # of the CPU's time for a call
+SECONDS = 5.0  # of the CPU's time for a call
 SHOWN_ROWS = 50
 SHOWN_CHARS = 20_000  # rollout.tool_tokens shortens a result further, but has to tokenise it first
 

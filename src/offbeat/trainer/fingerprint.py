@@ -173,7 +173,7 @@ def reward_history(
     )
     reward = [
         {"fn": stored["fn"], "weight": part.weight, "sha256": _code_hash(part.fn) if hashed else None}
-        | {key: stored[key] for key in ("model", "judge", "buffer") if stored[key]}
+        | {key: stored[key] for key in ("model", "judge", "buffer", "database") if stored[key]}
         for holder, as_stored in holders
         for part, stored in zip(holder.reward or (), as_stored["reward"] or (), strict=True)
     ]

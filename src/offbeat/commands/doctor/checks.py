@@ -16,7 +16,7 @@ import transformers
 
 from offbeat import kernels
 from offbeat.algorithms import Loss
-from offbeat.commands.doctor import resume, timing
+from offbeat.commands.doctor import resume, sandbox, timing
 from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings, load_config
 from offbeat.inference import generate, load_sampler
 from offbeat.learner import LocalLearner
@@ -217,6 +217,7 @@ _CASES: dict[str, tuple[Callable[[str, dict[str, Any]], Verdict], str, dict[str,
 def checks_for(device: torch.device) -> Iterator[tuple[str, Callable[[], Verdict]]]:
     if device.type == "cpu":
         yield "CPU kernels", lambda: (True, "loaded") if kernels.on(device) else (False, "they cannot load")
+    yield "sandbox", sandbox.confines
     yield "cast to bf16", lambda: _dithering(device)
     dtypes = ("float32", "bfloat16")[: 1 + has_bfloat16(device)]
     for dtype in dtypes:
