@@ -91,6 +91,7 @@ def double(x):
         (MBPP, "def double(x): return x * x", "it returned 11943936, in: assert double(3456) == 6912"),
         (MBPP, "def twice(x): return 2 * x", "it does not define double"),
         (MBPP, "def double(x): return x / 0", "ZeroDivisionError: division by zero, in: assert double(2)"),
+        (MBPP, "raise ValueError(chr(0xD800))", "ValueError: ?"),
         (MBPP, "I cannot say.", "SyntaxError"),
         (MBPP, " ", "no code"),
         (MBPP, "exit(0)", "exited before"),
@@ -202,6 +203,11 @@ def test_the_prompt_says_what_the_tests_call():
     assert prompt(MBPP, **{"reward.add_to_prompt": False}) == MBPP["text"]
     assert prompt(HUMAN_EVAL).strip() == HUMAN_EVAL["prompt"].strip()
     assert prompt(STDIN).endswith("reads standard input.")
+
+
+def test_sft_imitates_the_solution_and_not_the_tests():
+    assert problems_of([MBPP], algorithm="sft")[0].answer == DOUBLE
+    assert problems_of([MBPP | {"code": ""}], algorithm="sft")[0].answer is None
 
 
 def test_bad_rows_are_named(reward):

@@ -229,14 +229,17 @@ def _bad_golds(name: str, problems: Sequence[Problem], config: Config) -> Iterat
         )
     by_source = {problem.source: config.rewards_of(problem.source) for problem in problems}
     for source, reward in ((source, reward) for source, own in by_source.items() for reward in own):
-        by_reason = defaultdict(list)
-        for problem in (problem for problem in problems if problem.source == source):
-            if problem.answer is not None and (reason := rewards.unsuitable_gold(reward, problem)):
-                by_reason[reason].append(problem)
-        for reason, unsuited in list(by_reason.items())[:3]:
+        with_golds = [one for one in problems if one.source == source and one.answer is not None]
+        reasons, by_kind = rewards.gold_faults(reward, with_golds), defaultdict(list)
+        for problem, reason in zip(with_golds, reasons, strict=False):
+            if reason:
+                by_kind[reason.partition(":")[0]].append((problem, reason))
+        tried = problems if len(reasons) == len(with_golds) else with_golds[: len(reasons)]
+        for unsuited in list(by_kind.values())[:3]:
+            first, reason = unsuited[0]
             yield (
-                f"{name}: {_count(unsuited, problems)} have a gold that does not suit reward={reward.fn} "
-                f"(first: {shown(unsuited[0].answer)} in {unsuited[0].origin}): {reason}."
+                f"{name}: {_count([problem for problem, _ in unsuited], tried)} have a gold that does not suit "
+                f"reward={reward.fn} (first: {shown(first.answer)} in {first.origin}): {reason}."
             )
 
 

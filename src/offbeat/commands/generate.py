@@ -51,11 +51,9 @@ def generate(
     data = dataclasses.replace(
         config.data, train=None, mix={}, holdout=0, eval={"prompts": rows}, answer_key=None
     )
-    config = load_config(
-        dataclasses.replace(config, data=data),
-        {"reward": _unscored, "eval": {"limit": None, "max_tokens": None}},
-    )
-    with open_inputs(config, for_training=False) as inputs:
+    as_trained = dataclasses.replace(config, data=data)
+    config = load_config(as_trained, {"reward": _unscored, "eval": {"limit": None, "max_tokens": None}})
+    with open_inputs(config, for_training=False, posed_as=as_trained) as inputs:
         if len(encoded := inputs.eval["prompts"]) < len(rows):
             raise InputError("A prompt is empty or too long for the model. Shorten it, or lower max_tokens.")
         sampling = Sampling.of(inputs.config, **{"temperature": 0.0} if greedy else {})

@@ -23,7 +23,7 @@ from offbeat.errors import InputError
 from offbeat.formats.upgrades import hashed_episode
 from offbeat.inputs.budget import default_max_tokens
 from offbeat.records import Problem, Prompt
-from offbeat.rewards import Scorer
+from offbeat.rewards import Scorer, posed
 
 log = logging.getLogger("offbeat")
 
@@ -43,11 +43,13 @@ class Inputs:
 
 
 @contextlib.contextmanager
-def open_inputs(config: Config, for_training: bool = True) -> Iterator[Inputs]:
+def open_inputs(
+    config: Config, for_training: bool = True, posed_as: Config | None = None
+) -> Iterator[Inputs]:
     """Load the user's code and data, and the tokenizer. What the code has started is stopped on leaving."""
     envs = load_envs(config)
     with open_scorer(config, envs) as scorer:
-        data = read_data(config, envs)
+        data = read_data(config, envs, posed_as)
         recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
         digest = _with_rollouts(data.fingerprint, recorded)
         if for_training:
@@ -189,8 +191,11 @@ def _load(config: Config, needed: int) -> Dataset:
     return load_data(config.data, config.seed, config.has_own_program, needed, config.eval.limit)
 
 
-def read_data(config: Config, envs: Envs) -> Dataset:
-    """Read the problems, with their tools. A game or an environment that has no data makes up its own."""
+def read_data(config: Config, envs: Envs, posed_as: Config | None = None) -> Dataset:
+    """Read the problems, with their tools. A game or an environment that has no data makes up its own.
+
+    Prompts gain what the rewards of `posed_as` would add, for a job that has put those rewards aside.
+    """
     data = _load(config, config.steps * config.rollout.prompts)
     train, sets = data.train, data.eval
     if config.makes_own_problems:
@@ -199,9 +204,11 @@ def read_data(config: Config, envs: Envs) -> Dataset:
             sets = {
                 "episodes": [Problem("", origin=f"eval episode {n + 1}") for n in range(config.eval.limit)]
             }
-    return replace(
-        data, train=envs.prepare(train), eval={name: envs.prepare(rows) for name, rows in sets.items()}
-    )
+
+    def ready(problems: list[Problem]) -> list[Problem]:
+        return posed(envs.prepare(problems), posed_as or config)
+
+    return replace(data, train=ready(train), eval={name: ready(rows) for name, rows in sets.items()})
 
 
 def load_renderer(settings: ModelSettings, data: Data) -> Renderer:

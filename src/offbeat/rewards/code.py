@@ -53,7 +53,8 @@ class CodeReward(SandboxedReward):
             verdict = json.loads(ending.result)
             if verdict.get("lost"):
                 return solution.wait().failure or "it exited before the tests were done"
-            return verdict["reason"]
+            # An exception's text may hold half of a character, which no file could store.
+            return verdict["reason"] and verdict["reason"].encode(errors="replace").decode()
 
     def _run_cases(self, code: str, tests: Cases) -> str | None:
         for number, (given, expected) in enumerate(zip(tests.inputs, tests.outputs, strict=True), 1):

@@ -20,7 +20,7 @@ from typing import Any
 
 from offbeat.chat.literals import typed
 from offbeat.records import Problem
-from offbeat.rewards.sandboxed import BadGold, code_blocks
+from offbeat.rewards.sandboxed import BadGold, cells_of, code_blocks
 
 PYTHON = ("python", "python3", "py", "py3")
 
@@ -70,7 +70,7 @@ def parse(source: str) -> ast.Module:
 
 def tests_of(problem: Problem) -> Assertions | Cases | None:
     """Reads a row's tests, or returns None if it has none. They may also lie in its gold, as text or JSON."""
-    cells = {str(name).strip().lower(): cell for name, cell in problem.columns.items()}
+    cells = cells_of(problem)
     gold = problem.answer_as_written or problem.answer or ""
     for holder in (gold, cells.get("input_output")):
         inner = _decoded(holder)

@@ -1,4 +1,4 @@
-"""This module answers quick questions about a gold answer, which need no grading."""
+"""This module answers questions about a gold answer, such as whether it suits a reward."""
 
 import contextlib
 import re
@@ -16,6 +16,7 @@ from offbeat.rewards.maths.words import drop_words
 from offbeat.rewards.tools.parsing import UnreadableGold, gold_calls
 
 MAX_MATH_WORDS, MAX_EXACT_WORDS = 3, 20
+MAX_GOLDS_RUN = 1000
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3,}")
 
 
@@ -48,11 +49,11 @@ def unsuitable_gold(reward: Reward, problem: Problem) -> str | None:
 
 
 def gold_faults(reward: Reward, problems: Sequence[Problem]) -> list[str | None]:
-    """Says for each problem why its gold does not suit a reward. Gold queries and solutions are run to find out."""
+    """Says for each problem why its gold does not suit a reward. Of golds that must be run, only the first are."""
     if reward.fn not in SANDBOXED_REWARDS:
         return [unsuitable_gold(reward, problem) for problem in problems]
     with contextlib.closing(SANDBOXED[str(reward.fn)](reward)) as grader:
-        return grader.each(grader.gold_fault, problems)
+        return grader.each(grader.gold_fault, problems[:MAX_GOLDS_RUN])
 
 
 def states_answer(text: str, gold: str) -> bool:

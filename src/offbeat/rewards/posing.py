@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from offbeat.chat.messages import as_messages
-from offbeat.config import Config, Data, Reward
+from offbeat.config import Config, Reward
 from offbeat.config.rewards import SANDBOXED_REWARDS
 from offbeat.errors import InputError
 from offbeat.records import Message, Problem
@@ -27,12 +27,16 @@ def posed(problems: Iterable[Problem], config: Config) -> list[Problem]:
         for reward in config.rewards_of(source):
             if reward.fn in SANDBOXED_REWARDS:
                 pose = _sql_problems if reward.fn == "sql" else _code_problems
-                own = iter(pose([one for one in problems if one.source == source], reward, config.data))
+                own = iter(pose([one for one in problems if one.source == source], reward, config))
                 problems = [next(own) if one.source == source else one for one in problems]
     return problems
 
 
-def _code_problems(problems: list[Problem], reward: Reward, data: Data) -> list[Problem]:
+def _may_add(problem: Problem, reward: Reward, config: Config) -> bool:
+    return reward.add_to_prompt and bool(problem.prompt) and not config.data.rendered
+
+
+def _code_problems(problems: list[Problem], reward: Reward, config: Config) -> list[Problem]:
     done, faults = [], []
     for problem in problems:
         problem = replace(problem, answer_as_written=problem.answer_as_written or problem.answer)
@@ -42,9 +46,12 @@ def _code_problems(problems: list[Problem], reward: Reward, data: Data) -> list[
             faults.append(f"{problem.origin}: {error}")
             done.append(replace(problem, answer=f"({error})"))
             continue
-        if tests and reward.add_to_prompt and not data.rendered:
+        if tests and _may_add(problem, reward, config):
             problem = _with_request(problem, _request(tests, problem.prompt))
-        done.append(replace(problem, answer=as_gold(tests) if tests else None))
+        gold = as_gold(tests) if tests else None
+        if config.algorithm.is_supervised:  # it imitates the gold, which must then be a solution
+            gold = problem.answer or (tests.reference if tests else None)
+        done.append(replace(problem, answer=gold))
     if len(faults) == len(problems):
         raise InputError(f"reward: code can use no row's tests. In {faults[0]}.")
     return done
@@ -71,7 +78,8 @@ def _with_request(problem: Problem, request: str) -> Problem:
     return replace(problem, prompt=last["content"] if isinstance(problem.prompt, str) else messages)
 
 
-def _sql_problems(problems: list[Problem], reward: Reward, data: Data) -> list[Problem]:
+def _sql_problems(problems: list[Problem], reward: Reward, config: Config) -> list[Problem]:
+    data = config.data
     given = (
         one["path"] if isinstance(one, dict) else one for one in (*data.sources.values(), *data.eval.values())
     )
@@ -83,7 +91,7 @@ def _sql_problems(problems: list[Problem], reward: Reward, data: Data) -> list[P
     )
     for problem in problems:
         problem = _located(replace(problem, answer=gold_query(problem), accepted=()), folders)
-        schema, may_add = databases.of(problem).schema, reward.add_to_prompt and not data.rendered
+        schema, may_add = databases.of(problem).schema, _may_add(problem, reward, config)
         done.append(_with_schema(problem, schema, data.system_prompt) if may_add else problem)
     return done
 

@@ -67,6 +67,14 @@ class SandboxedReward(RewardFn):
         self.sandbox.close()
 
 
+def cells_of(problem: Problem) -> dict[str, Any]:
+    """Returns a row's cells by names in one spelling, so that "Test List" and "testList" are `test_list`."""
+    return {
+        re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_-]+", "_", str(name).strip()).lower(): cell
+        for name, cell in problem.columns.items()
+    }
+
+
 def code_blocks(response: str, languages: Collection[str]) -> list[str]:
     """Lists the fenced blocks that are in one of these languages, or else in none. The last may be left open.
 

@@ -12,7 +12,7 @@ from typing import Any
 from offbeat.config.rewards import Reward
 from offbeat.errors import InputError
 from offbeat.records import Problem
-from offbeat.rewards.sandboxed import BadGold, NoGold, SandboxedReward, brief, code_blocks
+from offbeat.rewards.sandboxed import BadGold, NoGold, SandboxedReward, brief, cells_of, code_blocks
 from offbeat.sandbox.database import Database
 
 Row = tuple[Any, ...]
@@ -33,7 +33,7 @@ _STATEMENT = re.compile(
 
 def gold_query(problem: Problem) -> str | None:
     """Returns a row's gold: its answer if that is a query, and else its column `sql` or `query`."""
-    cells = {str(name).strip().lower(): cell for name, cell in problem.columns.items()}
+    cells = cells_of(problem)
     for cell in (problem.answer_as_written or problem.answer, cells.get("sql"), cells.get("query")):
         blocks = (
             code_blocks(cell, ("sql", "sqlite")) if isinstance(cell, str) and cell != problem.prompt else []
@@ -139,7 +139,7 @@ class Databases:
         self.default = Database(self.given, "reward.database") if self.given and not self.folder else None
 
     def of(self, problem: Problem) -> Database:
-        cells = {str(name).strip().lower(): cell for name, cell in problem.columns.items()}
+        cells = cells_of(problem)
         name = str(cells.get("database") or (self.folder and cells.get("db_id")) or "").strip()
         if not name and self.default:
             return self.default
