@@ -3,8 +3,8 @@
 import copy
 import functools
 
-import tiny
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 
 def in_float64(model):
@@ -20,7 +20,12 @@ def in_float64(model):
 
 def plain_gradient(model, samples):
     """REINFORCE's gradient through transformers' own forward pass, with each sample's log-probs."""
-    logprobs = [tiny.reference_logprobs(model, one.prompt_ids, one.token_ids) for one in samples]
+    rows = [torch.tensor(one.prompt_ids + one.token_ids) for one in samples]
+    logits = model(pad_sequence(rows, batch_first=True)).logits  # no token sees the padding, which follows it
+    logprobs = [
+        own[len(one.prompt_ids) - 1 : len(row) - 1].log_softmax(-1)[range(len(one.token_ids)), one.token_ids]
+        for one, row, own in zip(samples, rows, logits, strict=True)
+    ]
     loss = sum(-one.advantage * one.weight * row.sum() for one, row in zip(samples, logprobs, strict=True))
     return torch.autograd.grad(loss, list(model.parameters())), logprobs
 
