@@ -8,7 +8,7 @@ GSM8K ?= hub
 demo: .venv/.installed
 	$(BIN)/offbeat demo
 
-TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile -m "not slow_cluster"
+TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal -m "not slow_cluster"
 test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
