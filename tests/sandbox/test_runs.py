@@ -43,12 +43,20 @@ def test_check_warns_of_golds_that_fail_or_give_nothing(sql):
     assert "row 2): its own solution fails: it returned 0" in warnings
 
 
-@pytest.mark.usefixtures("fakes")
 def test_a_run_keeps_each_reason_and_leaves_no_server(sql, tmp_path):
     before, model = servers(), tiny.save(tmp_path / "model", max_position_embeddings=4096)
     mix = {"sql": {"source": QUERIES, "reward": sql}, "code": {"source": TASKS, "reward": "code"}}
     rollout = {"prompts": 4, "group_size": 2, "max_tokens": 4}
-    run = train({"model": model, "data.mix": mix, "tools": "python", "rollout": rollout, "steps": 1})
+    run = train(
+        {
+            "model": model,
+            "data.mix": mix,
+            "tools": "python",
+            "rollout": rollout,
+            "steps": 1,
+            "speed.path": "plain",
+        }
+    )
     assert {key for row in run.rollouts() for key in row["extra"]} == {"sql_reason", "code_reason"}
     assert run.config.data.mix["sql"].reward[0].database == str(tmp_path / "db.sqlite")
     assert servers() <= before
