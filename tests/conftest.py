@@ -2,6 +2,7 @@ import gc
 import importlib
 import json
 import logging
+import multiprocessing
 import os
 import shutil
 from unittest import mock
@@ -16,6 +17,19 @@ if not shutil.which("nvidia-smi"):  # Triton reads this when it is first importe
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+# A process has one fork server, which whichever test comes first will start. Without these in it, each of the dozens
+# of children that later tests fork would import them again.
+multiprocessing.set_forkserver_preload(
+    [
+        "offbeat.trainer.lifecycle",
+        "offbeat.trainer.launch",
+        "offbeat.kernels.ops",
+        "peft",
+        "pytest",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
 
 _FIGURES = {}
 REWARD = '''

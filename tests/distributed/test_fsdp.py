@@ -34,7 +34,10 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    file, context = str(tmp_path_factory.mktemp("pair") / "meeting"), multiprocessing.get_context("spawn")
+    file, context = (
+        str(tmp_path_factory.mktemp("pair") / "meeting"),
+        multiprocessing.get_context("forkserver"),
+    )
     with (
         ProcessPoolExecutor(1, context, join, (file, 0)) as first,
         ProcessPoolExecutor(1, context, join, (file, 1)) as second,

@@ -53,17 +53,7 @@ def settings(settings):
 @pytest.fixture(scope="module")
 def processes():
     """Children forked from one that has the libraries loaded, so that each starts in a moment."""
-    context = multiprocessing.get_context("forkserver")
-    heavy = [
-        "offbeat.trainer.lifecycle",
-        "offbeat.trainer.launch",
-        "offbeat.kernels.ops",
-        "peft",
-        "pytest",
-        "transformers.models.llama.modeling_llama",
-    ]
-    context.set_forkserver_preload(heavy)
-    return context
+    return multiprocessing.get_context("forkserver")
 
 
 class SignalAfter(Progress):
