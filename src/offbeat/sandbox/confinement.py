@@ -94,7 +94,7 @@ class Confinement:
 
     def __init__(self) -> None:
         self._calls = system_call_filter()
-        paths = map(Path, (*sys.path, Path(sys.base_prefix, "lib"), *_SYSTEM))
+        paths = map(Path, (*sys.path, f"{sys.base_prefix}/lib", *_SYSTEM))
         self._rights = {str(path): _FOLDER if path.is_dir() else _FILE for path in paths if path.exists()}
         self._rights[os.devnull] = _FILE | FSAccess.WRITE_FILE
         ctypes.set_errno(0)  # the library takes any errno for a failure
