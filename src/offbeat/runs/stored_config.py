@@ -65,6 +65,12 @@ def write_config(config: Config, folder: Path) -> None:
     write_file(folder / "config.yaml", dump_config(config, stored_form(config)))
 
 
+def model_names(config: Config) -> dict[str, str]:
+    """Returns each model that a run computes with, by the config key that names it."""
+    names = {"model": config.model, "mel.analyst": config.mel.analyst if config.mel else None}
+    return {key: name for key, name in names.items() if name}
+
+
 def method_files(config: Config) -> dict[str, Path]:
     """Returns the user's own files that define the method, by the config key that names each."""
     plugins = {f"algorithm.{key}": split_plugin(getattr(config.algorithm, key)) for key in OWN_FUNCTIONS}

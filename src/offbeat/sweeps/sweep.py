@@ -17,6 +17,7 @@ from offbeat.config.unused import check_unused
 from offbeat.console.signals import Stop
 from offbeat.console.text import Outlet
 from offbeat.errors import InputError, RunError
+from offbeat.formats import upgrades
 from offbeat.inputs.reading import data_hash
 from offbeat.report.labels import text_of, write_manifest
 from offbeat.report.report import write_report, write_run_report
@@ -143,8 +144,8 @@ def _check_same_config(job: Job) -> None:
         f"{key} is {text_of(stored.get(key))} there and {text_of(asked.get(key))} now"
         for key in differing([stored, asked])
         if key != "steps" or not job.config.epochs  # from which the run derived it
-        if key not in ("speed.cuda_graphs", "speed.varlen_attention")  # older runs store these as off
-        if key != "data.version" and (key != "rollout.max_tokens" or job.config.rollout.max_tokens)
+        if key != "rollout.max_tokens" or job.config.rollout.max_tokens
+        if key not in upgrades.CHANGED_DEFAULTS
     ]
     if changes:
         raise InputError(

@@ -23,6 +23,7 @@ from offbeat.runs.stored_config import (
     copied_method_hashes,
     differing,
     method_files,
+    model_names,
     stored_form,
     under,
 )
@@ -47,7 +48,7 @@ _MODEL_FILES = (
 
 def describe(config: Config) -> dict[str, Any]:
     """Returns the entries of run.json that a resume must match. A hash is None where it cannot be known."""
-    hashes: dict[str, Any] = {key: _model_hashes(name) for key, name in _models(config).items()}
+    hashes: dict[str, Any] = {key: _model_hashes(name) for key, name in model_names(config).items()}
     hashes |= {key: sha256(file) for key, file in method_files(config).items()}
     functions = {f"algorithm.{key}": getattr(config.algorithm, key) for key in OWN_FUNCTIONS}
     hashes |= {key: digest for key, fn in functions.items() if callable(fn) and (digest := _code_hash(fn))}
@@ -56,11 +57,6 @@ def describe(config: Config) -> dict[str, Any]:
 
 def _as_json(config: Config) -> dict[str, Any]:
     return json.loads(to_json(stored_form(config)))
-
-
-def _models(config: Config) -> dict[str, str]:
-    names = {"model": config.model, "mel.analyst": config.mel.analyst if config.mel else None}
-    return {key: name for key, name in names.items() if name}
 
 
 def _model_hashes(name: str) -> dict[str, str] | None:
@@ -102,7 +98,7 @@ def last_config(run: Run) -> Config:
 def _fixed_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that a resume must keep. Files are compared by content, so their paths are left out."""
     flat = flatten(_as_json(config))
-    for key in [*method_files(config), *_models(config)]:
+    for key in [*method_files(config), *model_names(config)]:
         flat[key] = f"FILE.py:{plugin[1]}" if (plugin := split_plugin(flat[key])) else "PATH"
     return {
         key: value
@@ -126,7 +122,7 @@ def refuse_other_settings(run: Run, before: Config, config: Config) -> None:
 def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
     """Returns `describe(config)`, after checking that its models and method are those that the run began with."""
     record = describe(config)
-    hashes, models, files = record["sha256"], _models(config), method_files(config)
+    hashes, models, files = record["sha256"], model_names(config), method_files(config)
     began = read_record(run.path).get("sha256") or _unrecorded_hashes(run, before, config, hashes)
     for key, now in hashes.items():
         then = began.get(key)
@@ -151,8 +147,8 @@ def verified(run: Run, before: Config, config: Config) -> dict[str, Any]:
 def _unrecorded_hashes(run: Run, before: Config, config: Config, now: dict[str, Any]) -> dict[str, Any]:
     """Recovers hashes for a run that recorded none, from its method copies and from its model if still in place."""
     hashes = {
-        key: now[key] if name == _models(config)[key] else _model_hashes(name)
-        for key, name in _models(before).items()
+        key: now[key] if name == model_names(config)[key] else _model_hashes(name)
+        for key, name in model_names(before).items()
     }
     copied = copied_method_hashes(run.path)
     for key, file in method_files(before).items():
