@@ -246,11 +246,11 @@ def test_out_of_memory_halves_the_micro_batch(monkeypatch, caplog):
     plain, learner, passes = tiny.model(), tiny.learner(optim={"micro_batch_tokens": 100}), []
     forward = learner.policy.forward
 
-    def cramped(targets):
+    def cramped(targets, prefix):
         passes.append(targets)
         if len(passes) == 2:  # after one micro-batch has already added its gradient
             raise torch.OutOfMemoryError
-        return forward(targets)
+        return forward(targets, prefix)
 
     monkeypatch.setattr(learner.policy, "forward", cramped)
     groups = stale_groups(plain)

@@ -21,6 +21,7 @@ from offbeat.distributed import shards
 from offbeat.learner import LocalLearner, LossOutput
 from offbeat.learner.linear import tune_linears
 from offbeat.learner.policy import HiddenStates, PolicyModel
+from offbeat.learner.prefix import KeptPrefix
 from offbeat.samples import TrainSample
 
 T = TypeVar("T")
@@ -45,6 +46,8 @@ def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
 
 
 class ShardedPolicy(PolicyModel):
+    can_keep_prefix = False  # its passes would not pair up with the other learners'
+
     def _place(self) -> None:
         """Shard layer by layer, so that no device ever holds the whole model."""
         model = self.model.module
@@ -74,8 +77,8 @@ class ShardedPolicy(PolicyModel):
         # FSDP takes no sparse gradients, and a shard cannot be probed for a fused form.
         tune_linears(self.model.module, undo)
 
-    def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
-        return HiddenStates(*self.root(lambda: PolicyModel.forward(self, samples)))
+    def forward(self, samples: Sequence[TrainSample], prefix: KeptPrefix | None = None) -> HiddenStates:
+        return HiddenStates(*self.root(lambda: PolicyModel.forward(self, samples, prefix)))
 
     def release(self) -> None:
         """Shard again what a pass with no backward left gathered, since that copy would miss the next update."""

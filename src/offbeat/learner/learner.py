@@ -1,6 +1,7 @@
 """Implements the learner in one process. Micro-batches and chunks only add up, so their sizes change no result."""
 
 import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from offbeat.learner.interface import LossOutput, ReferenceStats, StepOutput
 from offbeat.learner.logprobs import MicroBatch, micro_batches
 from offbeat.learner.optimiser import Optimiser
 from offbeat.learner.policy import HiddenStates, PolicyModel
+from offbeat.learner.prefix import KeptPrefix, common_prefix, runs
 from offbeat.learner.reference import ReferenceModel
 from offbeat.learner.self_check import require_gradient, try_tuned_path
 from offbeat.models import LanguageModel, retry_smaller
@@ -122,19 +124,41 @@ class LocalLearner:
 
     def _add_gradient(self, call: _Call) -> LossOutput:
         output = LossOutput(logprobs=[[] for _ in call.samples])
-        for indices, batch in self._passes(call.samples):
-            reference = call.reference and [call.reference[index] for index in indices]
-            logprobs = self._backward(batch, call.loss if indices else Loss(), reference, output)
-            for index, values in zip(indices, batch.by_sample(logprobs), strict=bool(indices)):
-                output.logprobs[index] = values
+        rows = self._split(call.samples)
+        passes = self._passes(call.samples, rows)
+        for ids, count in self._shared_prefixes(call.samples, rows):
+            with self._recomputing_if_long(len(ids)):
+                prefix = self.policy.keep_prefix(ids) if ids else None
+            for indices, batch in itertools.islice(passes, count):
+                reference = call.reference and [call.reference[index] for index in indices]
+                logprobs = self._backward(batch, prefix, call.loss if indices else Loss(), reference, output)
+                for index, values in zip(indices, batch.by_sample(logprobs), strict=bool(indices)):
+                    output.logprobs[index] = values
+            if prefix:
+                prefix.backward()
         return output
 
+    def _shared_prefixes(
+        self, samples: Sequence[TrainSample], rows: list[list[int]]
+    ) -> list[tuple[list[int], int]]:
+        """Find the prefixes that save enough to be worth a pass of their own, each with its number of rows."""
+        if not self.policy.can_keep_prefix:
+            return [([], len(rows))]
+        # A prompt's last token stays with the completions, since its state predicts their first tokens.
+        openings = [common_prefix([samples[index].prompt_ids[:-1] for index in row]) for row in rows]
+        return runs(openings, self.max_tokens // 8)
+
     def _backward(
-        self, batch: MicroBatch, loss: Loss, reference: list[list[float]] | None, output: LossOutput
+        self,
+        batch: MicroBatch,
+        prefix: KeptPrefix | None,
+        loss: Loss,
+        reference: list[list[float]] | None,
+        output: LossOutput,
     ) -> Tensor:
         """Add one micro-batch's gradient to the parameters and its loss to `output`, and return its log-probs."""
-        with self.policy.recomputing() if self._should_recompute(batch.samples) else contextlib.nullcontext():
-            hidden = self.policy.forward(batch.samples)
+        with self._recomputing_if_long(max(len(sample.input_ids) for sample in batch.samples)):
+            hidden = self.policy.forward(batch.samples, prefix)
         constants = _constants(batch, hidden, loss, reference)
 
         # Each chunk goes through the output layer and back at once; the rest of the model follows, in one go.
@@ -164,11 +188,10 @@ class LocalLearner:
         output.clipped_tokens += int(torch.stack(clips).sum())
         return torch.cat(logprobs)
 
-    def _should_recompute(self, samples: Sequence[TrainSample]) -> bool:
+    def _recomputing_if_long(self, tokens: int) -> contextlib.AbstractContextManager[None]:
         setting = self.settings.optim.gradient_checkpointing
-        if setting == "auto":
-            return max(len(sample.input_ids) for sample in samples) > RECOMPUTE_ABOVE * self.max_tokens
-        return setting
+        wanted = tokens > RECOMPUTE_ABOVE * self.max_tokens if setting == "auto" else setting
+        return self.policy.recomputing() if wanted else contextlib.nullcontext()
 
     def logprobs(self, samples: Sequence[TrainSample], reference: bool = False) -> list[list[float]]:
         policy = self.reference.policy if reference else self.policy
@@ -196,14 +219,16 @@ class LocalLearner:
 
         def attempt() -> list[T]:
             found: dict[int, T] = {}
-            for indices, batch in self._passes(samples):
+            for indices, batch in self._passes(samples, self._split(samples)):
                 found.update(zip(indices, measure(batch), strict=bool(indices)))
             return [found[index] for index in range(len(samples))]
 
         return self._within_memory(attempt)
 
-    def _passes(self, samples: Sequence[TrainSample]) -> Iterator[tuple[list[int], MicroBatch]]:
-        for indices in self._split(samples):
+    def _passes(
+        self, samples: Sequence[TrainSample], rows: list[list[int]]
+    ) -> Iterator[tuple[list[int], MicroBatch]]:
+        for indices in rows:
             self.on_pass()
             yield indices, MicroBatch(self.policy, [samples[index] for index in indices] or [_FILLER])
 

@@ -11,6 +11,7 @@ from offbeat import kernels
 from offbeat.algorithms import Top
 from offbeat.learner.packing import split
 from offbeat.learner.policy import HiddenStates, PolicyModel, own_tokens
+from offbeat.models.hardware import upload
 from offbeat.models.memory import LOGITS_PER_CHUNK
 from offbeat.samples import PerToken, TrainSample, written
 
@@ -66,8 +67,14 @@ class MicroBatch:
         return [part.tolist() for part in every.split(self._all_lengths)]
 
     def logits(self, hidden: HiddenStates, states: Tensor, chunk: slice) -> Tensor:
-        """Compute a chunk's logits at the sampling temperature."""
-        logits = hidden.logits(states)
+        """Compute a chunk's logits at the sampling temperature. Equal states pass the output layer once."""
+        places = np.arange(len(states)) if hidden.places is None else hidden.places[chunk]
+        _, firsts, repeats = np.unique(places, return_index=True, return_inverse=True)
+        if len(firsts) > 0.8 * len(places):  # copying the logits would cost more than it saves
+            logits = hidden.logits(states)
+        else:
+            distinct, spread = upload(self.device, firsts, repeats)
+            logits = hidden.logits(states.index_select(0, distinct)).index_select(0, spread)
         return logits / self.temperatures[chunk, None] if self._rescaled else logits
 
     def pick(self, logits: Tensor, chunk: slice) -> Tensor:

@@ -16,6 +16,7 @@ from offbeat.learner.linear import make_embeddings_sparse, tune_linears
 from offbeat.learner.packed_attention import PackedPlan
 from offbeat.learner.packed_recurrence import PackedRecurrence
 from offbeat.learner.packing import PackedSequences, pack
+from offbeat.learner.prefix import AfterPrefix, KeptPrefix
 from offbeat.models import LanguageModel, attention, precision
 from offbeat.models.hardware import upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
@@ -29,6 +30,9 @@ class HiddenStates:
 
     states: Tensor  # [tokens, width]
     logits: Callable[[Tensor], Tensor]
+    places: np.ndarray | None = (
+        None  # [tokens]: tokens that follow the same ones have the same place and state
+    )
 
 
 def own_tokens(samples: Sequence[TrainSample]) -> np.ndarray:
@@ -113,10 +117,11 @@ class PolicyModel:
             fuse_modules(self.model, undo)
             self._plan = KernelPackedPlan
 
-    def forward(self, samples: Sequence[TrainSample]) -> HiddenStates:
+    def forward(self, samples: Sequence[TrainSample], prefix: KeptPrefix | None = None) -> HiddenStates:
         """Run one pass: the model's own padded one, or the tuned one over packed sequences.
 
         Only the tokens that the model wrote get a state, so a tool's result never reaches the output layer.
+        With a `prefix`, which all the samples must begin with, only what follows it is computed.
         """
         model, own = self.model, own_tokens(samples)
         if not self.tuned:
@@ -126,13 +131,27 @@ class PolicyModel:
             )
         packed = pack(list(map(model.keys, samples)))
         places = [path.places[len(s.prompt_ids) - 1 :] for path, s in zip(packed.paths, samples, strict=True)]
-        arrays = packed.ids, packed.positions, np.concatenate(places)[own]
+        start, plan = prefix.length if prefix else 0, self._plan(packed, model.device)
+        arrays = packed.ids[start:], packed.positions[start:], np.concatenate(places)[own] - start
         ids, positions, wanted = upload(model.device, *arrays)
-        plan = self._plan(packed, model.device)
+        if prefix:
+            plan = AfterPrefix(prefix, plan)
         if family_of(model.architecture):
             plan = HybridPlan(plan.attend, PackedRecurrence(packed, model.device))
         states = model.hidden(ids, positions, plan, _pictures_in(packed, samples, model.vision))
-        return HiddenStates(states.index_select(0, wanted), model.logits)
+        return HiddenStates(states.index_select(0, wanted), model.logits, arrays[2])
+
+    @property
+    def can_keep_prefix(self) -> bool:
+        """Tell whether keys and values are all that later tokens need of a prefix."""
+        return self.tuned and not (self.model.vision or family_of(self.model.architecture))
+
+    def keep_prefix(self, ids: list[int]) -> KeptPrefix:
+        packed, device = pack([ids]), self.model.device
+        prefix = KeptPrefix(len(ids), self._plan(packed, device))
+        inputs, positions = upload(device, packed.ids, packed.positions)
+        self.model.hidden(inputs, positions, prefix)
+        return prefix
 
     def release(self) -> None:
         """Forget what passes left behind. Only a sharded model has anything."""
