@@ -1,5 +1,7 @@
 """Runs a step on the CPU kernels: all of each layer for the decoders that we know, and attention for any other."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -142,6 +144,7 @@ class FusedDecoder:
                 update = layer.down(gated)
             else:
                 with self.model.autocast():
-                    update = sum(mlp(normed[None])[0] for mlp in layer.unfused).to(dtype).contiguous()
+                    parts = (mlp(normed[None])[0] for mlp in layer.unfused)
+                    update = functools.reduce(torch.add, parts).to(dtype).contiguous()
         layers.add_rms_norm(tokens, stream_, view(update), scale, *self.norm, normed_)
         return normed
