@@ -20,7 +20,11 @@ def start(config, tokenizer, others, on_tokens, check):
     """Takes the place of `offbeat.policy.starting.start`."""
     table = torch.randn(len(tokenizer), len(tokenizer), generator=torch.Generator().manual_seed(0)) / 2
     samplers = {role: FakeSampler(table, tokenizer.eos_token_id) for role in ("policy", *others)}
-    yield samplers, FakeLearner(table, check), {"device": "cpu", "dtype": "float32", "path": "plain"}
+    yield (
+        samplers,
+        FakeLearner(table, check, tokenizer),
+        {"device": "cpu", "dtype": "float32", "path": "plain"},
+    )
 
 
 class FakeSampler:
@@ -65,7 +69,8 @@ class FakeSampler:
 
 
 class FakeLearner:
-    def __init__(self, table, check):
+    def __init__(self, table, check, tokenizer):
+        self.tokenizer = tokenizer
         self.first, self.table, self.momentum = table, table.clone().requires_grad_(), torch.zeros_like(table)
         self.check, self.on_wait = check, lambda: None
 
@@ -126,3 +131,4 @@ class FakeLearner:
     def save_model(self, folder):
         folder.mkdir(exist_ok=True)
         save_file({"table": self.table.detach()}, folder / "model.safetensors")
+        self.tokenizer.save_pretrained(folder)

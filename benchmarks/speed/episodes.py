@@ -35,7 +35,7 @@ class Sleeper:
 
 
 def measure(case: Case) -> Result:
-    limits = {"turn_tokens": TURN_TOKENS, "max_tokens": 1024}
+    limits = {"turn_tokens": TURN_TOKENS, "max_tokens": 1024, "tool_threads": 32}
     config = load_config({"model": case.model, "dtype": case.dtype, "gym": Sleeper, "rollout": limits})
     with open_inputs(config) as inputs:
         engine: Any = load_sampler(

@@ -89,7 +89,7 @@ def test_a_function_that_takes_both_forms_gets_no_trial_call():
     def either(completions):
         calls.append([one if isinstance(one, str) else one[0]["content"] for one in completions])
 
-    Scorer([Reward(fn=either)]).refuse_wrong_form([Problem("?")])
+    Scorer([Reward(fn=either)]).check([Problem("?")], has_turns=False)
     assert not calls
 
 

@@ -9,6 +9,8 @@ import time
 import urllib.parse
 
 import pytest
+from agents_support import add
+from runs_support import train
 
 from offbeat.config import load_config
 from offbeat.errors import InputError, RunError
@@ -215,3 +217,20 @@ def test_a_key_that_cannot_be_sent_or_is_in_the_config_is_refused_unseen(monkeyp
         with pytest.raises(InputError, match="line break") as broken:
             scores_of(reward, ["a"])
     assert not heard and "Zq7" not in f"{misplaced.value}{broken.value}"
+
+
+@pytest.mark.usefixtures("fakes")
+def test_a_run_takes_the_verdicts_and_stores_no_key(settings):
+    replies = (401, {}, f"Wrong token {KEY}"), says(f"I was sent {KEY}"), says("### Score: 8 out of 10\n42")
+    with misbehaving(*replies) as (reward, _):
+        run = train(settings | {"reward": reward}, steps=1)
+    assert (run.metrics[0]["reward"], run.metrics[0]["reward_errors"]) == (pytest.approx(0.8), 2)
+    assert not any(b"Zq7" in file.read_bytes() for file in run.path.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize("more", [{}, {"tools": [add]}], ids=["answers", "episodes"])
+def test_a_field_that_a_row_lacks_is_refused_before_the_model_is_looked_for(settings, more):
+    asked = {"base_url": "http://127.0.0.1/v1", "model": "m", "prompt": "By {rubrik}: {completion}"}
+    rows = [{"prompt": "Hi", "rubric": "Be kind."}]
+    with pytest.raises(InputError, match=r"has \{rubrik\}.*Did you mean rubric"):
+        train(settings | {"model": "./absent", "reward": {"judge": asked}, "data": {"train": rows}} | more)

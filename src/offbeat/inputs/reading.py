@@ -57,12 +57,8 @@ def open_inputs(
             if left_out:
                 log.warning("%s", describe_left_out(left_out))
         train = with_gold(data.train, scorer, config) if for_training and not recorded else []
-        if not config.has_turns:
-            scorer.refuse_wrong_form(
-                one
-                for rows in (train, *data.eval.values())
-                for one in {p.source: p for p in reversed(rows)}.values()
-            )
+        scored = [] if config.algorithm.is_supervised else train
+        scorer.check([*scored, *itertools.chain(*data.eval.values())], config.has_turns)
 
         from offbeat import models
 
@@ -182,6 +178,7 @@ def open_scorer(config: Config, envs: Envs) -> Scorer:
         by_source=own,
         max_tokens=config.rollout.max_tokens,
         device=config.device,
+        on_error=config.on_error,
         reserved=["sync_interval", "sampler_drift"] * config.schedule.is_auto
         + ["prompts_skipped"] * (config.data.order == "signal"),
     )

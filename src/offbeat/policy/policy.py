@@ -20,6 +20,7 @@ from offbeat.config import Algorithm, Config, ModelSettings, load_config
 from offbeat.config.fields import convert, shown, suggest
 from offbeat.config.kinds import NonNegativeFloat, PositiveInt
 from offbeat.config.presets import PRESETS
+from offbeat.envs import Sampling
 from offbeat.errors import InputError, RunError
 from offbeat.inference import generate
 from offbeat.policy import arguments
@@ -123,7 +124,9 @@ class Policy:
             raise InputError(f"sample takes no {min(unknown)}. {suggest(min(unknown), known)}")
         greedy = options.get("temperature") == 0
         given = {k: v for k, v in options.items() if v is not None and not (greedy and k == "temperature")}
-        rollout = load_config(self.config, {"rollout": given}).rollout
+        rollout = (config := load_config(self.config, {"rollout": given})).rollout
+        changes = {"temperature": 0.0, "truncation": None} if greedy else {}
+        sampling = Sampling.of(config, top_logprobs=config.algorithm.score_centering, **changes)
         name = ("call", next(self._calls)) if seed is None else ("seed", convert(seed, int, "seed"))
         limit = models.prompt_limit(self._architecture, rollout.max_tokens, "max_tokens")
         requests = []
@@ -136,16 +139,8 @@ class Policy:
                     f"prompts[{index}] has {len(ids):,} tokens, and the model has room for {limit:,} beside "
                     f"max_tokens={rollout.max_tokens}. Shorten it, or lower max_tokens."
                 )
-            request = Request(
-                ids,
-                [derive_seed(self.config.seed, "sample", *name, index, draw) for draw in range(n)],
-                rollout.max_tokens,
-                0.0 if greedy else rollout.temperature,
-                rollout.stop,
-                truncation=None if greedy else rollout.truncation,
-                top_logprobs=self.config.algorithm.score_centering,
-            )
-            requests.append(request)
+            seeds = [derive_seed(self.config.seed, "sample", *name, index, draw) for draw in range(n)]
+            requests.append(sampling.request(ids, (), seeds))
         return requests
 
     def logprobs(self, samples: Any) -> list[list[float]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from offbeat.records import Trajectory
+from offbeat.records import Problem, Trajectory
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,9 @@ class RewardFn(ABC):
 
     @abstractmethod
     def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]: ...
+
+    def check(self, problems: Sequence[Problem], has_turns: bool) -> None:  # noqa: B027
+        """Raises InputError if these problems could not be scored."""
 
     def close(self) -> None:  # noqa: B027
         """Stops any process or thread that the reward started."""

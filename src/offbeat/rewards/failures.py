@@ -13,6 +13,7 @@ from offbeat.records import Score
 
 logger = logging.getLogger("offbeat")
 
+_NO_CHANCE = 1e-6
 WARNINGS_IN_FULL = 5  # per reward; after these, only each time the count doubles
 
 
@@ -42,6 +43,25 @@ def with_penalties(group: Sequence[Score], on_error: float | str, step: Sequence
 
 def _finished(scores: Sequence[Score]) -> list[Score]:
     return [score for score in scores if score.reward is not None and not score.failed]
+
+
+class BreakageWatch:
+    """This tells code that has broken from code that fails on many answers, and so at times on a whole batch."""
+
+    def __init__(self) -> None:
+        self._worst_share = 0.0  # of failures, in any batch that partly worked
+        self._in_a_row: int | None = None  # the failures since the last such batch
+
+    def is_broken(self, failed: Sequence[bool], one_problem: bool) -> bool:
+        """After a batch in which 80% failed, 61 more failures in a row may be chance, and 62 are not."""
+        if not all(failed):
+            self._worst_share, self._in_a_row = max(self._worst_share, sum(failed) / len(failed)), 0
+            return False
+        if self._in_a_row is None:
+            return True
+        one_bad_row = one_problem and not self._in_a_row
+        self._in_a_row += len(failed)
+        return not one_bad_row and self._worst_share**self._in_a_row < _NO_CHANCE
 
 
 class ErrorLog:

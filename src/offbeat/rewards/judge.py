@@ -9,9 +9,9 @@ import openai
 
 from offbeat.config.rewards import DEFAULT_CONCURRENCY, Judge
 from offbeat.errors import InputError
-from offbeat.records import Trajectory
+from offbeat.records import Problem, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
-from offbeat.rewards.judge_prompt import SYSTEM, judge_prompt
+from offbeat.rewards.judge_prompt import SYSTEM, judge_prompt, refuse_unknown_fields
 from offbeat.rewards.user.conventions import as_result
 from offbeat.rewards.verdict import read_verdict
 
@@ -34,6 +34,9 @@ class JudgeReward(RewardFn):
                 f"The judge's key in {judge.key_env} holds a line break, or another character that cannot be "
                 "sent. Set the variable to the key alone."
             )
+
+    def check(self, problems: Sequence[Problem], has_turns: bool) -> None:
+        refuse_unknown_fields(self.judge.prompt, problems)
 
     def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
         prompts = [judge_prompt(self.judge.prompt, trajectory) for trajectory in trajectories]

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple, Self
@@ -16,7 +16,7 @@ from offbeat.errors import RunError
 from offbeat.records import STOP_REASONS, Problem, Score, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.builtin import BUILT_IN, SANDBOXED, OverlongReward
-from offbeat.rewards.failures import ErrorLog
+from offbeat.rewards.failures import BreakageWatch, ErrorLog
 from offbeat.rewards.parallel import in_background
 from offbeat.rewards.user.conventions import as_result
 from offbeat.rewards.user.reward import UserReward
@@ -77,7 +77,7 @@ class Scorer:
         self.total_steps, self.steps_per_epoch = total_steps, math.inf
         self.on_error, self._errors = on_error, ErrorLog()
         self._own_graders: set[str] = set()  # the agents that have returned a reward themselves
-        self._working: set[str] = set()  # the rewards whose last batch was not all failures
+        self._watches: dict[str, BreakageWatch] = defaultdict(BreakageWatch)
         self._evaluating = False
         self._renamed: set[str] = set()
         self.tokenizer = tokenizer
@@ -145,9 +145,7 @@ class Scorer:
             if episode.env in self._own_graders or all(value is None for value in values):
                 error = f"it reached rollout.{episode.limit} before it gave a reward"
                 return {episode.env: RewardResult(None, error, blamed=bool(episode.turns))}
-            if episode.env_reward == 0 and not any(
-                values
-            ):  # nothing broke, but stalling must not beat losing
+            if episode.env_reward == 0 and not any(values):  # stalling must not beat losing
                 return named | {episode.env: RewardResult(0.0, blamed=True)}
         if episode.env_reward is None and episode.failure is None:
             return named
@@ -196,14 +194,11 @@ class Scorer:
             for name, call in self._call_each(names, trajectories, step).items():
                 self._early[name, step].append(call)
 
-    def refuse_wrong_form(self, problems: Iterable[Problem]) -> None:
-        """Refuses a user's function that reads messages, where one of these problems would give it text."""
-        texts = [problem for problem in problems if isinstance(problem.prompt, str)]
+    def check(self, problems: Sequence[Problem], has_turns: bool) -> None:
+        """Refuses a reward that could not score these problems, before any model loads."""
         for name, reward_fn in zip(self.names, self._reward_fns, strict=True):
-            text = next((problem for problem in texts if name in self._names_for(problem)), None)
-            if text and isinstance(reward_fn, UserReward):
-                with users_code():
-                    reward_fn.refuse_text(text)
+            with users_code():
+                reward_fn.check([one for one in problems if name in self._names_for(one)], has_turns)
 
     def _call_each(
         self, names: Sequence[str], trajectories: Sequence[Trajectory], step: int
@@ -285,13 +280,8 @@ class Scorer:
     def _stop_if_broken(
         self, name: str, trajectories: Sequence[Trajectory], results: Sequence[RewardResult], what: str
     ) -> None:
-        if not all(one.failed for one in results):
-            self._working.add(name)
-        elif name in self._working and all(
-            one.problem.columns is trajectories[0].problem.columns for one in trajectories
-        ):
-            self._working.remove(name)  # a batch of one problem may only have met one bad row
-        else:
+        one_problem = all(one.problem.columns is trajectories[0].problem.columns for one in trajectories)
+        if self._watches[name].is_broken([one.failed for one in results], one_problem):
             raise RunError(f"{what}. On {_row(trajectories, 0)}: {results[0].error}") from results[0].cause
 
     def _warn_of_errors(

@@ -76,9 +76,10 @@ class UserReward(RewardFn):
             self._signature.takes_any and self._signature.form == "trl"
         )
 
-    def refuse_text(self, problem: Problem) -> None:
+    def check(self, problems: Sequence[Problem], has_turns: bool) -> None:
         """Tries a function whose code reads messages on one text, and refuses it if that is why it fails."""
-        if self._signature.form != "trl" or not message_form.reads_messages(self._function):
+        problem = next((one for one in problems if isinstance(one.prompt, str) and not has_turns), None)
+        if not problem or self._signature.form != "trl" or not message_form.reads_messages(self._function):
             return
         try:
             self._call([Trajectory(problem, "The answer is 1.")], RewardContext(0, 0, None))
