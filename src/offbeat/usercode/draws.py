@@ -87,7 +87,8 @@ class Turn:
     def _load(self) -> None:
         assert self.draws
         random.setstate(self.draws.state[0])
-        np.random.set_state(self.draws.state[1])
+        kind, key, *rest = self.draws.state[1]
+        np.random.set_state((kind, key.tolist(), *rest))  # it reads a list ten times as fast as an array
 
 
 _changed = threading.Condition()
