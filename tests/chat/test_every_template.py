@@ -12,6 +12,7 @@ from offbeat.chat.messages import result_of, tool_call
 from offbeat.chat.turns import turns
 from offbeat.errors import InputError
 from offbeat.records import Problem
+from offbeat.rewards.tools.parsing import predicted_calls
 from offbeat.samples import Sample
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -75,6 +76,7 @@ def test_each_turn_is_what_the_template_gives_and_reads_back(name):
         renderer, messages = renderer_of(tokenizer, chat_template_kwargs=options), TOGETHER
         problem = Problem(PROMPT, origin="row 1", tools=TOOLS)
         renderer.check_calls()
+        renderer.check_calls(predicted_calls)
         if name.startswith(
             "diffusion_gemma"
         ):  # it is no causal model, and must write its own header after a result

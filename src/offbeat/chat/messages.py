@@ -113,6 +113,11 @@ def _plain(name: Any) -> str:
     return re.sub(r"[^\w.:-]", "", str(name or ""))[:128]
 
 
+def without_images(message: Message) -> Message:
+    """Drops the pictures that travel with a result until it is shown. Their marks stay in its text."""
+    return {key: value for key, value in message.items() if key != "images"}
+
+
 def with_marks(messages: list[Message], count: int) -> list[Message]:
     """Puts the places for a problem's pictures at the start of its first user message, unless it has its own."""
     if any(IMAGE_MARK in message["content"] for message in messages):

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from offbeat.chat.adapting import PROBE, conversation
@@ -21,13 +21,14 @@ from offbeat.chat.messages import (
     tool_call,
     with_parts,
     with_pictures_written,
+    without_images,
 )
 from offbeat.chat.template import MARKER, ChatTemplate, refusing
 from offbeat.chat.turn_text import turn_text
 from offbeat.config import Data
 from offbeat.errors import InputError
 from offbeat.records import Message, Problem
-from offbeat.samples import Picture, Sample
+from offbeat.samples import Sample
 
 _TAIL = 32  # tokens before a turn, which show whether the template has opened a thought
 _ARGUMENTS = {"text": "a b", "number": 3, "items": [1, "x"]}
@@ -75,15 +76,15 @@ class Renderer:
         last_id: int,
         messages: list[Message],
         then_model: bool = True,
-        images: Sequence[Picture] = (),
     ) -> list[int]:
         """Gives the ids that close a turn which ended on `last_id`, show the messages, and open the next turn.
 
-        The problem's prompt is the conversation before that turn, and `images` are the messages' pictures.
+        The problem's prompt is the conversation before that turn. A message may have pictures under `images`.
         With ChatML, after `<|im_end|>`, the ids spell "\\n<|im_start|>tool\\n42<|im_end|>\\n<|im_start|>assistant\\n".
         """
+        images = [picture for message in messages for picture in message.get("images", ())]
         problem = dataclasses.replace(problem, images=(*problem.images, *images))
-        messages = list(map(with_parts, messages)) if images else messages
+        messages = [with_parts(without_images(one)) if "images" in one else one for one in messages]
         messages = self.template.hidden(messages, self.template.every_marker)
         with refusing(problem):
             text = self._after_turn(problem, messages, then_model)
@@ -152,12 +153,12 @@ class Renderer:
             message["tool_calls"] = [tool_call(call.name, call.arguments, call.id) for call in sound]
         return message, reply.calls
 
-    def check_calls(self) -> None:
-        """Refuses a model whose calls, as its own template writes them, would never be run."""
+    def check_calls(self, read: Callable[[str, list[dict[str, Any]]], list[Call]] | None = None) -> None:
+        """Refuses a model whose calls, as its own template writes them, we would not read, or `read` would not."""
         written, expected = self._trial
-        if not self._reads_back(self._forms):
+        if not (read(written, [_TOOL]) == expected if read else self._reads_back(self._forms)):
             raise InputError(
-                f"offbeat cannot read this model's tool calls, so none would be run. Its chat template writes a "
+                f"offbeat cannot read this model's tool calls, so none would count. Its chat template writes a "
                 f"call of {expected[0].name} with {_ARGUMENTS} as {written[:400]!r}. Use another model, or give the "
                 "tokenizer a template that writes calls as JSON between two tags."
             )

@@ -141,7 +141,8 @@ def _hints(function: Code) -> dict[str, Any]:
         function = function.func
     function = inspect.unwrap(function)
     owner = function if inspect.isroutine(function) else type(function).__call__
-    hints, names = {}, getattr(owner, "__globals__", {})
+    hints: dict[str, Any] = {}
+    names = getattr(owner, "__globals__", {})
     for name, hint in getattr(owner, "__annotations__", {}).items():
         with contextlib.suppress(
             NameError

@@ -42,7 +42,8 @@ def turns(
     with refusing(problem):
         whole = paired([*asked, *map(_written_once, messages)], template.adapted.id_style)
     starts = [at for at in range(len(asked), len(whole)) if whole[at]["role"] == "assistant"]
-    context, found = prompt_ids or template.encode([problem])[0], []
+    context = prompt_ids or template.encode([problem])[0]
+    found: list[Turn] = []
     for start, end in zip(starts, [*starts[1:], None], strict=True):
         so_far = dataclasses.replace(problem, prompt=whole[:start]) if found else problem
         turn, following = whole[start], whole[start + 1 : end]
@@ -106,8 +107,9 @@ def _body(
 
 def _written_once(message: Message) -> Message:
     """A sampled turn with a broken call keeps its whole text, which holds its sound calls too."""
-    calls = [call.get("function", call)["name"] for call in message.get("tool_calls") or ()]
-    in_text = [call.name for call in parse_reply(message["content"]).calls if call.name and call.closed]
-    if calls and calls == in_text:
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    if names and names == [
+        one.name for one in parse_reply(message["content"]).calls if one.name and one.closed
+    ]:
         return {key: value for key, value in message.items() if key != "tool_calls"}
     return message

@@ -13,6 +13,7 @@ from offbeat.data.generated import draw_rows
 from offbeat.data.problems import load_problems
 from offbeat.data.split import hold_out, hold_out_by_seed, on_training_data
 from offbeat.errors import InputError
+from offbeat.formats import upgrades
 from offbeat.records import Problem
 from offbeat.seeds import derive_seed
 
@@ -52,13 +53,25 @@ def load_data(
         raise InputError("data.holdout makes an eval set called holdout, and data.eval has one. Rename it.")
     endless = {name for name, source in data.sources.items() if is_generator(source)}
 
+    released: dict[
+        int, tuple[Problem, Problem]
+    ] = {}  # by its id, each problem and its form under `data.version` 1
+
     def load(source: Source, name: str | None, role: str, count: int) -> list[Problem]:
         if is_generator(source):
             key = f"data.{'mix' if name and role == 'train' else role}{f'.{name}' if name else ''}"
             # Hashed seeds lie far apart, and neighbouring ones may give the same problems.
             source = draw_rows(source, count, derive_seed(seed, "generator", role, name or ""), key)
         problems = load_problems(source, data.for_source(name), role, for_program)
-        return [replace(problem, source=name) for problem in problems] if name in data.mix else problems
+        problems = [replace(problem, source=name) for problem in problems] if name in data.mix else problems
+        if data.version == 1:
+            with upgrades.as_released():
+                then = load_problems(source, data.for_source(name), role, for_program)
+            released.update((id(one), (one, old)) for one, old in zip(problems, then, strict=True))
+        return problems
+
+    def as_hashed(problems: list[Problem]) -> list[Problem]:
+        return [released[id(one)][1] for one in problems] if data.version == 1 else problems
 
     def split(name: str | None, own: list[Problem]) -> tuple[list[Problem], list[Problem]]:
         """Returns the problems that are held out, and those that are left."""
@@ -66,9 +79,12 @@ def load_data(
         if not data.holdout:
             return [], own
         if data.version == 1:
-            held = [own[at] for at in hold_out_by_seed(own[:among], data.holdout, seed, for_program)]
-            taken = {problem_identity(problem, for_program) for problem in held}
-            return held, [one for one in own if problem_identity(one, for_program) not in taken]
+            held = hold_out_by_seed(as_hashed(own)[:among], data.holdout, seed, for_program)
+            keys = [problem_identity(problem, for_program) for problem in as_hashed(own)]
+            taken = {keys[at] for at in held}
+            return [own[at] for at in held], [
+                one for one, key in zip(own, keys, strict=True) if key not in taken
+            ]
         places = dict.fromkeys(hold_out(own, data.holdout, among))
         return [own[at] for at in places if at < among], [
             one for at, one in enumerate(own) if at not in places
@@ -99,7 +115,10 @@ def load_data(
         found.train.extend(kept)
         found.left_out.extend(problem for problem, is_shared in zip(rest, shared, strict=True) if is_shared)
         hashed += rest[:_HASHED_ROWS] if name in endless else kept
-    return replace(found, fingerprint=_fingerprint(hashed, sets))
+    return replace(
+        found,
+        fingerprint=_fingerprint(as_hashed(hashed), {name: as_hashed(one) for name, one in sets.items()}),
+    )
 
 
 def _fingerprint(train: Sequence[Problem], sets: Mapping[str, Sequence[Problem]]) -> str:

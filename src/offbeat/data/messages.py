@@ -1,6 +1,7 @@
 """This module reads a prompt from a cell, as text or as chat messages."""
 
 import contextlib
+import functools
 import itertools
 import json
 from typing import Any
@@ -11,6 +12,7 @@ from offbeat.data.answers import cell_text
 from offbeat.data.picture_cells import is_picture_part
 from offbeat.data.rows import is_blank
 from offbeat.errors import InputError
+from offbeat.formats import upgrades
 from offbeat.records import IMAGE_MARK, Message
 
 
@@ -23,7 +25,12 @@ def decoded(cell: Any) -> Any:
 
 
 def as_prompt(cell: Any, origin: str) -> str | list[Message]:
-    if isinstance(cell, str) and '"content"' not in cell and not ('"from"' in cell and '"value"' in cell):
+    as_released = upgrades.reading_as_released.get()
+    if (
+        isinstance(cell, str)
+        and '"content"' not in cell
+        and (as_released or '"value"' not in cell or '"from"' not in cell)
+    ):
         return cell
     value = decoded(cell)
     if not isinstance(value, list | dict):
@@ -33,7 +40,9 @@ def as_prompt(cell: Any, origin: str) -> str | list[Message]:
             raise InputError(f"{origin} has {len(value)} turns to answer, but a problem has one. Remove it.")
         value = value[0]
     items = value if isinstance(value, list) else [value]
-    return standard_messages(items, lambda content: _text(content, origin), origin)
+    text_of = functools.partial(_text, origin=origin)
+    messages = standard_messages(items, text_of, origin)
+    return [upgrades.message(item, text_of) for item in items] if as_released else messages
 
 
 def _text(content: Any, origin: str) -> str:

@@ -37,6 +37,10 @@ def is_picture_part(part: Any) -> bool:
 
 def with_pictures(row: Row, origin: str, folder: Path) -> Row:
     """Puts a `Picture` wherever the row names or holds one. Paths are relative to `folder`."""
+    if "format_version" in row and row.get("tool_images"):  # a rollout of ours, whose tools returned pictures
+        row = row | {
+            "tool_images": [read_picture(cell, origin, folder) for cell in _listed(row["tool_images"]) or ()]
+        }
     cells = {name: cell for name, cell in row.items() if is_picture_column(name) or _may_hold_parts(cell)}
     if not cells:
         return row

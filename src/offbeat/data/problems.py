@@ -20,6 +20,7 @@ from offbeat.data.rows import Row
 from offbeat.data.sources import read_rows
 from offbeat.data.spreadsheets import refuse_spreadsheet_damage
 from offbeat.errors import InputError
+from offbeat.formats.upgrades import reading_as_released
 from offbeat.records import Message, Problem
 
 
@@ -142,9 +143,8 @@ def tool_schemas(cell: Any, origin: str) -> list[dict[str, Any]] | None:
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list) or not any(isinstance(item, dict) for item in items):
         return None  # such as a column `function` that holds "f(x) = 2x"
-    schemas = [
-        item.get("function", item) if isinstance(item, dict) else item for item in without_null_keys(items)
-    ]
+    items = items if reading_as_released.get() else without_null_keys(items)
+    schemas = [item.get("function", item) if isinstance(item, dict) else item for item in items]
     for schema in schemas:
         if not (isinstance(schema, dict) and isinstance(schema.get("name"), str)):
             raise InputError(f"{origin} has a tool with no name: {shown(schema)}. Give it a `name`.")

@@ -1,7 +1,7 @@
 """This module reads `data.rollouts`, the completions that offbeat or another program sampled earlier."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -69,6 +69,11 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
             raise InputError(
                 f"{origin} is in the group of {group.problem.origin}, but its prompt or prompt_ids differ. "
                 "If files were joined, give each its own step numbers."
+            )
+        if pictures := completion.get("tool_images"):  # so that the model is made ready for pictures
+            groups[key] = replace(
+                group,
+                problem=replace(group.problem, columns={**group.problem.columns, "tool_images": pictures}),
             )
         group.completions.append(completion)
     if not groups:
@@ -171,6 +176,7 @@ class _Episode(msgspec.Struct):
     tool_errors: int = 0
     spans: list[tuple[str, bool]] = []
     other_rows: list[Row] = []
+    tool_images: list[Any] = []
 
 
 def _episode(row: Row, origin: str) -> dict[str, Any]:

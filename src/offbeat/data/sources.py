@@ -16,6 +16,7 @@ from offbeat.data.picture_cells import with_pictures
 from offbeat.data.rows import Rows, check_limits
 from offbeat.data.tables import read_csv, read_parquet, read_xlsx
 from offbeat.errors import InputError
+from offbeat.formats.upgrades import reading_as_released
 from offbeat.samples import Picture
 from offbeat.tasks import TASKS, lookup_rows
 
@@ -158,7 +159,7 @@ def _read_datasets(spec: Mapping[str, str], split_names: Sequence[str], on_disk:
         name, loaded = f"{name} {split}", loaded[split]
     for number, row in enumerate(undecoded(loaded.with_format(None)), 1):
         check_limits(row, f"{name} row {number}")
-        yield f"{name} row {number}", without_padding(row)
+        yield f"{name} row {number}", row if reading_as_released.get() else without_padding(row)
 
 
 def _first_line(error: Exception) -> str:

@@ -27,6 +27,7 @@ from offbeat.data.rows import (
     too_wide,
 )
 from offbeat.errors import InputError
+from offbeat.formats.upgrades import reading_as_released
 
 Line = tuple[str, Sequence[Any]]  # the origin and cells of one line of a table
 
@@ -205,4 +206,4 @@ def read_parquet(path: Path) -> Rows:
                 origin = f"{name} row {next(numbers)}"
                 if large or at == 0:  # the rows of a batch share their nesting
                     check_limits(row, origin)
-                yield origin, without_padding(row)
+                yield origin, row if reading_as_released.get() else without_padding(row)

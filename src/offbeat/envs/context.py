@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from offbeat.chat.messages import without_images
 from offbeat.chat.renderer import Renderer
 from offbeat.config.schema import Rollout
 from offbeat.envs.episodes import Episode, Generate, Sampling
-from offbeat.records import Message, Problem, Segment, Trajectory, Turn
+from offbeat.records import IMAGE_MARK, Message, Problem, Segment, Trajectory, Turn
 from offbeat.samples import Sample
 from offbeat.seeds import derive_seed
 
@@ -100,25 +101,24 @@ class Context:
         text, limit, encode = message["content"], self.limits.tool_tokens, self.renderer.tokenizer.encode
 
         def fits(keep: int) -> bool:
-            return (
-                len(encode(without_middle(text, keep), add_special_tokens=False, split_special_tokens=True))
-                <= limit
-            )
+            cut = _cut(message, keep, without_middle)["content"]
+            return len(encode(cut, add_special_tokens=False, split_special_tokens=True)) <= limit
 
         keep = most_that_fits(min(len(text), _LONGEST_TOKEN * limit), fits)
-        return message | {"content": without_middle(text, keep)}
+        return _cut(message, keep, without_middle)
 
     def show(self, before: Problem, messages: list[Message], then_model: bool = True) -> bool:
         """Adds messages after the model's turn, with their text cut to the room left. False says that none fits.
 
         The prompt of `before` is the conversation that led to that turn.
         """
+        messages = messages if then_model else list(map(without_images, messages))  # nobody would look
         room = self.left - (max(min(self.left // 4, _ROOM_TO_ANSWER), 1) if then_model else 0)
         found: dict[int, tuple[list[Message], list[int]]] = {}
 
         def fits(keep: int) -> bool:
             if keep not in found:
-                cut = [message | {"content": _shorter(message["content"], keep)} for message in messages]
+                cut = [_cut(message, keep, _shorter) for message in messages]
                 found[keep] = cut, self.renderer.between(before, self.segment.ids[-1], cut, then_model)
             return len(found[keep][1]) <= room
 
@@ -127,8 +127,9 @@ class Context:
         cut, ids = found[keep]
         if len(ids) > self.left - then_model:
             return False
-        self.trajectory.messages += cut
-        self.trajectory.segments[self.at] = self.segment.with_shown(ids)
+        self.trajectory.messages += map(without_images, cut)
+        images = (*self.segment.images, *(picture for one in cut for picture in one.get("images", ())))
+        self.trajectory.segments[self.at] = dataclasses.replace(self.segment.with_shown(ids), images=images)
         return True
 
     def spans(self) -> list[tuple[str, bool]]:
@@ -136,6 +137,14 @@ class Context:
         first = self.trajectory.first
         runs = itertools.groupby(zip(first.token_ids, first.mask, strict=True), lambda pair: pair[1])
         return [(self.renderer.decode([token for token, _ in run], special=True), own) for own, run in runs]
+
+
+def _cut(message: Message, keep: int, shorten: Callable[[str, int], str]) -> Message:
+    """Shortens a message's text, and leaves the marks of its pictures."""
+    pieces = message["content"].split(IMAGE_MARK) if "images" in message else [message["content"]]
+    is_whole = len(message["content"]) <= keep
+    cut = pieces if is_whole else [shorten(piece, keep // len(pieces)) for piece in pieces]
+    return message | {"content": IMAGE_MARK.join(cut)}
 
 
 def _shorter(text: str, keep: int) -> str:

@@ -135,12 +135,12 @@ class ToolEnv(Env):
                     raise CallFailed(
                         "the turn was cut off, so no call was run" if cut else "the episode is over"
                     )
-                content = yield from self._run(call)
+                content, images = yield from self._run(call)
             except CallFailed as failure:
-                content = f"Error: {failure.brief}"
+                content, images = f"Error: {failure.brief}", ()
                 trajectory.tool_errors += 1
             trajectory.tool_calls += 1
-            results.append(result_of(call, content))
+            results.append(result_of(call, content) | ({"images": images} if images else {}))
             done = yield from self._is_done()
         return Step(results, done=done)
 
@@ -154,18 +154,26 @@ class ToolEnv(Env):
             else:
                 self.trajectory.env_reward = as_reward(value, "get_reward")
 
-    def _run(self, call: Call) -> Episode[str]:
+    def _run(self, call: Call) -> Episode[tuple[str, tuple[Picture, ...]]]:
         function, name = bind(call, self.tools), str(call.name)
         try:
-            result = yield from self.call(name, function)
+            text, pictures = yield from self._content_of(name, (yield from self.call(name, function)))
+            if pictures:
+                self._check_can_see(name)
         except CallFailed as failure:
             self.envs.note(name, failure)
             raise
         self.envs.note(name, None)
-        text, pictures = yield from self._content_of(name, result)
-        if pictures:
-            raise CallFailed(f"{name} returned a picture, which this model cannot be shown")
-        return text
+        return text, pictures
+
+    def _check_can_see(self, name: str) -> None:
+        brief, segment = f"{name} returned a picture, which cannot be shown", self.context.segment
+        if (processor := getattr(self.context.renderer.tokenizer, "processor", None)) is None:
+            advice = "It needs a vision model and offbeat's own sampler, and some models need data.processor_kwargs={}"
+            raise CallFailed(f"{brief} to this model", f"{brief} to this model. {advice}")
+        # Pictures fill the first placeholders, so one that the model has drawn would take the new picture's place.
+        if segment.ids.count(processor.image_token_id) > sum(map(processor.count, segment.images)):
+            raise CallFailed(f"{brief} after the token {processor.token} has been written")
 
     def _content_of(self, name: str, result: Any) -> Episode[tuple[str, tuple[Picture, ...]]]:
         if isinstance(result, str | int | float | list | tuple | dict | None):

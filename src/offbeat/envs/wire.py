@@ -1,6 +1,5 @@
 """Reads and writes the JSON of OpenAI's chat completions."""
 
-import contextlib
 import json
 import logging
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from offbeat.records import IMAGE_MARK, Message
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=1000)]
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 # These would change what is sampled, and so make the log-probs wrong. Each is listed with the values that do not.
 _IGNORED: dict[str, tuple[Any, ...]] = {
     "top_p": (1,),
@@ -44,6 +43,7 @@ class _Message(msgspec.Struct):
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    reasoning_content: str | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -120,31 +120,13 @@ def read_request(data: bytes, warned: set[str]) -> ChatRequest:
 def _message(given: _Message, origin: str, names: dict[str, str]) -> Message:
     if given.role not in _ROLES:
         raise InputError(f"{origin} has the role {given.role[:60]!r}. Use one of: {', '.join(_ROLES)}.")
-    message: Any = as_prompt({"role": _ROLES[given.role], "content": given.content}, origin)[0]
+    message: Any = as_prompt(msgspec.to_builtins(given), origin)[0]
     if IMAGE_MARK in message["content"]:
         raise InputError(f"{origin} holds a picture, which is not text. The endpoint takes text alone.")
-    if given.tool_calls:
-        message["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.function.name, "arguments": _arguments(call, origin)},
-            }
-            for call in given.tool_calls
-        ]
     if given.role == "tool":
         name = given.name or names.get(given.tool_call_id or "", "unknown")
         message |= {"name": name, "tool_call_id": given.tool_call_id or ""}
     return message
-
-
-def _arguments(call: _ToolCall, origin: str) -> dict[str, Any]:
-    arguments = call.function.arguments or {}
-    with contextlib.suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise InputError(f"{origin} has a call whose arguments are not a JSON object.")
-    return arguments
 
 
 def completion(answer: ChatAnswer, request: ChatRequest, head: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Defines the line in which a sampled batch waits for its step."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -34,6 +35,18 @@ class StoredBatch(TypedDict):
     groups: list[StoredGroup]
 
 
+def _stored(picture: Picture) -> StoredPicture:
+    return StoredPicture(digest=picture.digest, size=picture.size, format=picture.format)
+
+
+def _with_pictures(rollout: lines.Rollout, change: Callable[[Any], Any]) -> lines.Rollout:
+    return (
+        rollout | {"tool_images": list(map(change, rollout["tool_images"]))}
+        if "tool_images" in rollout
+        else rollout
+    )
+
+
 def to_line(batch: Batch) -> StoredBatch:
     groups = [
         StoredGroup(
@@ -41,9 +54,9 @@ def to_line(batch: Batch) -> StoredBatch:
             answer=problem.answer,
             source=problem.source,
             origin=problem.origin,
-            images=[{"digest": x.digest, "size": x.size, "format": x.format} for x in problem.images],
+            images=list(map(_stored, problem.images)),
             rollouts=[
-                lines.to_rollout(x, batch.version) | {"rewards": dict(x.score.parts)}
+                _with_pictures(lines.to_rollout(x, batch.version), _stored) | {"rewards": dict(x.score.parts)}
                 for x in group.trajectories
             ],
         )
@@ -64,6 +77,7 @@ def from_line(line: dict[str, Any], pictures: Path) -> Batch:
     """Read a line of any version. `pictures` is the folder that holds a copy of each picture."""
 
     def picture(stored: StoredPicture) -> Picture:
+        stored = msgspec.convert(stored, StoredPicture)
         return Picture(**stored, path=str(pictures / Picture(**stored).file_name))
 
     def group(stored: StoredGroup) -> Group:
@@ -71,7 +85,11 @@ def from_line(line: dict[str, Any], pictures: Path) -> Batch:
         images = tuple(map(picture, stored["images"]))
         problem = Problem(stored["prompt"], stored["answer"], images=images, **place)
         return Group(
-            problem, [lines.from_rollout(one, problem, batch["version"]) for one in stored["rollouts"]]
+            problem,
+            [
+                lines.from_rollout(_with_pictures(one, picture), problem, batch["version"])
+                for one in stored["rollouts"]
+            ],
         )
 
     batch = msgspec.convert(upgrades.batch(line), StoredBatch)

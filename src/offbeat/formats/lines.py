@@ -48,6 +48,10 @@ class Rollout(Graded, Tokens):
     tool_errors: NotRequired[int]
     spans: NotRequired[list[tuple[str, bool]]]
     other_rows: NotRequired[list[Tokens]]
+    tools: NotRequired[list[dict[str, Any]]]
+    tool_images: NotRequired[
+        list[Any]
+    ]  # the pictures in the first sequence's results, stored as `images` are
 
 
 def images_of(problem: Problem) -> dict[str, Any]:
@@ -91,16 +95,19 @@ def to_rollout(one: Trajectory, version: int) -> Rollout:
     if one.env:
         line |= {"tool_calls": one.tool_calls, "tool_errors": one.tool_errors, "spans": one.spans}
         line["other_rows"] = [_tokens(segment, version, True) for segment in one.segments[1:]]
-    return line
+    return line | _present(tools=one.problem.tools, tool_images=one.first.images[len(one.problem.images) :])
 
 
 def from_rollout(line: Rollout, problem: Problem, version: int | None = None) -> Trajectory:
     """Read a rollout of this problem. `version` is that of its tokens, unless the line has each one's."""
 
+    problem = replace(problem, tools=line.get("tools", problem.tools))
+    images = (*problem.images, *line.get("tool_images", ()))
+
     def segment(stored: Tokens) -> Segment:
         ids, mask = stored["token_ids"], list(map(bool, stored.get("loss_mask", ())))
         versions = stored.get("versions") or (None if version is None else [version] * len(ids))
-        recorded = versions, stored.get("candidates"), stored.get("likeliest"), problem.images
+        recorded = versions, stored.get("candidates"), stored.get("likeliest"), images
         return Segment(stored["prompt_ids"], ids, stored["logprobs"], None if all(mask) else mask, *recorded)
 
     one = Trajectory.of_answer(problem, line["completion"], segment(line), line["truncated"])

@@ -4,8 +4,10 @@ Rollout lines of versions 1 to 5 need nothing, since each has some of the column
 files of those checkpoints, whose layouts are all still written.
 """
 
+import contextlib
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,29 @@ Plain = dict[str, Any]
 
 # Earlier runs stored other defaults for these keys, so a sweep takes up such a run whatever they are.
 CHANGED_DEFAULTS = ("speed.cuda_graphs", "speed.varlen_attention", "data.version")
+
+
+# A run with `data.version` 1 hashed and split its rows as that release read them: with their nulls, and by `message`.
+reading_as_released = ContextVar("reading_as_released", default=False)
+
+
+@contextlib.contextmanager
+def as_released() -> Iterator[None]:
+    token = reading_as_released.set(True)
+    try:
+        yield
+    finally:
+        reading_as_released.reset(token)
+
+
+def message(item: Plain, text_of: Callable[[Any], str]) -> Plain:
+    """Read a message as the first release did, which left its calls and most roles as they were."""
+    item = {"role": item["from"], "content": item["value"]} if {"from", "value"} <= item.keys() else item
+    role = {"human": "user", "gpt": "assistant"}.get(role := str(item["role"]).lower(), role)
+    return {key: cell for key, cell in item.items() if cell is not None} | {
+        "role": role,
+        "content": text_of(item.get("content")),
+    }
 
 
 def config(stored: Plain) -> Plain:

@@ -20,10 +20,11 @@ from offbeat.data.duplicates import overlap
 from offbeat.data.prompts import Prompts
 from offbeat.envs import Envs, load_envs
 from offbeat.errors import InputError
-from offbeat.formats.upgrades import hashed_episode
+from offbeat.formats.upgrades import as_released, hashed_episode
 from offbeat.inputs.budget import default_max_tokens
 from offbeat.records import Problem, Prompt
 from offbeat.rewards import Scorer, posed
+from offbeat.rewards.tools.parsing import predicted_calls
 
 log = logging.getLogger("offbeat")
 
@@ -51,7 +52,7 @@ def open_inputs(
     with open_scorer(config, envs) as scorer:
         data = read_data(config, envs, posed_as)
         recorded = read_rollouts(config.data.rollouts) if config.data.rollouts and for_training else []
-        digest = _with_rollouts(data.fingerprint, recorded)
+        digest = _with_rollouts(config, data.fingerprint, recorded)
         if for_training:
             recorded, left_out = apart_from_eval(config, data, recorded)
             if left_out:
@@ -70,6 +71,9 @@ def open_inputs(
             config,
             itertools.chain(train, (g.problem for g in recorded), *data.eval.values()),
         )
+        offering = {one.source for rows in (train, *data.eval.values()) for one in rows if one.tools}
+        if any(reward.fn == "tool_call" for source in offering for reward in config.rewards_of(source)):
+            renderer.check_calls(predicted_calls)
         if config.rollout.max_tokens is None:
             template, all_sets = ChatTemplate(renderer.tokenizer, config.data), [train, *data.eval.values()]
             budget = default_max_tokens(config, template, renderer.context, all_sets)
@@ -156,10 +160,22 @@ def _with_epochs(config: Config, sizes: Mapping[str | None, int]) -> Config:
 
 
 def allow_pictures(tokenizer: Any, config: Config, problems: Iterable[Problem]) -> None:
-    """If any problem has a picture, give the tokenizer its processor, or say what stands in the way."""
+    """If a problem has a picture, or a tool may return one, give the tokenizer its processor, or say why not."""
+    from offbeat.models.loading import load_published_config
     from offbeat.models.processor import add_processor
+    from offbeat.models.vision import TUNED_TYPES
 
-    if (origin := next((problem.origin for problem in problems if problem.images), None)) is None:
+    origin = next((one.origin for one in problems if one.images or one.columns.get("tool_images")), None)
+    if origin is None:
+        if (config.tools or config.environment) and config.rollout.engine != "vllm":
+            # Other vision models would leave the fast path, although their tools may only ever return text.
+            settings = ModelSettings.of(config)
+            if (
+                settings.processor_kwargs is not None
+                or load_published_config(settings).model_type in TUNED_TYPES
+            ):
+                with contextlib.suppress(InputError):  # then a picture is an error when it comes
+                    add_processor(tokenizer, settings, "A tool")
         return
     add_processor(tokenizer, ModelSettings.of(config), origin)
     obstacles = {
@@ -221,7 +237,7 @@ def load_renderer(settings: ModelSettings, data: Data) -> Renderer:
 def data_hash(config: Config) -> str:
     """Return the hash that a run with this config would record, without loading a tokenizer."""
     recorded = read_rollouts(config.data.rollouts) if config.data.rollouts else []
-    return _with_rollouts(_load(config, 0).fingerprint, recorded)
+    return _with_rollouts(config, _load(config, 0).fingerprint, recorded)
 
 
 def needs_gold(problem: Problem, scorer: Scorer, config: Config) -> bool:
@@ -250,7 +266,10 @@ def with_gold(problems: list[Problem], scorer: Scorer, config: Config) -> list[P
     return kept
 
 
-def _with_rollouts(fingerprint: str, recorded: list[RecordedGroup]) -> str:
+def _with_rollouts(config: Config, fingerprint: str, recorded: list[RecordedGroup]) -> str:
+    if recorded and config.data.version == 1:
+        with as_released():
+            recorded = read_rollouts(str(config.data.rollouts))
     digest = hashlib.sha256(fingerprint.encode())
     hashed = "completion", "reward", "token_ids", "logprobs", "truncated"
     for group in recorded:

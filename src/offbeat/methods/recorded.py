@@ -14,7 +14,7 @@ from offbeat.learner import Learner
 from offbeat.methods.method import State
 from offbeat.methods.order import problems_for
 from offbeat.methods.policy_gradient import PolicyGradient
-from offbeat.records import Batch, Group, Problem, Trajectory
+from offbeat.records import Batch, Group, Problem, Segment, Trajectory
 from offbeat.samples import TrainSample
 
 log = logging.getLogger("offbeat")
@@ -71,7 +71,7 @@ class Recorded(PolicyGradient):
                 listed = [max(own, default=0) for own in segment.candidates or ()]
                 listed += [max(own)[0] for own in segment.top_logprobs or () if own]
                 self._check_ids(segment.ids + listed, line["origin"])
-                self._check_pictures(segment.prompt_ids, problem, line["origin"])
+                self._check_pictures(segment, line["origin"])
                 if self.config.algorithm.score_centering and not segment.top_logprobs:
                     raise InputError(
                         f"{line['origin']} does not record the sampler's likeliest tokens, which score centering "
@@ -94,11 +94,13 @@ class Recorded(PolicyGradient):
         correct = line["reward"] is not None and line["reward"] >= self.config.correct_at
         return from_rollout(line | {"token_ids": ids, "correct": correct}, problem)
 
-    def _check_pictures(self, ids: list[int], problem: Problem, origin: str) -> None:
-        if not problem.images:
+    def _check_pictures(self, segment: Segment, origin: str) -> None:
+        if not segment.images:
             return
         processor = self.tokenizer.processor
-        found, needed = ids.count(processor.image_token_id), sum(map(processor.count, problem.images))
+        results = [token for token, own in zip(segment.token_ids, segment.mask, strict=True) if not own]
+        found = (segment.prompt_ids + results).count(processor.image_token_id)
+        needed = sum(map(processor.count, segment.images))
         if found != needed:
             raise InputError(
                 f"{origin}: its prompt_ids have {found} tokens for pictures, where the processor makes {needed}. "

@@ -97,7 +97,7 @@ class Supervised(Method):
         replies = [message for message in messages if message["role"] == "assistant"]
         if not problem.prompt or not replies:
             return None
-        if problem.images and count_marks(messages):
+        if (problem.images or problem.columns.get("tool_images")) and count_marks(messages):
             raise InputError(
                 f"{problem.origin} shows a picture after the first answer, but sft takes them only before it."
             )

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from offbeat.chat.thinking import THINKING
+from offbeat.chat.thinking import TAGS, opened_by
 from offbeat.records import Trajectory
 
 CLOSING_PUNCTUATION = ".,;:!?。、 "
@@ -39,7 +39,7 @@ def tagged_texts(trajectories: Sequence[Trajectory], tokenizer: Any) -> list[str
 
 
 def _is_part_of_tag(token: str) -> bool:
-    return bool(_ANY_TAG.fullmatch(token)) or any(token in tag for pair in THINKING.items() for tag in pair)
+    return bool(_ANY_TAG.fullmatch(token)) or any(token in tag for tag in TAGS)
 
 
 def opening_tag(trajectory: Trajectory, tokenizer: Any) -> str:
@@ -47,7 +47,7 @@ def opening_tag(trajectory: Trajectory, tokenizer: Any) -> str:
     prompt = trajectory.problem.prompt
     if tokenizer is not None and (ids := trajectory.answer.prompt_ids):
         prompt = _decode(tokenizer, ids[-_TAIL:])
-    return next((tag for tag in THINKING if isinstance(prompt, str) and prompt.rstrip().endswith(tag)), "")
+    return opened_by(prompt) if isinstance(prompt, str) else ""
 
 
 def _decode(tokenizer: Any, ids: list[int]) -> str:

@@ -20,9 +20,12 @@ def store(picture: Picture, folder: Path) -> Path:
 
 
 def with_paths(rows: Iterable[dict[str, Any]], file: Path, folder: Path) -> Iterator[dict[str, Any]]:
-    """Store the rows' `images` in `folder`, and put in their place their paths as seen from `file`."""
+    """Store the rows' pictures in `folder`, and put in their place their paths as seen from `file`."""
 
     def stored(picture: Picture) -> str:
         return Path(os.path.relpath(store(picture, folder), file.parent)).as_posix()
 
-    return (row | {"images": list(map(stored, row["images"]))} if "images" in row else row for row in rows)
+    return (
+        row | {key: list(map(stored, row[key])) for key in ("images", "tool_images") if key in row}
+        for row in rows
+    )

@@ -53,6 +53,9 @@ class Buffer:
 
     def _write(self, batch: Batch) -> None:
         for group in batch.groups:  # the data may have moved by the time that a resumed run needs them
-            for picture in group.problem.images:
+            for picture in {
+                *group.problem.images,
+                *(x for one in group.trajectories for x in one.first.images),
+            }:
                 picture_files.store(picture, self.pictures)
         write_lines(step_file(self.folder, batch.step), [to_line(batch)])
