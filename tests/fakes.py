@@ -4,6 +4,7 @@ They really sample and learn, and the optimiser has a state, so a run that loses
 """
 
 import contextlib
+import copy
 import random
 
 import torch
@@ -123,7 +124,7 @@ class FakeLearner:
         return {"weights": {"table": self.table}, "optimiser": {"table/exp_avg": self.momentum}}
 
     def save(self, folder):
-        return checkpoints.write_whole(folder, self.tensors())
+        return checkpoints.write_whole(folder, copy.deepcopy(self.tensors()))
 
     def load(self, folder, only_weights=False):
         checkpoints.read_into(folder, {"weights": {"table": self.table}} if only_weights else self.tensors())

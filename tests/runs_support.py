@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from offbeat.config import load_config
-from offbeat.runs.checkpoints import read_into, stored_shapes
+from offbeat.runs.checkpoints import read_into, stored_shapes, write_whole
 from offbeat.runs.run import is_run
 from offbeat.trainer import launch
 
@@ -18,6 +18,10 @@ from offbeat.trainer import launch
 def train(settings, progress=None, **changes):
     """`offbeat.train`, less the report."""
     return launch.start(load_config(settings, changes), progress)
+
+
+def save_now(store, step, tensors, keep):
+    store.save(step, lambda folder: write_whole(folder, tensors), [], keep).whole.result()
 
 
 def stored(checkpoint, stem):

@@ -72,7 +72,7 @@ def copy_checkpoint(config, source, target, shard_bytes):
         load_model(ModelSettings.of(config), tiny.tokenizer()), LearnerSettings.of(config)
     )
     learner.load(source)
-    return learner.save(target)
+    return learner.save(target).result()
 
 
 def odd_weights():

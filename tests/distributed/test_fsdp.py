@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -10,14 +11,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from rounding import rounding_error
-from runs_support import relative_error, stored
+from runs_support import relative_error, save_now, stored
 from sharded_work import broadcast_weights, copy_checkpoint, join, odd_weights, targets_of, work
 
 from offbeat.config import ModelSettings
 from offbeat.distributed.balancing import balance, balance_samples, in_order
 from offbeat.distributed.broadcast import BroadcastError
 from offbeat.models import load_model
-from offbeat.runs.checkpoints import Checkpoints
+from offbeat.runs.checkpoints import VERSION, Checkpoints
 from offbeat.samples import TrainSample
 
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": 301}  # tuned kernels, and uneven shards
@@ -79,15 +80,15 @@ def test_each_learner_writes_its_own_rows_and_any_number_can_read_them(pair, tmp
     shapes = whole_tensors(config)
     state = {stem: {name: torch.rand(t.shape) for name, t in named.items()} for stem, named in shapes.items()}
     store = Checkpoints(tmp_path)
-    store.save(1, state, [], keep=9)
+    save_now(store, 1, state, keep=9)
 
     def copy_step(step):
-        def write(folder, _):
+        def write(folder):
             first, second = on_both(pair, copy_checkpoint, config, store.path(step), folder, 2000)
             assert len(first) > 2 and len(second) > 2 and not first.keys() & second.keys()
-            return first | second
+            return SimpleNamespace(result=lambda: first | second)
 
-        store.save(step + 1, state, [], keep=9, write=write)
+        store.save(step + 1, write, [], keep=9).whole.result()
 
     copy_step(1)  # from whole files
     copy_step(2)  # from the learners' own
@@ -95,20 +96,21 @@ def test_each_learner_writes_its_own_rows_and_any_number_can_read_them(pair, tmp
     manifest = json.loads((store.path(3) / "checkpoint.json").read_text())
     files = {file for file in store.path(3).rglob("*") if file.is_file()}
     assert files == {store.path(3) / name for name in [*manifest["sha256"], "checkpoint.json"]}  # no pickle
-    assert (manifest["format_version"], store.newest_good()) == (3, 3)
+    assert (manifest["format_version"], store.newest_good()) == (VERSION, 3)
     max(files).write_bytes(max(files).read_bytes()[:-1] + b"!")
     assert store.newest_good() == 2 and "has changed" in caplog.text
 
 
-def test_one_learners_failed_write_is_an_os_error_on_both(pair, tmp_path):
+def test_one_learners_failed_write_is_an_os_error_that_leaves_both_in_step(pair, tmp_path):
     config, store = tiny.config(model=tiny.save(tmp_path / "model"), algorithm="grpo"), Checkpoints(tmp_path)
-    store.save(1, whole_tensors(config), [], keep=1)
+    save_now(store, 1, whole_tensors(config), keep=1)
     (tmp_path / "new/weights/shard-00002-model-00001-of-00001.safetensors").mkdir(parents=True)
     arguments = copy_checkpoint, config, store.path(1), tmp_path / "new", 2**30
-    for future in [pool.submit(*arguments) for pool in pair]:
-        with pytest.raises(OSError, match="Is a directory"):
-            future.result(timeout=240)
-    assert all(on_both(pair, *arguments[:3], tmp_path / "other", 2**30))  # they are still in step
+    first, second = [pool.submit(*arguments) for pool in pair]
+    with pytest.raises(OSError, match="Is a directory"):
+        second.result(timeout=240)
+    assert first.result(timeout=240)
+    assert all(on_both(pair, *arguments[:3], tmp_path / "other", 2**30))
 
 
 def test_a_broadcast_brings_every_tensor_in_buckets_or_fails_at_once(pair, tmp_path):

@@ -1,33 +1,60 @@
 import hashlib
 import json
+import threading
 import weakref
 
 import pytest
+import safetensors.torch
+import tiny
 import torch
-from safetensors.torch import load_file
+from runs_support import save_now, stored
 
+from offbeat.algorithms import Loss
 from offbeat.errors import InputError
-from offbeat.runs import checkpoints
-from offbeat.runs.checkpoints import Checkpoints, write_tensors
+from offbeat.runs import checkpoints, writing
+from offbeat.runs.checkpoints import Checkpoints
+from offbeat.runs.writing import Writing
+from offbeat.samples import TrainSample
 
 
-def test_views_and_tensors_that_share_memory_are_written(tmp_path):
+def test_views_and_tensors_that_share_memory_are_written_as_the_library_would(tmp_path):
     matrix = torch.arange(12.0).view(3, 4)
     tensors = {
         "scalar": torch.tensor(2.0),
+        "codes": torch.arange(3, dtype=torch.uint8),
         "größe/T": matrix.T,
         "empty": matrix[:0],
         "every other": matrix[0, ::2],
+        "parameter": torch.nn.Parameter(matrix),
     }
-    tensors["parameter"] = torch.nn.Parameter(matrix)
-    digest = write_tensors(tmp_path / "file", tensors)
-    torch.testing.assert_close(load_file(tmp_path / "file"), tensors, atol=0, rtol=0)
-    assert digest == hashlib.sha256((tmp_path / "file").read_bytes()).hexdigest()
+    digests = Writing(tmp_path, {"file": tensors}).result()
+    expected = safetensors.torch.save({name: t.detach().contiguous().clone() for name, t in tensors.items()})
+    assert (tmp_path / "file").read_bytes() == expected
+    assert digests == {"file": hashlib.sha256(expected).hexdigest()}
 
 
 def test_a_failed_write_is_an_os_error(tmp_path):
     with pytest.raises(OSError, match="No such file"):
-        write_tensors(tmp_path / "absent" / "file", {"a": torch.ones(1)})
+        Writing(tmp_path / "absent", {"file": {"a": torch.ones(1)}}).result()
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_steps_that_overtake_the_disk_change_nothing_in_the_checkpoint(tmp_path, monkeypatch, room):
+    """With room for a copy the step goes ahead of the disk, and without it the step waits."""
+    gate, write = threading.Event(), Writing._write_file
+    monkeypatch.setattr(Writing, "_write_file", lambda *given: gate.wait(60) and write(*given))
+    monkeypatch.setattr(writing, "spare_memory", lambda: 2**40 if room else gate.set() or 0)
+    learner, store = tiny.learner(), Checkpoints(tmp_path)
+    before = {
+        stem: {n: t.detach().clone() for n, t in own.items()} for stem, own in learner.tensors().items()
+    }
+    unfinished = store.save(1, learner.save, [], keep=1)
+    learner.forward_backward([TrainSample([4, 5], [6, 7], weight=1.0, loss="nll")], Loss())
+    learner.optim_step(0.1)
+    assert unfinished.tensors.future.done() != room and not (room and store.steps())
+    gate.set(), unfinished.whole.result()
+    assert not any(map(torch.equal, before["weights"].values(), learner.tensors()["weights"].values()))
+    torch.testing.assert_close({stem: stored(store.path(1), stem) for stem in before}, before, atol=0, rtol=0)
 
 
 class Remote:
@@ -36,7 +63,7 @@ class Remote:
     held = peak = 0
 
     def __init__(self, tensor):
-        self._tensor, self.shape, self.copy_ = tensor, tensor.shape, tensor.copy_
+        self._tensor, self.shape, self.dtype, self.copy_ = tensor, tensor.shape, tensor.dtype, tensor.copy_
 
     def cpu(self):
         array = self._tensor.numpy().copy()
@@ -65,23 +92,26 @@ def sharded(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "SHARD_BYTES", 20)
     store = Checkpoints(tmp_path)
     for step in (1, 2):
-        store.save(step, state(), [], keep=2)
+        save_now(store, step, state(), keep=2)
     return store
 
 
 @pytest.mark.parametrize(
-    ("limit", "stems", "peak"),
+    ("limit", "stems", "room", "peak"),
     [
-        (96, ["weights", "optimiser"], 96),
-        (40, ["weights", *(f"optimiser-0000{n}-of-00003" for n in (1, 2, 3))], 48),
+        (96, ["weights", "optimiser"], 272, 136),
+        (40, ["weights", *(f"optimiser-0000{n}-of-00003" for n in (1, 2, 3))], 271, 48),
     ],
 )
-def test_one_shard_at_a_time_is_in_memory(tmp_path, monkeypatch, limit, stems, peak):
+def test_tensors_elsewhere_come_one_at_a_time_if_all_do_not_fit(
+    tmp_path, monkeypatch, limit, stems, room, peak
+):
+    monkeypatch.setattr(writing, "spare_memory", lambda: room)
     monkeypatch.setattr(checkpoints, "SHARD_BYTES", limit)
     monkeypatch.setattr(Remote, "peak", 0)
     store, saved, loaded = Checkpoints(tmp_path), state(), state(torch.zeros)
-    store.save(1, remote(saved), [], keep=1)
-    assert Remote.peak == peak
+    save_now(store, 1, remote(saved), keep=1)
+    assert (Remote.peak, Remote.held) == (peak, 0)
     manifest = json.loads((store.path(1) / "checkpoint.json").read_text())
     assert manifest["format_version"] == 6
     assert list(manifest["sha256"]) == [*(f"{stem}.safetensors" for stem in stems), "state.json"]

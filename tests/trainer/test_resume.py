@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -21,8 +22,9 @@ import offbeat
 from offbeat.commands.export import export
 from offbeat.errors import InputError, Interrupted, RunError
 from offbeat.inference.runner import ModelRunner
-from offbeat.runs import checkpoints, files, writer
+from offbeat.runs import files, writer
 from offbeat.runs.run import is_run
+from offbeat.runs.writing import Writing
 from offbeat.trainer import launch
 from offbeat.trainer.progress import Progress
 
@@ -163,14 +165,35 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(settings, monkeypatch, caplo
         return write
 
     with monkeypatch.context() as full:
-        full.setattr(
-            checkpoints, "write_tensors", fill_up(checkpoints.write_tensors, "000004.partial/optimiser")
-        )
+        full.setattr(Writing, "_write_file", fill_up(Writing._write_file, "000004.partial/optimiser"))
         full.setattr(writer, "write_lines", fill_up(writer.write_lines, "rollouts/000005"))
         with pytest.raises(RunError, match=r"No space left.*carries on from step 2"):
             train(settings)
     assert "the last good state is step 2" in caplog.text
     assert [path.name for path in Path(settings["output"], "checkpoints").iterdir()] == ["step-000002"]
+    assert_same_run(launch.resume(settings["output"]), unbroken(settings))
+
+
+@pytest.mark.parametrize("impatient", [False, True])
+@pytest.mark.usefixtures("fakes")
+def test_training_goes_on_while_a_checkpoint_is_written(settings, monkeypatch, impatient):
+    """The disk stalls from step 2 until the run is stopped at step 3, by one Ctrl-C or by two."""
+    gate, write, abandon = threading.Event(), Writing._write_file, Writing.abandon
+    folder, settings = Path(settings["output"], "checkpoints"), settings | {"schedule": {"sync_interval": 4}}
+    monkeypatch.setattr(Writing, "_write_file", lambda *given: gate.wait(60) and write(*given))
+    monkeypatch.setattr(Writing, "abandon", lambda self: abandon(self) or gate.set())
+
+    class Stops(Progress):
+        def on_step(self, metrics):
+            if metrics["step"] == 2:
+                assert [path.name for path in folder.iterdir()] == [".step-000002.partial"]
+                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGINT) if impatient else gate.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, Stops())
+    assert sorted(path.name for path in folder.iterdir()) == ["step-000002", "step-000003"] * (not impatient)
+    shutil.rmtree(folder / "step-000003", ignore_errors=True)
     assert_same_run(launch.resume(settings["output"]), unbroken(settings))
 
 

@@ -7,7 +7,6 @@ the output layer, whose chunks differ in number, belongs to the root: that stays
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -91,7 +90,7 @@ class ShardedLearner(LocalLearner):
     """This is one of several learners that each hold a part of every weight. All must make the same calls."""
 
     policy_type = ShardedPolicy
-    _read = staticmethod(shards.read_own)  # type: ignore[assignment]
+    _read, _write = staticmethod(shards.read_own), staticmethod(shards.write_own)  # type: ignore[assignment]
 
     def _add_gradient(self, call: Any) -> LossOutput:
         """Report the loss of all the learners, so that they agree on whether to skip the step."""
@@ -113,9 +112,6 @@ class ShardedLearner(LocalLearner):
         if self.settings.reference:
             self.reference.policy.release()
         return result
-
-    def save(self, folder: Path) -> dict[str, str]:
-        return shards.write_own(folder, self.tensors())
 
     def _across_learners(self, value: float, reduction: Any) -> float:
         shared = torch.tensor(value, dtype=torch.float64, device=self.policy.model.device)

@@ -87,8 +87,11 @@ class LearnerWorker(Worker):
             channel.send(bucket for _, bucket in self.buckets)
         self._make_room()
 
-    def shapes(self) -> dict[str, dict[str, torch.Size]]:
-        return {file: {name: t.shape for name, t in named.items()} for file, named in self.tensors.items()}
+    def shapes(self) -> dict[str, dict[str, tuple[torch.Size, torch.dtype]]]:
+        return {
+            file: {name: (t.shape, t.dtype) for name, t in named.items()}
+            for file, named in self.tensors.items()
+        }
 
     @torch.no_grad()
     def read(self, file: str, name: str) -> Packed | None:
@@ -101,8 +104,14 @@ class LearnerWorker(Worker):
     def sees(self, file: Path) -> bool:
         return os.access(file, os.F_OK) and os.access(file.parent, os.W_OK)
 
-    def save(self, folder: Path) -> dict[str, str] | OSError:
-        return _or_disk_error(lambda: self.learner.save(folder))
+    def save(self, folder: Path) -> None:
+        self._writing = _or_disk_error(lambda: self.learner.save(folder))
+
+    def saved(self) -> dict[str, str] | OSError | None:
+        """Give the SHA-256 of each file of the last `save`, or None while they are being written."""
+        if isinstance(writing := self._writing, OSError):
+            return writing
+        return _or_disk_error(writing.result) if writing.future.done() else None
 
     @torch.no_grad()
     def save_model(self, folder: Path | None) -> dict[str, int] | OSError:

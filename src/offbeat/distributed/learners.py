@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,12 +18,13 @@ from offbeat.distributed.balancing import balance_samples, in_order
 from offbeat.distributed.broadcast import BucketLayout
 from offbeat.distributed.learner_worker import LearnerWorker
 from offbeat.distributed.transfer import append_piece, pack, pickled, piece_starts, unpack
-from offbeat.distributed.workers import WorkerGroup, last_line
+from offbeat.distributed.workers import POLL_SECONDS, WorkerGroup, last_line
 from offbeat.errors import InputError, LearnerLost, RunError
 from offbeat.learner import LossOutput, ReferenceStats, StepOutput
 from offbeat.models import is_out_of_memory
 from offbeat.pictures import portable
 from offbeat.runs import checkpoints
+from offbeat.runs.writing import Saving
 from offbeat.samples import TrainSample
 
 T = TypeVar("T")
@@ -119,7 +121,7 @@ class RemoteLearner:
 
     def tensors(self) -> dict[str, dict[str, "_RemoteTensor"]]:
         return {
-            file: {name: _RemoteTensor(self, file, name, shape) for name, shape in shapes.items()}
+            file: {name: _RemoteTensor(self, file, name, *form) for name, form in shapes.items()}
             for file, shapes in self.ask("shapes").items()
         }
 
@@ -132,12 +134,12 @@ class RemoteLearner:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
             return self._call([("sees", Path(probe.name).resolve())] * len(self.workers))
 
-    def save(self, folder: Path) -> dict[str, str]:
+    def save(self, folder: Path) -> Saving:
         """Have each learner write its own share or, if they cannot see the folder, write the tensors here."""
         if not all(self._see(folder)):
             return checkpoints.write_whole(folder, self.tensors())
-        written = self._call([("save", folder.resolve())] * len(self.workers))
-        return {file: digest for own in written for file, digest in _raising(own).items()}
+        self.ask("save", folder.resolve())
+        return _RemoteSaving(self)
 
     def load(self, folder: Path, only_weights: bool = False) -> None:
         if all(self._see(folder)):
@@ -179,6 +181,32 @@ def lost_to(error: Exception, micro_batch_tokens: int) -> LearnerLost:
     return LearnerLost(f"A learner was lost or failed: {last_line(error)}")  # its peers fail when it dies
 
 
+@dataclasses.dataclass
+class _RemoteSaving:
+    """Asks the learners, between their other calls, whether they have written their shares."""
+
+    learners: RemoteLearner
+    abandoned: bool = False
+
+    def result(self) -> dict[str, str]:
+        group, workers = self.learners.group, self.learners.workers
+        while True:
+            try:
+                written = group.results([worker.call.remote("saved") for worker in workers], self._go_on)
+            except ray.exceptions.RayError as error:
+                raise OSError("a learner was lost") from error
+            if None not in written:
+                return {file: digest for own in written for file, digest in _raising(own).items()}
+            time.sleep(POLL_SECONDS)
+
+    def _go_on(self) -> None:
+        if self.abandoned or self.learners._failure:  # after a failure, some may never answer
+            raise OSError("the learners have stopped")
+
+    def abandon(self) -> None:
+        self.abandoned = True
+
+
 @dataclasses.dataclass(frozen=True)
 class _RemoteTensor:
     """Lets checkpoints be written and read a tensor at a time, by the code that does it for one process."""
@@ -187,6 +215,7 @@ class _RemoteTensor:
     file: str
     name: str
     shape: torch.Size
+    dtype: torch.dtype
 
     def cpu(self) -> Tensor:
         return unpack(self.learners.ask("read", self.file, self.name))

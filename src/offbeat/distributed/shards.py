@@ -1,34 +1,42 @@
 """Lets each learner write and read its own rows of a checkpoint, in a folder that all of them see."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import checkpoint
 from torch.distributed.tensor import DTensor
 
 from offbeat.runs import checkpoints
-from offbeat.runs.files import sha256
+from offbeat.runs.writing import Writing
 
 Tensors = Mapping[str, Mapping[str, Tensor]]  # by the stem of their files, and by name
 
 
-def write_own(folder: Path, tensors: Tensors) -> dict[str, str]:
-    """Write this learner's share, and return its files' SHA-256. If one learner fails, all raise OSError."""
+def write_own(folder: Path, tensors: Tensors) -> Writing:
+    """Start to write this learner's rows, in the layout of torch.distributed.checkpoint's safetensors files."""
+    rank, files, metadata = distributed.get_rank(), {}, {}
     for stem, named in tensors.items():
+        (folder / stem).mkdir(parents=True, exist_ok=True)
         groups = checkpoints.grouped(named, checkpoints.SHARD_BYTES * distributed.get_world_size())
-        files = {name: number for number, group in enumerate(groups, 1) for name in group}
-        # The default writer keeps its metadata in a pickle. This one keeps it in the safetensors headers.
-        writer = checkpoint.HuggingFaceStorageWriter(str(folder / stem), files, save_distributed=True)
-        try:
-            checkpoint.save({name: t.detach() for name, t in named.items()}, storage_writer=writer)
-        except checkpoint.CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            raise OSError(str(cause)) from None
-    own = sorted(folder.glob(f"*/shard-{distributed.get_rank() + 1:05d}-*.safetensors"))
-    return {file.relative_to(folder).as_posix(): sha256(file) for file in own}
+        for number, group in enumerate(groups, 1):
+            own, places = {}, {}
+            for name, tensor in group.items():
+                rows = _OwnShard(tensor).rows if isinstance(tensor, DTensor) else range(0)
+                if rows or rank == 0:  # the first learner writes what is not sharded
+                    own[name] = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+                    places[name] = {"saved_offsets": [rows.start, *[0] * tensor.ndim][: tensor.ndim]}
+            if own:
+                file = f"{stem}/shard-{rank + 1:05d}-model-{number:05d}-of-{len(groups):05d}.safetensors"
+                files[file] = own
+                metadata[file] = {
+                    "DCP_SHARDING_INFO": json.dumps(places),
+                    "DCP_VERSION": "1.0",
+                    "format": "pt",
+                }
+    return Writing(folder, files, metadata)
 
 
 def read_own(folder: Path, tensors: Tensors) -> None:

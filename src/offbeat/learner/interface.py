@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from offbeat.algorithms import Loss
 from offbeat.runs.checkpoints import Tensors
+from offbeat.runs.writing import Saving
 from offbeat.samples import TrainSample
 
 
@@ -64,8 +65,8 @@ class Learner(Protocol):
     def tensors(self) -> Tensors:
         """Give what `save` writes, under "weights" and "optimiser" and then by name. Remote ones are stand-ins."""
 
-    def save(self, folder: Path) -> dict[str, str]:
-        """Write the weights and the optimiser's state into a folder, and return each file's SHA-256."""
+    def save(self, folder: Path) -> Saving:
+        """Start to write the weights and the optimiser's state into a folder. Later steps do not change them."""
 
     def load(self, folder: Path, only_weights: bool = False) -> None:
         """Read the weights and the optimiser's state from a checkpoint's folder."""

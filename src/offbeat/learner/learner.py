@@ -26,6 +26,7 @@ from offbeat.models.hardware import repeatable
 from offbeat.models.memory import RECOMPUTE_ABOVE, count_weights, micro_batch_tokens
 from offbeat.models.self_check import warn_of_plain_path, warn_without
 from offbeat.runs import checkpoints
+from offbeat.runs.writing import Writing
 from offbeat.samples import TrainSample
 
 log = logging.getLogger("offbeat")
@@ -47,7 +48,7 @@ class LocalLearner:
     """This is the `Learner` that works in this process. A cluster's workers each hold one."""
 
     policy_type = PolicyModel
-    _read = staticmethod(checkpoints.read_into)
+    _read, _write = staticmethod(checkpoints.read_into), staticmethod(checkpoints.write_whole)
 
     def __init__(
         self, model: LanguageModel, settings: LearnerSettings, on_pass: Callable[[], None] = lambda: None
@@ -63,6 +64,7 @@ class LocalLearner:
         )
         self._calls: list[_Call] = []  # since the last step
         self._loss = 0.0  # their sum
+        self._writing: Writing | None = None
 
     def tune(self, allowed: bool = True) -> bool:
         """Take the tuned path if it is allowed and passes the start-up check, and say whether it was taken."""
@@ -111,6 +113,8 @@ class LocalLearner:
             norm = self.optimiser.gradient_norm()
             finite = math.isfinite(self._loss) and math.isfinite(norm)
             if finite:
+                if self._writing:
+                    self._writing.let_go()
                 self.optimiser.step(lr, norm)
                 self.policy.cast()
             return StepOutput(float(norm), skipped=not finite)
@@ -252,8 +256,9 @@ class LocalLearner:
     def tensors(self) -> Mapping[str, Mapping[str, Any]]:
         return {"weights": self.policy.parameters, "optimiser": self.optimiser.state}
 
-    def save(self, folder: Path) -> dict[str, str]:
-        return checkpoints.write_whole(folder, self.tensors())
+    def save(self, folder: Path) -> Writing:
+        self._writing = self._write(folder, self.tensors())
+        return self._writing
 
     def load(self, folder: Path, only_weights: bool = False) -> None:
         self._read(folder, {"weights": self.policy.parameters} if only_weights else self.tensors())

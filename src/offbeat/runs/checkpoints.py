@@ -1,24 +1,26 @@
 """Checkpoints are safetensors and JSON files that are written whole or not at all, and checked before use."""
 
+import contextlib
 import fnmatch
 import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file  # the torch writer refuses tensors that share memory
+from safetensors import safe_open
 
 from offbeat.errors import InputError
 from offbeat.formats import upgrades
 from offbeat.runs.files import link_or_copy, remove, replacing, sha256
+from offbeat.runs.writing import Saving, Stored, Writing, in_background
 
 log = logging.getLogger("offbeat")
 
-SHARD_BYTES = 2 * 2**30  # the library holds all of a file's tensors in main memory while it writes them
+SHARD_BYTES = 2 * 2**30
 VERSION = 6
 
 
@@ -31,25 +33,10 @@ class Target(Protocol):
     def copy_(self, source: torch.Tensor, /) -> Any: ...
 
 
-class Stored(Target, Protocol):
-    """A checkpoint can hold a float32 tensor, or a stand-in like this for one on other machines."""
-
-    def cpu(self) -> torch.Tensor: ...
-
-
-T = TypeVar("T", bound=Target)
-Tensors = Mapping[str, Mapping[str, Stored]]  # by the stem of their files, and by name
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Stored]) -> str:
-    """Writes the tensors to one safetensors file in float32, or as bytes if they are, and returns its SHA-256."""
-    held = {name: tensor.cpu().detach() for name, tensor in tensors.items()}
-    held = {name: t if t.dtype == torch.uint8 else t.float() for name, t in held.items()}
-    try:
-        save_file({name: t.contiguous().numpy() for name, t in held.items()}, path)
-    except SafetensorError as error:  # this is how the library reports a full disk
-        raise OSError(str(error)) from error
-    return sha256(path)
+T = TypeVar("T", bound=Target | Stored)
+Tensors = Mapping[
+    str, Mapping[str, Any]
+]  # each a `Target` and `Stored`, by the stem of their files and by name
 
 
 def grouped(tensors: Mapping[str, T], limit: int) -> list[dict[str, T]]:
@@ -66,15 +53,15 @@ def grouped(tensors: Mapping[str, T], limit: int) -> list[dict[str, T]]:
     return groups
 
 
-def write_whole(folder: Path, tensors: Tensors) -> dict[str, str]:
-    """Writes whole tensors, in files of at most SHARD_BYTES, and returns each file's SHA-256."""
-    digests = {}
+def write_whole(folder: Path, tensors: Tensors) -> Writing:
+    """Starts to write whole tensors, in files of at most SHARD_BYTES."""
+    files = {}
     for stem, named in tensors.items():
         shards = grouped(named, SHARD_BYTES)
         for number, shard in enumerate(shards, 1):
             name = f"{stem}-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else stem
-            digests[f"{name}.safetensors"] = write_tensors(folder / f"{name}.safetensors", shard)
-    return digests
+            files[f"{name}.safetensors"] = shard
+    return Writing(folder, files)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -188,6 +175,14 @@ def _write_manifest(folder: Path, step: int, digests: dict[str, str]) -> None:
     (folder / "checkpoint.json").write_text(json.dumps(manifest, indent=2) + "\n")
 
 
+class Unfinished(NamedTuple):
+    """This is a checkpoint that is being written."""
+
+    step: int
+    tensors: Saving
+    whole: Future[None]
+
+
 class Checkpoints:
     """This class saves, checks and loads the checkpoints of one run folder."""
 
@@ -205,26 +200,35 @@ class Checkpoints:
     def save(
         self,
         step: int,
-        tensors: Tensors,
+        write: Callable[[Path], Saving],
         queue: Sequence[Path],
         keep: int,
-        write: Callable[[Path, Tensors], dict[str, str]] = write_whole,
         state: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Saves the tensors, through `write`, the queue and a method's state. An OSError harms no older checkpoint."""
-        with replacing(self.path(step)) as partial:
-            partial.mkdir()
-            digests = write(partial, tensors)
+    ) -> Unfinished:
+        """Starts to save the tensors, through `write`, the queue and a method's state, all as they are now.
+
+        One checkpoint must end before the next starts. An OSError, now or later, harms no older one.
+        """
+        with contextlib.ExitStack() as draft:
+            (partial := draft.enter_context(replacing(self.path(step)))).mkdir()
             (partial / "state.json").write_text(json.dumps(state or {}))
-            digests["state.json"] = sha256(partial / "state.json")
-            for file in queue:
-                link_or_copy(file, partial / "queue" / file.name)
-                name = f"queue/{file.name}"
-                digests[name] = self._last_digests.get(name) or sha256(file)
-            self._last_digests = digests
-            _write_manifest(partial, step, digests)
-        for old in self.steps()[:-keep]:
-            remove(self.path(old))
+            names = [f"queue/{file.name}" for file in queue]
+            for file, name in zip(
+                queue, names, strict=True
+            ):  # the buffer deletes its own as training goes on
+                link_or_copy(file, partial / name)
+            tensors, publishing = write(partial), draft.pop_all()
+
+        def finish() -> None:
+            with publishing:
+                digests = tensors.result() | {"state.json": sha256(partial / "state.json")}
+                digests |= {name: self._last_digests.get(name) or sha256(partial / name) for name in names}
+                self._last_digests = digests
+                _write_manifest(partial, step, digests)
+            for old in self.steps()[:-keep]:
+                remove(self.path(old))
+
+        return Unfinished(step, tensors, in_background(finish))
 
     def path_of_best(self, step: int) -> Path:
         return self.folder / f"best-{step:06d}"
@@ -233,8 +237,7 @@ class Checkpoints:
         """Saves the fp32 weights of a run's best step, from which no run resumes."""
         with replacing(self.path_of_best(step)) as partial:
             partial.mkdir()
-            digests = write_whole(partial, tensors)
-            _write_manifest(partial, step, digests)
+            _write_manifest(partial, step, write_whole(partial, tensors).result())
 
     def remove_other_bests(self, step: int) -> None:
         for other in set(self.folder.glob("best-*")) - {self.path_of_best(step)}:

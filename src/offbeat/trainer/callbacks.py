@@ -25,6 +25,7 @@ class Callbacks(Listener):
                     f"callbacks: {shown(one)} must be an object with on_step(metrics), on_eval(metrics) or "
                     "on_checkpoint(path)."
                 )
+        self.awaits_checkpoints = any(hasattr(one, "on_checkpoint") for one in self.callbacks)
 
     def on_step(self, metrics: dict[str, Any]) -> None:
         self._call("on_step", metrics)

@@ -17,7 +17,7 @@ from offbeat.models.saving import adapt_template, published_dtype
 from offbeat.models.sources import opening
 from offbeat.runs import Run
 from offbeat.runs.best import Best, Evaluation, best_key, score_in
-from offbeat.runs.checkpoints import Checkpoints
+from offbeat.runs.checkpoints import Checkpoints, Unfinished
 from offbeat.runs.files import remove, replacing
 from offbeat.runs.run import adapts_template
 from offbeat.runs.writer import RunWriter
@@ -44,6 +44,7 @@ class Checkpointer:
         self.model_bytes = sizes["weights"] // 2 if self.rounds else sizes["weights"]
         self.best_bytes = self.model_bytes + sizes["weights"] * self.rounds  # with its weights in fp32
         self.checkpoint_bytes = sum(sizes.values())
+        self._unfinished: Unfinished | None = None
 
     def restore(self) -> TrainState:
         """Put the learner and the folder back to the checkpoint, or to the start."""
@@ -76,22 +77,36 @@ class Checkpointer:
             )
 
     def _leave_room_for_model(self, size: int) -> None:
-        if shutil.disk_usage(self.run.path).free < size + self.model_bytes + _SPARE_BYTES:
+        size += self.model_bytes + _SPARE_BYTES
+        if shutil.disk_usage(self.run.path).free < size + self.checkpoint_bytes:
+            self.settle()  # one that is being written may take that much more
+        if shutil.disk_usage(self.run.path).free < size:
             raise OSError(errno.ENOSPC, "it would leave no room on the disk for the model")
 
-    def save(self, state: TrainState, leave_room_for_model: bool) -> None:
-        if leave_room_for_model:
-            self._leave_room_for_model(self.checkpoint_bytes)
+    def start_saving(self, state: TrainState, leave_room_for_model: bool) -> None:
+        """Start a checkpoint, after `settle`. The state may change as soon as this returns."""
         if self.saved != state.step:
-            self.checkpoints.save(
-                state.step,
-                self.tensors,
-                state.buffer.files(),
-                self.config.checkpoint.keep,
-                lambda folder, _: self.learner.save(folder),
-                state.method,
+            if leave_room_for_model:
+                self._leave_room_for_model(self.checkpoint_bytes)
+            self._unfinished = self.checkpoints.save(
+                state.step, self.learner.save, state.buffer.files(), self.config.checkpoint.keep, state.method
             )
-            self.saved = state.step
+
+    def settle(self, wait: bool = True) -> None:
+        """Wait for any checkpoint that is being written, or only take note if it has ended."""
+        if (unfinished := self._unfinished) and (wait or unfinished.whole.done()):
+            unfinished.whole.exception()  # if Ctrl-C ends this wait, there is still something to abandon
+            self._unfinished = None
+            with self.tolerating_failure():
+                unfinished.whole.result()
+                self.saved = unfinished.step
+
+    def abandon(self) -> None:
+        """Give up any checkpoint that is being written, and see that nothing more touches the folder."""
+        if unfinished := self._unfinished:
+            unfinished.tensors.abandon()
+            unfinished.whole.exception()
+            self._unfinished = None
 
     @contextlib.contextmanager
     def tolerating_failure(self) -> Iterator[None]:
@@ -104,6 +119,7 @@ class Checkpointer:
 
     def save_model(self) -> None:
         """Write model/, at the cost of all but the newest checkpoint if the disk has filled up."""
+        self.settle()
         try:
             with replacing(self.run.path / "model") as partial:
                 self._write_model(partial)
@@ -146,4 +162,5 @@ class Checkpointer:
             self.checkpoints.remove_other_bests(kept.version if (kept := Best.of(self.run.path)) else 0)
 
     def how_to_resume(self) -> str:
+        self.settle()
         return f"`offbeat resume {self.run.path}` carries on from step {self.saved or 0}."

@@ -105,6 +105,7 @@ def run_to_end(trainer: Trainer, run: Run) -> None:
         raise Interrupted(message) from None
     except KeyboardInterrupt:  # may have come in the middle of one
         status = "interrupted"
+        checkpointer.abandon()
         raise
     except (RunError, InputError) as error:
         if trainer.state.step and not isinstance(error, LearnerLost):
@@ -115,6 +116,10 @@ def run_to_end(trainer: Trainer, run: Run) -> None:
             f"Cannot write to {run.path} ({error}). With room, {checkpointer.how_to_resume()}"
         ) from error
     finally:
+        try:
+            checkpointer.settle()
+        finally:
+            checkpointer.abandon()
         trainer.tell("close")
         with contextlib.suppress(OSError):
             trainer.tell("flush")

@@ -19,6 +19,7 @@ Logs = Mapping[str, Iterable[dict[str, Any]]]  # lines, by the name of their fol
 
 class Listener:
     asks_to_finish = False
+    awaits_checkpoints = False  # if none does, training goes on while one is written
 
     def on_open(self, run: Run) -> None:
         """The run has its folder."""
@@ -42,7 +43,7 @@ class Listener:
         """An evaluation has ended, of the weights that `metrics["version"]` names."""
 
     def on_checkpoint(self, path: Path) -> None:
-        """A checkpoint has been written."""
+        """A checkpoint that training waited for has been written."""
 
     def flush(self) -> None:
         """A checkpoint is about to be written, and logs must not be left behind it."""

@@ -83,7 +83,8 @@ class Trainer:
             self.tell("on_step", metrics)
             self.stop_if_diverged()
             if config.checkpoint.every and state.step % config.checkpoint.every == 0:
-                self.checkpoint(leave_room_for_model=True)
+                self.checkpoint(periodic=True)
+            self.checkpointer.settle(wait=False)
         self.evaluate_if_due(last=True)
 
     def reason_to_finish(self) -> str | None:
@@ -131,15 +132,21 @@ class Trainer:
                 "Check the size of the rewards and your own functions, lower optim.lr, or try dtype=float32."
             )
 
-    def checkpoint(self, leave_room_for_model: bool = False) -> None:
-        """Write the state down. If that fails, the run goes on with a warning."""
+    def checkpoint(self, periodic: bool = False) -> None:
+        """Write the state down. If that fails, the run goes on with a warning.
+
+        Training goes on while a periodic checkpoint is written, unless a listener is to hear of it at this step.
+        """
+        self.checkpointer.settle()
         before = self.checkpointer.saved
         with self.checkpointer.tolerating_failure():
             if self._synced and self._synced[1] < self.state.step:
                 self.runner.finish()  # the sampler's weights are gone after a resume, so its batches are needed now
             self.tell("on_activity", "saving")
             self.tell("flush")
-            self.checkpointer.save(self.state, leave_room_for_model)
+            self.checkpointer.start_saving(self.state, leave_room_for_model=periodic)
+        if not periodic or any(one.awaits_checkpoints for one in self.listeners):
+            self.checkpointer.settle()
         if self.checkpointer.saved != before:
             self.tell("on_checkpoint", self.checkpointer.checkpoints.path(self.state.step))
 
