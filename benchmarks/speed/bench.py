@@ -16,14 +16,15 @@ import torch
 
 from benchmarks.speed.case import Case, Result
 
-RELEASE = "9d28405"
 ROOT = Path(__file__).resolve().parents[2]
-_MODULES = {"ours": "ours", "release": "release", "trl": "peer", "episodes": "episodes"}
+_MODULES = {"ours": "ours", "trl": "peer", "episodes": "episodes"}
 
 
 class Bench:
-    def __init__(self, results_file: Path | None, scratch: Path, gguf_files: list[Path]) -> None:
-        self.file, self.scratch, self.gguf_files = results_file, scratch, gguf_files
+    def __init__(
+        self, results_file: Path | None, scratch: Path, gguf_files: list[Path], geoquery: Path | None
+    ) -> None:
+        self.file, self.scratch, self.gguf_files, self.geoquery = results_file, scratch, gguf_files, geoquery
         self.threads, self.commit = torch.get_num_threads(), source_commit()
         lines = results_file.read_text().splitlines() if results_file and results_file.exists() else []
         self.known = {json.dumps(row["case"]): row["result"] for row in map(json.loads, lines)}
@@ -38,9 +39,9 @@ class Bench:
         return self.remember(self.key(case), measure)
 
     def key(self, case: Case) -> dict[str, Any]:
-        """Only our side's key holds the commit, so that after a change the other sides are not timed again."""
+        """Only our side's key holds the commit, so that after a change TRL is not timed again."""
         changed = {name: value for name, value in vars(case).items() if value != getattr(Case(), name)}
-        version = {"ours": self.commit, "episodes": self.commit, "release": RELEASE}.get(case.side)
+        version = None if case.side == "trl" else self.commit
         return {"side": case.side, "version": version, "threads": self.threads} | changed
 
     def remember(self, key: dict[str, Any], measure: Callable[[], Result]) -> Result:
@@ -56,8 +57,7 @@ class Bench:
 
     def in_own_process(self, case: Case, timeout: float | None = None, **environment: str) -> Result:
         """Measure a case with a peak memory of its own. If it fails or is too slow, give `{"failed": why}`."""
-        source = self._release() if case.side == "release" else ROOT / "src"
-        path = os.pathsep.join(filter(None, [str(source), str(ROOT), os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]))
         file = self.scratch / "result.json"
         file.unlink(missing_ok=True)
         started_at = time.time()
@@ -78,13 +78,6 @@ class Bench:
             if "plain path" in line:  # Its figures would otherwise pass for the tuned path's.
                 print(f"  {line}", file=sys.stderr, flush=True)
         return json.loads(file.read_text()) | {"started_at": started_at, "process": time.time() - started_at}
-
-    def _release(self) -> Path:
-        if not (self.scratch / "src").exists():
-            subprocess.run(
-                ["tar", "-x", "-C", self.scratch], input=_git("archive", RELEASE, "src"), check=True
-            )
-        return self.scratch / "src"
 
 
 def _git(*arguments: str) -> bytes:

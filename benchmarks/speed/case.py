@@ -1,4 +1,4 @@
-"""Describes one timed job. The release's process imports this too, so it uses only what both versions have."""
+"""Describes one timed job."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True)
 class Case:
-    side: str = "ours"  # or "release", "trl" or "episodes"
+    side: str = "ours"  # or "trl" or "episodes"
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: str = "float32"  # TRL's is among its options
     data: str | list[dict[str, str]] = ""
@@ -36,6 +36,7 @@ class Case:
     prompt_ids: list[list[int]] | None = None  # With these, only the decoding steps are timed.
     kernels: bool = True
     recipe: str | None = None  # It takes the place of the data, the reward, the method and the sizes.
+    paths: dict[str, str] = field(default_factory=dict)  # the recipe's keys that name files
 
     def but(self, **changes: Any) -> "Case":
         return dataclasses.replace(self, **changes)
@@ -44,7 +45,7 @@ class Case:
         """Build our config. TRL's side takes its prompts, their order and its sizes from here too."""
         if self.recipe:
             fixed = {"dtype": self.dtype, "steps": self.steps, "schedule.sync_interval": self.sync_interval}
-            return load_config(self.recipe, fixed, {"data.eval": {}})
+            return load_config(self.recipe, fixed, self.paths, {"data.eval": {}, "data.holdout": 0})
         rewards = {"hash": text_hash, "constant": constant, "waiting": waiting}
         settings = {
             "model": self.model,
@@ -60,8 +61,9 @@ class Case:
         return load_config(settings, {} if self.side == "trl" else self.options)
 
     def requests(self) -> list[Request]:
+        """At this temperature no two completions agree, so every one has a row of its own."""
         return [
-            Request(ids, list(range(i * GROUP, (i + 1) * GROUP)), self.max_tokens, 1.0)
+            Request(ids, list(range(i * GROUP, (i + 1) * GROUP)), self.max_tokens, 100.0)
             for i, ids in enumerate(self.prompt_ids)
         ]
 

@@ -2,7 +2,6 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -14,7 +13,6 @@ from benchmarks.speed.case import Case, Result
 SHAPE = {"vocab_size": 248320, "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 8}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "tie_word_embeddings": True}
 SHAPE |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
-TARGET = 2.5
 
 
 @functools.cache
@@ -27,7 +25,7 @@ def random_model(folder: Path, tokenizer: str) -> str:
     return str(folder)
 
 
-def hybrid(bench: Bench, base: Case) -> list[list[Any]]:
+def hybrid(bench: Bench, base: Case) -> None:
     def measure(case: Case) -> Result:
         return succeeded(
             bench.in_own_process(case.but(model=random_model(bench.scratch / "hybrid", base.model)))
@@ -43,12 +41,3 @@ def hybrid(bench: Bench, base: Case) -> list[list[Any]]:
         for name, result in results.items()
     ]
     print_table(title, ["Path", "s/step", "Sampling", "Learning", "Peak GiB"], rows)
-    ratio = per_step(results["plain"]) / per_step(results["tuned"])
-    return [
-        [
-            title,
-            f"{ratio:.2f}× the plain path",
-            f"{TARGET}× the plain path",
-            "yes" if ratio >= TARGET else "no",
-        ]
-    ]

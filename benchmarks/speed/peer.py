@@ -12,15 +12,14 @@ import transformers
 import trl
 import trl.chat_template_utils
 
-from benchmarks.speed.case import GROUP, Case, Result, peak_gib, serve, text_hash
-from offbeat.chat.messages import as_messages
+from benchmarks.speed.case import Case, Result, peak_gib, serve, text_hash
+from offbeat.chat.messages import as_messages, with_system
 from offbeat.chat.template import ChatTemplate
 from offbeat.config import Config
-from offbeat.data import load_data
 from offbeat.envs.toolbox import load_tools
+from offbeat.inputs.reading import open_inputs
 from offbeat.methods.order import problems_for
 from offbeat.records import Problem, Trajectory
-from offbeat.rewards import Scorer
 
 
 class Timer(transformers.TrainerCallback):
@@ -49,13 +48,13 @@ class Timer(transformers.TrainerCallback):
         step["learning"] = step["seconds"] - step["sampling"] - step["reward"]
 
 
-def _dataset(config: Config) -> datasets.Dataset:
-    problems, per_step = load_data(config.data, config.seed).train, config.rollout.prompts
+def _dataset(config: Config, problems: list[Problem]) -> datasets.Dataset:
+    per_step, system = config.rollout.prompts, config.data.system_prompt
     order = [
         i for step in range(config.steps) for i in problems_for(step, per_step, len(problems), config.seed)
     ]
     return datasets.Dataset.from_list(
-        [{"prompt": as_messages(problems[i].prompt), "answer": problems[i].answer} for i in order]
+        [{"prompt": with_system(as_messages(problems[i].prompt), system), "index": i} for i in order]
     )
 
 
@@ -111,10 +110,11 @@ def _with_tools(config: Config) -> dict[str, Any]:
 
 def train(case: Case) -> Result:
     config, timer = case.config(), Timer()
-    with tempfile.TemporaryDirectory() as folder, Scorer(config.reward) as scorer:
+    with tempfile.TemporaryDirectory() as folder, open_inputs(config) as inputs:
+        problems, size = [prompt.problem for prompt in inputs.train], config.rollout.group_size
 
         def reward(
-            completions: list[Any], answer: list[str], completion_ids: list[Any], **_: Any
+            completions: list[Any], index: list[int], completion_ids: list[Any], **_: Any
         ) -> list[Any]:
             texts = [
                 [m for m in turns if m["role"] == "assistant"][-1].get("content") or ""
@@ -123,20 +123,18 @@ def train(case: Case) -> Result:
             if config.reward[0].fn is text_hash:
                 rewards: list[Any] = text_hash(texts)
             else:  # our grader, so that grading costs both sides the same
-                attempts = [
-                    Trajectory(Problem("", gold), text) for text, gold in zip(texts, answer, strict=True)
-                ]
-                rewards = [score.reward for score in scorer.score(attempts)[0]]
-            with_signal = sum(len(set(rewards[i : i + GROUP])) > 1 for i in range(0, len(texts), GROUP))
+                attempts = [Trajectory(problems[i], text) for text, i in zip(texts, index, strict=True)]
+                rewards = [score.reward for score in inputs.scorer.score(attempts)[0]]
+            with_signal = sum(len(set(rewards[i : i + size])) > 1 for i in range(0, len(texts), size))
             timer.steps[-1]["tokens"] += sum(map(len, completion_ids))
-            timer.steps[-1]["signal"] += with_signal / case.prompts
+            timer.steps[-1]["signal"] += with_signal / config.rollout.prompts
             return rewards
 
         trainer = trl.GRPOTrainer(
             config.model,
             reward_funcs=timer.timed("reward", reward),
             args=_arguments(case, config, folder),
-            train_dataset=_dataset(config),
+            train_dataset=_dataset(config, problems),
             callbacks=[timer],
             **(_with_tools(config) if config.tools else {}),
         )

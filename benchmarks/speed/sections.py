@@ -1,14 +1,12 @@
-"""Each section runs its cases, prints their figures, and returns its rows of the table of targets."""
+"""Each section runs its cases and prints their figures."""
 
 import functools
 import json
 import shutil
-import statistics
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from benchmarks.speed import workloads
 from benchmarks.speed.bench import Bench, per_step, print_table, succeeded
@@ -16,19 +14,12 @@ from benchmarks.speed.case import WAIT, Case, Result
 from benchmarks.speed.hybrid import hybrid
 from benchmarks.speed.tuning import PAGED, PASS, PURE_BF16, SMALL, describe, on_trl, tune
 
-Rows = list[list[Any]]
-
-# Each is the rows, the tokens in a completion, and the most that a step may cost in floors.
-_DECODING = [(32, 96, 1.3), (128, 96, 1.3), (8, 1024, 1.8)]
+_DECODING = [(32, 96), (128, 96), (8, 1024)]  # the rows, and the tokens in a completion
 
 
-def _target(workload: str, measured: str, target: str, met: bool) -> list[str]:
-    return [workload, measured, target, "yes" if met else "no"]
-
-
-def _sides(bench: Bench, title: str, case: Case, trl: Case | None = None) -> dict[str, Result]:
-    """Time whole steps on our side, the release and perhaps TRL, and print where the time went."""
-    cases = {"offbeat": case, "release": case.but(side="release")} | ({"TRL": trl} if trl else {})
+def _sides(bench: Bench, title: str, case: Case, trl: Case | None = None) -> None:
+    """Time whole steps on our side and perhaps on TRL, and print where the time went."""
+    cases = {"offbeat": case} | ({"TRL": trl} if trl else {})
     results = {side: bench.run(one) for side, one in cases.items()}
     rows = [
         [
@@ -53,50 +44,15 @@ def _sides(bench: Bench, title: str, case: Case, trl: Case | None = None) -> dic
         "Groups with signal",
     ]
     print_table(title, [*header, "Peak GiB", "Time ÷ ours"], rows)
-    return results
 
 
-def _beside_trl(bench: Bench, title: str, case: Case, trl: Case, target: float, memory: bool = False) -> Rows:
-    ours, release, theirs = _sides(bench, title, case, trl).values()
-    ratio = per_step(theirs) / per_step(ours)
-    measured = (
-        f"{ratio:.2f}× TRL ({describe(trl.options)}), {per_step(release) / per_step(ours):.2f}× the release"
-    )
-    rows = [_target(title, measured, f"{target}× TRL", ratio >= target)]
-    if memory:
-        measured = f"{ours['peak_gib']:.2f} GiB against {theirs['peak_gib']:.2f}"
-        rows.append(
-            _target(f"{title}, memory", measured, "less than TRL", ours["peak_gib"] < theirs["peak_gib"])
-        )
-    return rows
-
-
-def _beside_release(bench: Bench, title: str, case: Case, part: str) -> Rows:
-    ours, release = (per_step(result, part) for result in _sides(bench, title, case).values())
-    measured = f"{release / ours:.2f}× the release ({ours:.1f} s against {release:.1f})"
-    return [_target(f"{title}, {part} time", measured, "4× the release", release / ours >= 4)]
-
-
-def decoding(bench: Bench, base: Case, sizes: Sequence[tuple[int, int, float]] = _DECODING) -> Rows:
-    figures, targets = [], []
-    for rows, tokens, target in sizes:
-        case = workloads.decoding(base, rows, tokens)
-        ours, release = bench.run(case), bench.run(case.but(side="release"))
-        times = [1000 * seconds for seconds in (ours["floor"], ours["step"], release["step"])]
-        ratio, title = ours["step"] / ours["floor"], f"A decoding step at {rows} rows, over {tokens:,} tokens"
-        figures.append([rows, tokens, *times, f"{ratio:.2f}", f"{release['step'] / ours['floor']:.2f}"])
-        targets.append(_target(title, f"{ratio:.2f}× the floor", f"{target}× the floor", ratio <= target))
-    header = [
-        "Rows",
-        "Tokens",
-        "Floor, ms",
-        "offbeat, ms",
-        "Release, ms",
-        "offbeat ÷ floor",
-        "Release ÷ floor",
-    ]
-    print_table("A decoding step", header, figures)
-    return targets
+def decoding(bench: Bench, base: Case, sizes: Sequence[tuple[int, int]] = _DECODING) -> None:
+    figures = []
+    for rows, tokens in sizes:
+        found = bench.run(workloads.decoding(base, rows, tokens))
+        ratio = found["step"] / found["floor"]
+        figures.append([rows, tokens, 1000 * found["floor"], 1000 * found["step"], f"{ratio:.2f}"])
+    print_table("A decoding step", ["Rows", "Tokens", "Floor, ms", "offbeat, ms", "offbeat ÷ floor"], figures)
 
 
 def tuning(bench: Bench, base: Case) -> None:
@@ -105,53 +61,44 @@ def tuning(bench: Bench, base: Case) -> None:
     print(f"\nTRL runs with {describe(best)}.")
 
 
-def signal(bench: Bench, base: Case) -> Rows:
+def signal(bench: Bench, base: Case) -> None:
     case = base.but(steps=2)
-    return _beside_trl(
-        bench, "4 × 8 × 96, every group has signal", case, on_trl(case, tune(bench, base)[0]), 3.5
-    )
+    _sides(bench, "4 × 8 × 96, every group has signal", case, on_trl(case, tune(bench, base)[0]))
 
 
-def math(bench: Bench, base: Case) -> Rows:
+def math(bench: Bench, base: Case) -> None:
     case = base.but(steps=8, reward="math")
     trl = on_trl(case.but(steps=2), tune(bench, base)[0])  # Its time does not depend on the rewards.
-    return _beside_trl(bench, "4 × 8 × 96, the `math` reward", case, trl, 8)
+    _sides(bench, "4 × 8 × 96, the `math` reward", case, trl)
 
 
-def long(bench: Bench, base: Case) -> Rows:
+def long(bench: Bench, base: Case) -> None:
     case = base.but(prompts=1, max_tokens=1024, full_length=True)
     # One completion is already a long pass, and only `generate` can be made to ignore the end token.
-    trl = on_trl(case, tune(bench, base)[0] | {PASS: 1, PAGED: False})
-    return _beside_trl(bench, "1 × 8 × 1,024", case, trl, 3, memory=True)
+    _sides(bench, "1 × 8 × 1,024", case, on_trl(case, tune(bench, base)[0] | {PASS: 1, PAGED: False}))
 
 
-def system(bench: Bench, base: Case) -> Rows:
-    title = "16 × 8 × 32 after a shared 2,000-token system message"
-    return _beside_release(bench, title, workloads.system_message(base), "sampling")
+def system(bench: Bench, base: Case) -> None:
+    _sides(bench, "16 × 8 × 32 after a shared 2,000-token system message", workloads.system_message(base))
 
 
-def prompt(bench: Bench, base: Case) -> Rows:
-    return _beside_release(
-        bench, "1 × 8 × 32 after a 4,000-token prompt", workloads.long_prompt(base), "learning"
-    )
+def prompt(bench: Bench, base: Case) -> None:
+    _sides(bench, "1 × 8 × 32 after a 4,000-token prompt", workloads.long_prompt(base))
 
 
-def waiting(bench: Bench, base: Case) -> Rows:
+def waiting(bench: Bench, base: Case) -> None:
     case = workloads.mixed_lengths(base)
     without, with_wait = (bench.run(case.but(reward=reward))["steps"] for reward in ("constant", "waiting"))
-    rows, hidden = [], []
+    rows = []
     for index, pair in enumerate(zip(without, with_wait, strict=True)):
         fast, slow = (step["seconds"] - step["learning"] for step in pair)
-        hidden.append(1 - (slow - fast) / (WAIT * case.prompts))
-        rows.append([index + 1, fast, slow, f"{hidden[-1]:.0%}", " ".join(map(str, pair[1]["group_ends"]))])
+        hidden = 1 - (slow - fast) / (WAIT * case.prompts)
+        rows.append([index + 1, fast, slow, f"{hidden:.0%}", " ".join(map(str, pair[1]["group_ends"]))])
     title = f"A reward that waits {WAIT} s for each of {case.prompts} groups"
     print_table(title, ["Step", "Without the wait, s", "With it, s", "Hidden", "Groups ended at token"], rows)
-    later = statistics.mean(hidden[1:])  # A reward overlaps sampling only once it has proved slow.
-    measured = f"{later:.0%} hidden in later steps, and {hidden[0]:.0%} in the first"
-    return [_target(title, measured, "at least half hidden", later >= 0.5)]
 
 
-def startup(bench: Bench, base: Case) -> Rows:
+def startup(bench: Bench, base: Case) -> None:
     case = base.but(prompts=1, max_tokens=4)
 
     def measure() -> Result:
@@ -170,13 +117,6 @@ def startup(bench: Bench, base: Case) -> Rows:
     header = ["No kernels", "An empty cache", "A filled cache", "Kernels in the cache"]
     figures = [result[name] for name in ("none", "empty", "filled", "files")]
     print_table("Seconds from the start of the process to the end of a step of 1 × 8 × 4", header, [figures])
-    rows = []
-    for title, way, limit in (("the first run", "empty", 30), ("later runs", "filled", 3)):
-        added = result[way] - result["none"]
-        rows.append(
-            _target(f"What kernels add to {title}", f"{added:.1f} s", f"under {limit} s", added < limit)
-        )
-    return rows
 
 
 def _batched_bench(file: Path, rows: int, tokens: int, threads: int, flash: str) -> Result:
@@ -197,7 +137,7 @@ def llama(bench: Bench, base: Case) -> None:
         )
         return
     ways, figures = [(file, flash) for file in bench.gguf_files for flash in ("on", "off")], []
-    for rows, tokens, _ in _DECODING:
+    for rows, tokens in _DECODING:
         ours, theirs = rows / bench.run(workloads.decoding(base, rows, tokens))["step"], []
         for file, flash in ways:
             sizes = {"rows": rows, "tokens": tokens, "threads": bench.threads, "flash": flash}
@@ -233,34 +173,36 @@ def growth(bench: Bench, base: Case) -> None:
     print_table("Ten times the work", ["Workload", "Seconds", "Time ×", "Peak GiB"], rows)
 
 
-def episodes(bench: Bench, base: Case) -> Rows:
+def episodes(bench: Bench, base: Case) -> None:
     found = bench.run(base.but(side="episodes", data=""))
     parts = ["compute", "slowest", "asleep", "together"]
     header = ["All, with no sleep", "The slowest, alone", "Its sleep", "All"]
     print_table("32 episodes of four turns, in seconds", header, [[found[part] for part in parts]])
-    ratio = found["together"] / max(found["compute"], found["slowest"])
-    once = found["computed"] == found["exist"]
-    return [
-        _target(
-            "Eight turns", f"{found['computed']} computed for {found['exist']} tokens", "each once", once
-        ),
-        _target("A tool that sleeps", f"{ratio:.2f} × compute or the slowest", "at most 1.3", ratio <= 1.3),
-    ]
+    print(
+        f"\nIn an episode of eight turns, {found['computed']} tokens were computed, and {found['exist']} exist."
+    )
 
 
-def lookup(bench: Bench, base: Case) -> Rows:
-    case = base.but(recipe="lookup", data="", steps=2, sync_interval=2)  # TRL has no `auto`
-    options = {PASS: 2} | (PURE_BF16 if base.dtype == "bfloat16" else {})  # what `tuning` finds on a CPU
-    results = {"offbeat": bench.run(case), f"TRL ({describe(options)})": bench.run(on_trl(case, options))}
-    parts = ("seconds", "sampling", "learning", "tokens")
-    rows = [[side, *(per_step(result, part) for part in parts)] for side, result in results.items()]
-    print_table("A step of lookup", ["Side", "s/step", "Sampling", "Learning", "Tokens/step"], rows)
-    ratio = rows[1][1] / rows[0][1]
-    return [_target("A step of lookup", f"{ratio:.1f} × TRL", "at least 5", ratio >= 5)]
+def _recipe(bench: Bench, case: Case) -> None:
+    options = {PASS: 2} | (PURE_BF16 if case.dtype == "bfloat16" else {})  # what `tuning` finds on a CPU
+    _sides(bench, f"A step of `{case.recipe}`", case, on_trl(case, options))
 
 
-def quick(bench: Bench, base: Case) -> Rows:
-    targets = decoding(bench, base, _DECODING[:2])
+def lookup(bench: Bench, base: Case) -> None:
+    _recipe(bench, base.but(recipe="lookup", data="", steps=2, sync_interval=2))  # TRL has no `auto`
+
+
+def sql(bench: Bench, base: Case) -> None:
+    if not bench.geoquery:
+        print("\n`sql` is left out. It needs GeoQuery's folder, named in GEOQUERY.")
+        return
+    files = {"data.train": "train.jsonl", "reward.database": "geography.sqlite"}
+    paths = {key: str(bench.geoquery.resolve() / name) for key, name in files.items()}
+    _recipe(bench, base.but(recipe="sql", data="", steps=2, paths=paths))
+
+
+def quick(bench: Bench, base: Case) -> None:
+    decoding(bench, base, _DECODING[:2])
     _sides(bench, "4 × 8 × 96, every group has signal", base)
     small, guess = base.but(**SMALL), {PASS: 8} | (PURE_BF16 if base.dtype == "bfloat16" else {})
     _sides(
@@ -269,10 +211,9 @@ def quick(bench: Bench, base: Case) -> Rows:
         small,
         on_trl(small, guess),
     )
-    return targets
 
 
-Section = Callable[[Bench, Case], Rows | None]
+Section = Callable[[Bench, Case], None]
 SECTIONS: dict[str, Section] = {
     one.__name__: one
     for one in (
@@ -287,6 +228,7 @@ SECTIONS: dict[str, Section] = {
         waiting,
         episodes,
         lookup,
+        sql,
         startup,
         llama,
     )

@@ -1,4 +1,4 @@
-"""Times ordinary training, with its default metrics and its run folder, alike for our side and the release."""
+"""Times ordinary training, with its default metrics and its run folder."""
 
 import contextlib
 import dataclasses
