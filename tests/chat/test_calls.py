@@ -152,6 +152,13 @@ def test_strings_keep_what_looks_like_markup():
         assert parse_reply(text + " Done.") == Reply("Done.", "", [Call("f", {"code": code})])
 
 
+@pytest.mark.parametrize("value", ["a <think>b</think> c", "</tool_call>", "</think>", CALLS["qwen3"]])
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+def test_a_call_without_markers_keeps_the_tags_in_its_strings(value, thought):
+    for text in (json.dumps({"name": "f", "parameters": {"id": value}}), f"[f(id={value!r})]"):
+        assert parse_reply(thought + text, TOOLS) == Reply("", thought[7:10], [Call("f", {"id": value})])
+
+
 def test_muse_and_inkling_write_a_turn_as_messages():
     call = CALLS["invoke"].replace("<invoke", "<atem:invoke").replace("</invoke", "</atem:invoke")
     muse = f" to=self<|message|>{call}<|eom|><|start|>assistant to=f<|message|><atem:function_calls>{call}"

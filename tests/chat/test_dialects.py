@@ -49,6 +49,10 @@ def test_calls_in_messages_of_their_own_join_their_turn():
     assert as_prompt(thoughtful, "row") == [assistant("", CALL, reasoning_content="Hm.")]
 
 
+def test_a_result_that_is_an_object_is_its_json():
+    assert as_prompt([result({"é": 1}), result([1, 2])], "row") == [result('{"é": 1}'), result("[1, 2]")]
+
+
 def test_a_developer_is_the_system_and_a_turn_keeps_its_weight():
     given = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}]
     assert as_prompt(given[1:], "row") == [{"role": "system", "content": "B"}]

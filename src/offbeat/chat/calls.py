@@ -46,6 +46,10 @@ STOP_TOKENS = (
 )
 
 _TAG = r"<[^<>]++>|\[/?[A-Z_]++\]"
+_LEADING_THOUGHT = re.compile(
+    "|".join(rf"\s*+{re.escape(opener)}(.*?){re.escape(closer)}" for opener, closer in THINKING.items()),
+    re.DOTALL,
+)
 _JSON_BODY = re.compile(r'\s*+[\[{](?:[^"<\\]++|"(?:[^"\\\n]|\\.)*+")*+')
 _BARE_CALL = re.compile(
     r'(?:\[\s*+)?\{\s*+(?:"type"\s*+:\s*+"function"\s*+,\s*+)?"name"\s*+:\s*+"[^"]*+"\s*+,\s*+"(?:parameters|arguments)"'
@@ -80,11 +84,15 @@ def parse_reply(
     """
     schemas = {str(tool.get("name")): parameters_of(tool) for tool in tools or []}
     text = _open_marker(opened) + _without_stop_token(text)
+    # Calls without markers are looked for first, since their strings may hold any tag.
+    thought = _LEADING_THOUGHT.match(text)
+    if calls := _bare_calls(text[thought.end() if thought else 0 :].strip(), schemas):
+        return Reply("", _joined(list(filter(None, thought.groups()))) if thought else "", calls)
     if _HARMONY.match(text):
         reply = _harmony_reply(text, schemas)
     else:
         reply = _inkling_reply(text) if _INKLING.match(text) else _marked_reply(text, schemas, known)
-    if not reply.calls and (calls := _bare_calls(reply.content, schemas)):
+    if not reply.calls and reply.content in text and (calls := _bare_calls(reply.content, schemas)):
         return Reply("", reply.thinking, calls)
     return reply
 

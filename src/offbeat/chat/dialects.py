@@ -64,6 +64,8 @@ def _message(item: Any, text_of: Callable[[Any], str], origin: str) -> tuple[str
         cell, content = content, ""
         if isinstance(cell, str) and (reply := parse_reply(cell)).thinking:
             message["reasoning_content"] = reply.thinking
+    if _ROLES.get(role, role) == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     message |= {"role": _ROLES.get(role, role), "content": text_of(content)}
     if message["role"] == "tool" and "tool_call_id" in message:
         message["tool_call_id"] = str(message["tool_call_id"])
@@ -75,6 +77,13 @@ def _message(item: Any, text_of: Callable[[Any], str], origin: str) -> tuple[str
     if calls:
         message["tool_calls"] = [tool_call(call.name, call.arguments, call.id) for call in calls]
     return role, message
+
+
+def _is_data(content: Any) -> bool:
+    """Tells a tool's own object or list from a list of parts."""
+    if isinstance(content, list):
+        return not all(isinstance(part, dict) and part.keys() & {"type", "text"} for part in content)
+    return isinstance(content, dict) and bool(content)
 
 
 def _calls(cell: Any) -> list[Call]:

@@ -31,10 +31,10 @@ from offbeat.records import Message, Problem
 from offbeat.samples import Sample
 
 _TAIL = 32  # tokens before a turn, which show whether the template has opened a thought
-_ARGUMENTS = {"text": "a b", "number": 3, "items": [1, "x"]}
+_CALL = Call("try_it", {"text": "a b", "number": 3, "items": [1, "x"]})
 _PROPERTIES = {"text": {"type": "string"}, "number": {"type": "integer"}, "items": {"type": "array"}}
 _TOOL = {
-    "name": "try_it",
+    "name": _CALL.name,
     "description": "A tool.",
     "parameters": {
         "type": "object",
@@ -155,27 +155,21 @@ class Renderer:
 
     def check_calls(self, read: Callable[[str, list[dict[str, Any]]], list[Call]] | None = None) -> None:
         """Refuses a model whose calls, as its own template writes them, we would not read, or `read` would not."""
-        written, expected = self._trial
-        if not (read(written, [_TOOL]) == expected if read else self._reads_back(self._forms)):
+        if not (read(self._trial, [_TOOL]) == [_CALL] if read else self._reads_back(self._forms)):
             raise InputError(
                 f"offbeat cannot read this model's tool calls, so none would count. Its chat template writes a "
-                f"call of {expected[0].name} with {_ARGUMENTS} as {written[:400]!r}. Use another model, or give the "
+                f"call of {_CALL.name} with {_CALL.arguments} as {self._trial[:400]!r}. Use another model, or give the "
                 "tokenizer a template that writes calls as JSON between two tags."
             )
 
     @functools.cached_property
-    def _trial(self) -> tuple[str, list[Call]]:
-        """This is a turn of calls as the template writes it, with the calls that it holds."""
-        count = self.template.adapted.most_calls or 2
-        turn = {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [tool_call(_TOOL["name"], _ARGUMENTS)] * count,
-        }
+    def _trial(self) -> str:
+        """This is a call as the template writes it."""
+        turn = {"role": "assistant", "content": "", "tool_calls": [tool_call(_CALL.name, _CALL.arguments)]}
         problem = Problem(as_messages("Hello"), origin="a trial call", tools=[_TOOL])
         with refusing(problem):
             text = turn_text(self.template, problem, turn).text
-        return text[: self.turn_end(text)[0]], [Call("try_it", _ARGUMENTS)] * count
+        return text[: self.turn_end(text)[0]].removesuffix(self._answer_closer)
 
     @functools.cached_property
     def _forms(self) -> Forms:
@@ -184,15 +178,13 @@ class Renderer:
             return (
                 FORMS
                 if self._reads_back(FORMS)
-                else FORMS | form_of(parse_reply(self._trial[0], known={}).content)
+                else FORMS | form_of(parse_reply(self._trial, known={}).content)
             )
         except InputError:  # `check_calls` says so, if there are tools
             return FORMS
 
     def _reads_back(self, forms: Forms) -> bool:
-        written, expected = self._trial
-        calls = parse_reply(written.removesuffix(self._answer_closer), [_TOOL], known=forms).calls
-        return calls == expected
+        return parse_reply(self._trial, [_TOOL], known=forms).calls == [_CALL]
 
     @functools.cached_property
     def _answer_closer(self) -> str:
