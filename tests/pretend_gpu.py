@@ -8,7 +8,7 @@ Every tensor lies in main memory, and those whose storage is marked say that the
   and replays just those. So a moved tensor or a frozen number gives wrong results, as it would on a GPU.
 - Memory that was never written holds NaN, and Triton's kernels run in its interpreter.
 
-It knows nothing of streams, of the allocator, or of how CUDA's own kernels round.
+It knows nothing of streams, of the allocator's limits, or of how CUDA's own kernels round.
 """
 
 import collections
@@ -53,6 +53,10 @@ def _marked(tensor, place):
     return tensor
 
 
+def _allocated(device=None):
+    return sum(storage.nbytes() for storage in _ALLOCATED)
+
+
 def _is_cuda(value):
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
@@ -71,6 +75,7 @@ class Gpu:
     def __init__(self):
         self.syncs = collections.Counter()  # by "file:line"
         self.launches = collections.Counter()  # of Triton's kernels, by name
+        self.taken = 0  # the bytes that other processes hold
         self.recording, self.sync_mode, self.recorded, self.replayed = None, "default", 0, 0
 
     def wait(self):
@@ -252,8 +257,9 @@ def pretend_gpu(gib=80):
         "get_device_properties": lambda device=None: properties,
         "get_device_capability": lambda device=None: (9, 0),
         "is_bf16_supported": lambda including_emulation=True: True,
-        "mem_get_info": lambda device=None: (properties.total_memory,) * 2,
-        "memory_allocated": lambda device=None: sum(storage.nbytes() for storage in _ALLOCATED),
+        "mem_get_info": lambda device=None: (gib * 2**30 - gpu.taken - _allocated(), gib * 2**30),
+        "memory_allocated": _allocated,
+        "memory_reserved": _allocated,
         "synchronize": lambda device=None: gpu.wait(),
         "get_sync_debug_mode": lambda: gpu.sync_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_mode", mode),

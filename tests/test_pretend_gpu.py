@@ -12,7 +12,6 @@ from pretend_gpu import pretend_gpu
 from runs_support import relative_error
 
 from offbeat.commands.doctor import checks
-from offbeat.config import LearnerSettings, ModelSettings, SamplerSettings
 from offbeat.inference import generate, graphs
 from offbeat.inference.kv_cache import PagedPlan
 from offbeat.models import memory
@@ -193,22 +192,3 @@ def test_doctor_fails_a_row_whose_fast_path_fell_back(monkeypatch):
         rows = dict(checks.checks_for(torch.device("cuda")))
         ok, detail = checks.verdict_of(rows["memory given back, bfloat16"])
     assert not ok and detail.startswith("Sampling without the GPU kernels")
-
-
-@pytest.mark.parametrize(
-    ("billions", "gib", "lora"), [(0.5, 24, None), (1.5, 80, None), (3, 80, None), (7, 24, {})]
-)
-def test_sampler_and_learner_each_get_what_the_weights_leave(billions, gib, lora):
-    total, architecture = int(billions * 1e9), tiny.model().config
-    architecture.update({"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28})
-    counts = memory.WeightCounts(total, total if lora is None else 10**7, 0)
-    lasting = 16 * counts.trained + 2 * (total - counts.trained)  # fp32, two moments, bf16 and the reference
-    with pretend_gpu(gib):
-        config = tiny.config(device="cuda", dtype="bfloat16", lora=lora)
-        model, learner = ModelSettings.of(config), LearnerSettings.of(config)
-        per_token = memory.activation_bytes_per_token(model, learner, architecture)
-        learning = (
-            memory.micro_batch_tokens(model, learner, architecture, counts) * per_token + 4 * counts.trained
-        )
-        for phase in (memory.cache_bytes(model, SamplerSettings.of(config), counts), learning):
-            assert 0.7 < (lasting + phase) / (gib * memory.GIB) < 0.9

@@ -19,6 +19,7 @@ from offbeat.sweeps.processes import shares
 def test_slots_share_the_cores_and_the_gpus():
     assert [one["CUDA_VISIBLE_DEVICES"] for one in shares(2, 8, "0123")] == ["0,2", "1,3"]
     assert [one["CUDA_VISIBLE_DEVICES"] for one in shares(3, 8, "45")] == ["4", "5", "4"]
+    assert [one["OFFBEAT_RUNS_PER_GPU"] for one in shares(3, 8, "45")] == ["2", "1", "2"]
     assert shares(3, 8, []) == [{"OMP_NUM_THREADS": "2"}] * 3
 
 

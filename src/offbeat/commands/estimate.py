@@ -6,23 +6,10 @@ from typing import Any
 from offbeat.config import Config, LearnerSettings, ModelSettings, SamplerSettings
 from offbeat.config.parts import longest_sequence
 from offbeat.config.schema import LONGEST_AUTO_INTERVAL
-from offbeat.models import memory, quantisation
-from offbeat.models.adapters import count_adapter_weights
+from offbeat.models import memory
 from offbeat.models.hardware import choose_device, choose_dtype
-from offbeat.models.loading import skeleton
-from offbeat.models.memory import GIB, RECOMPUTE_ABOVE, WeightCounts, count_layers
+from offbeat.models.memory import GIB, RECOMPUTE_ABOVE, count_layers
 from offbeat.models.recurrent_layers import state_bytes
-from offbeat.models.wrappers import text_parameters
-
-
-def _count_unloaded(settings: ModelSettings) -> WeightCounts:
-    model = skeleton(settings)
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    if settings.lora is None:
-        return WeightCounts(weights, sum(weight.numel() for weight in text_parameters(model).values()), 0)
-    quantised = quantisation.quantisable(model) if settings.lora.base_bits else []
-    adapters = count_adapter_weights(model, settings)
-    return WeightCounts(weights, adapters, sum(layer.weight.numel() for layer in quantised))
 
 
 def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> dict[str, float]:
@@ -33,18 +20,13 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
     if config.cluster:  # the driver need not have the workers' GPUs
         config = dataclasses.replace(config, device="auto" if config.device == "cuda" else config.device)
     model, learner = ModelSettings.of(config), LearnerSettings.of(config)
-    weights, trained, quantised = counts = _count_unloaded(model)
+    weights, trained, quantised = counts = memory.count_unloaded(model)
     rollout, schedule, device = config.rollout, config.schedule, choose_device(config.device)
     dtype, longest = choose_dtype(config.dtype, device), longest_sequence(config, longest_prompt)
-    budget, per_token = (
-        memory.micro_batch_tokens(model, learner, architecture, counts),
-        memory.activation_bytes_per_token(model, learner, architecture),
-    )
-    recompute = config.optim.gradient_checkpointing
+    budget, recompute = memory.size_passes(model, learner, architecture, counts)
+    per_token = memory.activation_bytes_per_token(model, learner, architecture)
     kept = max(budget, min(longest, RECOMPUTE_ABOVE * budget) if recompute == "auto" else longest)
-    recomputed = max(budget, longest) * (
-        per_token / count_layers(architecture) + 4 * count_layers(architecture) * architecture.hidden_size
-    )
+    recomputed = max(budget, longest) * memory.recomputed_bytes_per_token(model, learner, architecture)
     interval = (
         min(LONGEST_AUTO_INTERVAL, config.steps)
         if schedule.sync_interval == "auto"

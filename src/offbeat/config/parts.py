@@ -47,12 +47,17 @@ class MemoryUse:
     optimiser: str = "adamw"
     reference: bool = False  # the starting weights
     other_models: bool = False
-    cluster: bool = False  # other workers may
+    cluster: bool = False  # a learner then holds only a share of the weights
+    colocated: bool = False  # a learner's process and a sampler's share the GPU
 
     @classmethod
     def of(cls, config: Config) -> Self:
         return cls(
-            config.optim.name, config.needs_reference_model, bool(other_models(config)), bool(config.cluster)
+            config.optim.name,
+            config.needs_reference_model,
+            bool(other_models(config)),
+            bool(config.cluster),
+            bool(config.cluster and config.cluster.colocate),
         )
 
 

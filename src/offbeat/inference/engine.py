@@ -1,6 +1,8 @@
 """Our own engine does continuous batching over a paged cache, with no padding and no finished sequence."""
 
 import dataclasses
+import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -36,17 +38,30 @@ class PagedEngine:
     def __init__(
         self, model: LanguageModel, settings: SamplerSettings, on_tokens: Callable[[int], None]
     ) -> None:
-        self.model, self.on_tokens = model, on_tokens
-        budget = cache_bytes(model.settings, settings, count_weights(model))
-        state = state_bytes(model.architecture)
-        slots = min(max(budget // (2 * state), 1), MAX_ROWS) if state else 0  # in up to half of the cache
-        block = BLOCK * max(kv_bytes_per_token(model.architecture, model.dtype), 1)
-        self.scheduler = Scheduler(max(budget - slots * state, 0) // block, slots)
+        self.model, self.settings, self.on_tokens = model, settings, on_tokens
+        self.scheduler = self._new_scheduler()
+        # After memory runs out, smaller limits hold for some wakes: twice as many each time that it happens again.
+        self._cramped_wakes, self._patience = 0, 1
+        self._refused = math.inf  # the fewest blocks that the cache has failed to get since it woke
         self.runner = ModelRunner(model, settings.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
         self._by_rule = False  # whether any of those may have a truncation, or ask for the likeliest tokens
         self._pictures: dict[int, PromptPictures] = {}  # of their prompts, if the data has pictures
+
+    def _new_scheduler(self) -> Scheduler:
+        model = self.model
+        budget = cache_bytes(model.settings, self.settings, count_weights(model))
+        state = state_bytes(model.architecture)
+        slots = min(max(budget // (2 * state), 1), MAX_ROWS) if state else 0  # in up to half of the cache
+        block = BLOCK * max(kv_bytes_per_token(model.architecture, model.dtype), 1)
+        return Scheduler(max(budget - slots * state, 0) // block, slots)
+
+    def _wake(self) -> None:
+        """Size the empty cache again, since what else takes the memory may have come or gone."""
+        self._cramped_wakes, self._refused = self._cramped_wakes - 1, math.inf
+        if self._cramped_wakes == 0 or (self._cramped_wakes < 0 and self.model.device.type == "cuda"):
+            self.scheduler = self._new_scheduler()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.sleep()
@@ -60,6 +75,8 @@ class PagedEngine:
         self.sleep()
 
     def add(self, key: int, request: Request) -> None:
+        if not (self._samples or self.scheduler.blocks.size):
+            self._wake()
         if self.model.vision:  # the cache must tell pictures apart, though their placeholders are the same
             self._pictures[key] = self.model.vision.locate(request)
             request = dataclasses.replace(request, prompt_ids=self._pictures[key].keys)
@@ -176,9 +193,17 @@ class PagedEngine:
         return finished
 
     def _shrink(self) -> None:
-        scheduler = self.scheduler
-        scheduler.max_rows = halved(int(scheduler.table.size.sum()))
-        scheduler.max_prefill = max(scheduler.max_prefill // 2, BLOCK)
-        scheduler.blocks.capacity = scheduler.blocks.size
-        scheduler.slots.capacity = min(scheduler.slots.capacity, scheduler.max_rows)
+        """Halve the cache if most of what it asked for was a reserve, and otherwise the batch."""
+        scheduler, blocks, asked = self.scheduler, self.scheduler.blocks, self.runner.cache.asked - 1
+        if 2 * blocks.size < asked < self._refused:  # one long sequence may ask for as much again
+            blocks.capacity, self._refused = asked // 2, asked
+            message = "Out of memory while sampling; halving the cache to %d tokens."
+            logging.getLogger("offbeat").warning(message, BLOCK * blocks.capacity)
+        else:
+            scheduler.max_rows = halved(int(scheduler.table.size.sum()))
+            scheduler.max_prefill = max(scheduler.max_prefill // 2, BLOCK)
+            blocks.capacity = blocks.size
+            scheduler.slots.capacity = min(scheduler.slots.capacity, scheduler.max_rows)
+        if self._cramped_wakes <= 0:
+            self._cramped_wakes, self._patience = self._patience, 2 * self._patience
         self.sleep()

@@ -20,6 +20,7 @@ class KVCache:
     def __init__(self, size: int = 0, zeroed: bool = True) -> None:
         """torch's attention multiplies unwritten places by 0, so they must be finite. The kernels skip them."""
         self.size, self._new = size, Tensor.new_zeros if zeroed else Tensor.new_empty
+        self.asked = size  # which is more than `size` if the last growth failed
         self.layers: dict[int, list[Tensor]] = {}
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
@@ -30,6 +31,7 @@ class KVCache:
         return self.layers[index]
 
     def grow(self, size: int) -> None:
+        self.asked = size
         for parts in self.layers.values():
             for index, old in enumerate(parts):
                 parts[index] = self._new(old, (size, *old.shape[1:]))

@@ -23,7 +23,7 @@ from offbeat.learner.reference import ReferenceModel
 from offbeat.learner.self_check import require_gradient, try_tuned_path
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import repeatable
-from offbeat.models.memory import RECOMPUTE_ABOVE, count_weights, micro_batch_tokens
+from offbeat.models.memory import RECOMPUTE_ABOVE, count_weights, size_passes
 from offbeat.models.self_check import warn_of_plain_path, warn_without
 from offbeat.runs import checkpoints
 from offbeat.runs.writing import Writing
@@ -59,7 +59,7 @@ class LocalLearner:
             self.reference = ReferenceModel(model, self.policy_type)
         self.policy = self.policy_type(model)
         self.optimiser = Optimiser(self.policy.parameters, settings.optim)
-        self.max_tokens = micro_batch_tokens(
+        self.max_tokens, self._recompute = size_passes(
             model.settings, settings, model.architecture, count_weights(model)
         )
         self._calls: list[_Call] = []  # since the last step
@@ -193,8 +193,7 @@ class LocalLearner:
         return torch.cat(logprobs)
 
     def _recomputing_if_long(self, tokens: int) -> contextlib.AbstractContextManager[None]:
-        setting = self.settings.optim.gradient_checkpointing
-        wanted = tokens > RECOMPUTE_ABOVE * self.max_tokens if setting == "auto" else setting
+        wanted = tokens > RECOMPUTE_ABOVE * self.max_tokens if self._recompute == "auto" else self._recompute
         return self.policy.recomputing() if wanted else contextlib.nullcontext()
 
     def logprobs(self, samples: Sequence[TrainSample], reference: bool = False) -> list[list[float]]:

@@ -10,11 +10,12 @@ from offbeat.config import Config, LearnerSettings, ModelSettings, SamplerSettin
 from offbeat.inference import Sampler, load_sampler
 from offbeat.learner import Learner, LocalLearner
 from offbeat.models import adapters, hardware, load_model, load_tokenizer, loading, sources
+from offbeat.policy.fit import check_fit
 from offbeat.runs.checkpoints import stored_shapes
 
 
 def check_before_loading(config: Config) -> None:
-    """Refuse a device, a cluster or adapters that cannot work, which takes no weights to find out."""
+    """Refuse a device, a cluster, adapters or a size that cannot work, which takes no weights to find out."""
     if config.cluster is None or config.cluster.address == "local":
         hardware.choose_device(config.device)
     else:
@@ -23,6 +24,8 @@ def check_before_loading(config: Config) -> None:
         check_reachable(config.cluster.address)
     if config.lora:
         adapters.check_adapters(loading.skeleton(settings := ModelSettings.of(config)), settings)
+    if config.cluster is None and hardware.choose_device(config.device).type == "cuda":
+        check_fit(config)
 
 
 def as_checkpointed(config: Config, checkpoint: Path | None) -> Config:

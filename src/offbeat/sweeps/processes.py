@@ -17,7 +17,11 @@ def shares(slots: int, cores: int, gpus: Sequence[str]) -> list[dict[str, str]]:
     """Gives each slot its environment. With 2 slots, GPUs 0 to 3 go as "0,2" and "1,3", and a lone one is shared."""
     threads = {"OMP_NUM_THREADS": str(max(cores // slots, 1))}
     own = [",".join(gpus[slot % len(gpus) :: slots]) if gpus else "" for slot in range(slots)]
-    return [threads | ({"CUDA_VISIBLE_DEVICES": names} if names else {}) for names in own]
+    return [
+        threads
+        | ({"CUDA_VISIBLE_DEVICES": names, "OFFBEAT_RUNS_PER_GPU": str(own.count(names))} if names else {})
+        for names in own
+    ]
 
 
 def _machine() -> tuple[int, list[str]]:
