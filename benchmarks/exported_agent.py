@@ -3,7 +3,7 @@
 offbeat supplies only the problems and the tool. Compare the result with `offbeat eval RUN eval.samples=1`:
 
     offbeat export RUN exported
-    python benchmarks/exported_agent.py exported [--template HuggingFaceTB/SmolLM2-135M-Instruct]
+    python benchmarks/exported_agent.py exported
 """
 
 import argparse
@@ -19,12 +19,10 @@ from offbeat.tasks.lookup import lookup_rows
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--template", help="take the chat template of this model instead")
+    parser.add_argument("--limit", type=int, help="score only the first names, as eval.limit does")
     arguments = parser.parse_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        arguments.template or arguments.model, padding_side="left"
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
 
     def turn(chats: list[list[dict]]) -> list[str]:
         inputs = tokenizer.apply_chat_template(
@@ -33,7 +31,7 @@ def main() -> None:
         ids = model.generate(**inputs, max_new_tokens=40, do_sample=False)
         return tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
-    rows = [row for _, row in lookup_rows("eval")]
+    rows = [row for _, row in lookup_rows("eval")][: arguments.limit]
     texts, calling = turn([row["prompt"] for row in rows]), {}
     for at, (row, text) in enumerate(zip(rows, texts, strict=True)):
         try:
