@@ -8,7 +8,7 @@ from chat_support import assistant, byte_tokenizer, chatml, renderer_of, result,
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from offbeat.chat.messages import result_of, tool_call
-from offbeat.chat.turns import as_rows, turns
+from offbeat.chat.turns import as_segments, turns
 from offbeat.errors import InputError
 from offbeat.records import Problem
 from offbeat.samples import Sample
@@ -26,7 +26,8 @@ def learned(renderer, *messages, prompt=None, tools=None):
     """Gives each row's text, with the learned runs in « and »."""
     problem = Problem(prompt or [user("Q")], origin="line 7", tools=tools)
     texts = []
-    for prompt_ids, ids, mask in as_rows(turns(renderer, problem, list(messages))):
+    for segment in as_segments(turns(renderer, problem, list(messages))):
+        prompt_ids, ids, mask = segment.prompt_ids, segment.token_ids, segment.mask
         edges = [
             {(False, True): "«", (True, False): "»"}.get(pair, "")
             for pair in zip([False, *mask], mask, strict=False)
@@ -111,7 +112,7 @@ def test_sentencepiece_gives_the_ids_of_the_whole_chat(legacy, opening):
         tokenizer_object=core, eos_token="</s>", chat_template=template
     )
     chat = [user("Q"), assistant("Blue"), user("And?"), assistant("Red")]
-    [row] = as_rows(turns(renderer_of(tokenizer), Problem(chat[:1]), chat[1:]))
+    [row] = as_segments(turns(renderer_of(tokenizer), Problem(chat[:1]), chat[1:]))
     assert row.prompt_ids + row.token_ids == tokenizer.apply_chat_template(chat, return_dict=False)
 
 
@@ -125,6 +126,13 @@ def test_a_template_that_rewrites_earlier_turns_gives_each_its_own_row():
         f"SQ:«1{END}»",
         f"Q:1{END}SR:«2{END}»",
     ]
+
+
+def test_plain_text_between_turns_is_written_once():
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}--{% endfor %}"
+    template += "{{ 'assistant:' if add_generation_prompt }}"
+    texts = learned(renderer_of(byte_tokenizer(template)), assistant("1"), user("R"), assistant("2"))
+    assert texts == [f"user:Q--assistant:«1{END}»", f"user:Q--assistant:1--user:R--assistant:«2{END}»"]
 
 
 @pytest.mark.parametrize("role", ["narrator", "system"])

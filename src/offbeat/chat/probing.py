@@ -1,4 +1,4 @@
-"""Finds out what a chat template does by rendering short conversations with it."""
+"""This module asks a chat template which tokens end a turn, and whether it takes plain text and pictures."""
 
 from collections.abc import Mapping
 from typing import Any

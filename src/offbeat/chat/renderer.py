@@ -4,10 +4,10 @@ The model's own ids are never rendered or encoded again. What follows them is cu
 conversation, in which a marker stands for each of the model's turns.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,11 +71,7 @@ class Renderer:
         return self.template.encode_as_text(dataclasses.replace(problem, prompt=as_messages(problem.prompt)))
 
     def between(
-        self,
-        problem: Problem,
-        last_id: int,
-        messages: list[Message],
-        then_model: bool = True,
+        self, problem: Problem, last_id: int, messages: list[Message], then_model: bool = True
     ) -> list[int]:
         """Gives the ids that close a turn which ended on `last_id`, show the messages, and open the next turn.
 
@@ -120,14 +116,13 @@ class Renderer:
         gap = self._after_turn(asked, following, True).partition(PROBE)[0]
         if self.turn_end(gap)[1] is not None:
             return None
+        if not calls:
+            return 0
         turn = outline([{"role": "assistant"}, *following], MARKER)[:1]
         alone = self.template.after_marker(asked, as_messages("Hello"), turn, False)
-        same = map(
-            operator.eq, ids := encode(self.tokenizer, gap, MARKER), encode(self.tokenizer, alone, MARKER)
-        )
-        return (
-            len(self.decode(ids[: len(list(itertools.takewhile(bool, same)))], True).rstrip()) if calls else 0
-        )
+        pairs = zip(*(encode(self.tokenizer, text, MARKER) for text in (gap, alone)), strict=False)
+        shared = [token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        return len(self.decode(shared, special=True).rstrip())
 
     @functools.cached_property
     def _picture(self) -> str:
@@ -174,21 +169,22 @@ class Renderer:
     @functools.cached_property
     def _forms(self) -> Forms:
         """These are the known forms of a call, and the template's own if it is none of them."""
-        try:
-            return (
-                FORMS
-                if self._reads_back(FORMS)
-                else FORMS | form_of(parse_reply(self._trial, known={}).content)
-            )
-        except InputError:  # `check_calls` says so, if there are tools
-            return FORMS
+        with contextlib.suppress(InputError):  # `check_calls` raises it, if there are tools
+            if not self._reads_back(FORMS):
+                return FORMS | form_of(parse_reply(self._trial, known={}).content)
+        return FORMS
 
     def _reads_back(self, forms: Forms) -> bool:
         return parse_reply(self._trial, [_TOOL], known=forms).calls == [_CALL]
 
     @functools.cached_property
-    def _answer_closer(self) -> str:
-        """This is what the template writes between an answer and its end token, as Command's <|END_RESPONSE|>."""
+    def after_answer(self) -> str:
+        """This is what the template writes after the last answer of a conversation."""
         text = self.template.adapted.probe(conversation((("user", 0), ("assistant", 0))), None, False)
-        at, end = self.turn_end(after := text.partition(f"{PROBE}1x")[2])
-        return after[:at] if end is not None else ""
+        return text.partition(f"{PROBE}1x")[2]
+
+    @functools.cached_property
+    def _answer_closer(self) -> str:
+        """This is the part of that before the end token, which the model writes, as Command's <|END_RESPONSE|>."""
+        at, end = self.turn_end(self.after_answer)
+        return self.after_answer[:at] if end is not None else ""

@@ -52,10 +52,12 @@ def turn_text(template: ChatTemplate, problem: Problem, turn: Message) -> TurnTe
     if is_closed or not (thought or is_open):
         return TurnText(before, reply, lost)
     if is_open:
-        return TurnText(before, _rest_of_thought(before, thought, as_typed, opener, closer) + reply, lost)
+        return TurnText(
+            before, _rest_of_thought(thought, as_typed, opener, closer, before.endswith("\n")) + reply, lost
+        )
     space = start.removeprefix(before) if start.startswith(before) else ""
     space = "" if any(tag in space for tag in TAGS) else space
-    typed = as_typed or f"{opener}\n{_rest_of_thought(chr(10), thought, '', opener, closer)}"
+    typed = as_typed or f"{opener}\n" + _rest_of_thought(thought, "", opener, closer, on_own_line=True)
     return TurnText(before, space + typed + reply, lost)
 
 
@@ -85,9 +87,8 @@ def _without_thought(turn: Message, opener: str, closer: str) -> tuple[str, str,
     return (thought, as_typed, bare) if thought else (thought_of(turn).strip(), "", bare)
 
 
-def _rest_of_thought(before: str, thought: str, as_typed: str, opener: str, closer: str) -> str:
+def _rest_of_thought(thought: str, as_typed: str, opener: str, closer: str, on_own_line: bool) -> str:
     """Writes a thought from after its opening tag. A tag that stands on its own line is closed on one."""
-    on_own_line = before.endswith("\n")
     if as_typed:
         rest = as_typed.lstrip().removeprefix(opener)
         return rest.lstrip() if on_own_line else rest

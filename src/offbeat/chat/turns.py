@@ -12,29 +12,24 @@ from offbeat.chat.messages import as_messages, paired
 from offbeat.chat.renderer import Renderer
 from offbeat.chat.template import refusing
 from offbeat.chat.turn_text import turn_text
-from offbeat.records import Message, Problem
+from offbeat.records import Message, Picture, Problem, Segment
+from offbeat.samples import Sample
 
 log = logging.getLogger("offbeat")
 
 
-class Turn(NamedTuple):
-    """After the ids of `context`, the model would write this turn by sampling those of `target`."""
+class Example(NamedTuple):
+    """After the ids of `context`, the model would write a turn by sampling those of `target`."""
 
     context: list[int]
     target: list[int]  # the last is the token that stops it
     learned: bool = True  # False where the data give the turn a weight of 0
 
 
-class MaskedRow(NamedTuple):
-    prompt_ids: list[int]
-    token_ids: list[int]
-    loss_mask: list[bool]
-
-
 def turns(
     renderer: Renderer, problem: Problem, messages: list[Message], prompt_ids: list[int] | None = None
-) -> list[Turn]:
-    """Gives a `Turn` for each assistant message of those that follow a problem's prompt, which begin with one.
+) -> list[Example]:
+    """Gives an `Example` for each assistant message of those that follow a problem's prompt, which begin with one.
 
     A context is what the chat template gives at that turn, except that earlier thinking stays, as in an episode.
     """
@@ -43,16 +38,14 @@ def turns(
         whole = paired([*asked, *map(_written_once, messages)], template.adapted.id_style)
     starts = [at for at in range(len(asked), len(whole)) if whole[at]["role"] == "assistant"]
     context = prompt_ids or template.encode([problem])[0]
-    found: list[Turn] = []
+    found: list[Example] = []
     for start, end in zip(starts, [*starts[1:], None], strict=True):
         so_far = dataclasses.replace(problem, prompt=whole[:start]) if found else problem
         turn, following = whole[start], whole[start + 1 : end]
+        continues = not found and (template.is_raw(problem) or asked[-1]["role"] == "assistant")
         with refusing(problem):
-            target, stop = _body(
-                renderer,
-                so_far,
-                turn,
-                continues=not found and (template.is_raw(problem) or asked[-1]["role"] == "assistant"),
+            target, stop = (
+                _continuation(renderer, so_far, turn) if continues else _body(renderer, so_far, turn)
             )
         if end is not None or stop is None:
             # Some templates end a turn with the next role's token, or the last turn with a token of its own.
@@ -60,7 +53,7 @@ def turns(
             gap = renderer.between(so_far, -1, following if end else following or answers)
             stop = gap[0] if gap and gap[0] in renderer.end_tokens else stop
         stop = renderer.tokenizer.eos_token_id if stop is None else stop
-        found.append(Turn(context, target + [stop] * (stop is not None), is_learned(turn, problem.origin)))
+        found.append(Example(context, target + [stop] * (stop is not None), is_learned(turn, problem.origin)))
         if end is None:
             break
         if template.adapted.moves_preamble:
@@ -71,45 +64,43 @@ def turns(
     return found
 
 
-def as_rows(found: Iterable[Turn]) -> list[MaskedRow]:
+def as_segments(examples: Iterable[Example], images: tuple[Picture, ...] = ()) -> list[Segment]:
     """Joins the learned turns into as few sequences as hold each in its own context. Usually that is one."""
-    rows: list[MaskedRow] = []
-    for context, target, learned in found:
-        if not learned:
-            continue
-        if not rows or context[: len(known := rows[-1].prompt_ids + rows[-1].token_ids)] != known:
-            rows.append(MaskedRow(known := context, [], []))
-        rows[-1].token_ids.extend(context[len(known) :] + target)
-        rows[-1].loss_mask.extend([False] * (len(context) - len(known)) + [True] * len(target))
-    return rows
+    segments: list[Segment] = []
+    for context, target, _ in filter(lambda example: example.learned, examples):
+        if segments and context[: len(known := segments[-1].ids)] == known:
+            segments[-1] = (
+                segments[-1].with_shown(context[len(known) :]).with_turn(Sample(target, None, False))
+            )
+        else:
+            segments.append(Segment(context, target, images=images))
+    return segments
 
 
-def _body(
-    renderer: Renderer, problem: Problem, turn: Message, continues: bool
-) -> tuple[list[int], int | None]:
+def _body(renderer: Renderer, problem: Problem, turn: Message) -> tuple[list[int], int | None]:
     """Gives a turn's ids, and apart from them the end token with which the template closes it, if there is one."""
-    template, lost = renderer.template, ""
-    if continues:  # the prompt's own text
-        if turn.get("tool_calls"):
-            raise ValueError("a call cannot go on from a prompt that is plain text or has begun the turn")
-        before, text = (
-            as_messages(problem.prompt)[-1]["content"][-64:],
-            template.outside_turns.hidden(turn["content"]),
-        )
-    else:
-        before, text, lost = turn_text(template, problem, turn)
+    before, text, lost = turn_text(renderer.template, problem, turn)
     if lost and lost not in renderer.warned:
         renderer.warned.add(lost)
         log.warning("%s is learned without its %s. Other rows may be too.", problem.origin, lost)
     length, stop = renderer.turn_end(text)
+    if stop is None:  # plain text that parts the turns is the template's, and follows the model's stop
+        text = text.rstrip() if turn.get("tool_calls") else text.removesuffix(renderer.after_answer)
     return encode(renderer.tokenizer, text[:length], before or " "), stop
+
+
+def _continuation(renderer: Renderer, problem: Problem, turn: Message) -> tuple[list[int], None]:
+    """Gives the ids of a turn that goes on from the prompt's own text."""
+    if turn.get("tool_calls"):
+        raise ValueError("a call cannot go on from a prompt that is plain text or has begun the turn")
+    before = as_messages(problem.prompt)[-1]["content"][-64:] or " "
+    return encode(renderer.tokenizer, renderer.template.outside_turns.hidden(turn["content"]), before), None
 
 
 def _written_once(message: Message) -> Message:
     """A sampled turn with a broken call keeps its whole text, which holds its sound calls too."""
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    if names and names == [
-        one.name for one in parse_reply(message["content"]).calls if one.name and one.closed
-    ]:
+    in_text = parse_reply(message["content"]).calls if names else []
+    if names and names == [call.name for call in in_text if call.name and call.closed]:
         return {key: value for key, value in message.items() if key != "tool_calls"}
     return message

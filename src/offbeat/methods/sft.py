@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offbeat.chat.messages import as_messages
-from offbeat.chat.turns import as_rows, turns
+from offbeat.chat.turns import as_segments, turns
 from offbeat.data import answer_text
 from offbeat.data.messages import as_prompt, decoded
 from offbeat.data.picture_cells import count_marks
@@ -20,7 +20,7 @@ from offbeat.inputs import Inputs
 from offbeat.learner import Learner
 from offbeat.methods.method import Method, State
 from offbeat.methods.order import Order
-from offbeat.records import Batch, Group, Message, Problem, Prompt, Segment, Trajectory, turns_of
+from offbeat.records import Batch, Group, Message, Problem, Prompt, Trajectory, turns_of
 from offbeat.samples import TrainSample, written
 
 log = logging.getLogger("offbeat")
@@ -102,10 +102,7 @@ class Supervised(Method):
                 f"{problem.origin} shows a picture after the first answer, but sft takes them only before it."
             )
         found = turns(self.renderer, problem, messages, prompt.ids if problem is prompt.problem else None)
-        segments = [
-            Segment(prompt_ids, ids, loss_mask=None if all(mask) else mask, images=problem.images)
-            for prompt_ids, ids, mask in as_rows(found)
-        ]
+        segments = as_segments(found, problem.images)
         trajectory = Trajectory(problem, replies[-1]["content"], segments, turns_of(segments))
         if len(found) > 1:
             trajectory.env, trajectory.messages = "transcript", messages
