@@ -9,7 +9,7 @@ from torch import Tensor
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.scheduler import Step
 from offbeat.models.attention import Layer, additive_mask, attend
-from offbeat.models.hardware import upload
+from offbeat.models.hardware import trim_heap, upload
 
 _GATHERED_TOKENS = 2**18  # at a time, which bounds the copy that attention reads
 
@@ -36,6 +36,8 @@ class KVCache:
             for index, old in enumerate(parts):
                 parts[index] = self._new(old, (size, *old.shape[1:]))
                 parts[index][: self.size] = old
+            if parts[0].is_cpu:  # nothing larger fits the holes that these leave
+                trim_heap()
         self.size = size
 
     def copy(self, copies: list[tuple[int, int]]) -> None:

@@ -142,10 +142,14 @@ class Scheduler:
         return np.minimum(self.table.length[rows], self.table.pause[rows]) - self.table.computed[rows]
 
     def most_blocks(self) -> int:
-        """Count the blocks that the cache would need if every running sequence reached its limit."""
+        """Count the blocks that the cache would need if every sequence reached its limit."""
         table = self.table
-        to_come = table.size * (-(-table.limit // BLOCK) - table.length // BLOCK)
-        return min(self.blocks.size + int(to_come.sum()), self.blocks.capacity)
+        running = table.size * (-(-table.limit // BLOCK) - table.length // BLOCK)
+        waiting = sum(
+            len(one.request.prompt_ids) // BLOCK + len(one.sequences) * (one.request.max_tokens // BLOCK + 2)
+            for one in self.waiting
+        )
+        return min(self.blocks.size + int(running.sum()) + waiting, self.blocks.capacity)
 
     def _extend_tables(self) -> list[tuple[int, int]]:
         """Give each running row a block of its own for its next token."""

@@ -60,7 +60,13 @@ def keep_freed_memory() -> None:
 
 def _return_freed_memory() -> None:
     _tune_malloc(mmap_max=65536, trim_threshold=64 << 20)  # glibc's default, and the most that it adapts to
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give the system the free memory that glibc holds now."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _tune_malloc(mmap_max: int, trim_threshold: int) -> None:
