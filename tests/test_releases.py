@@ -35,7 +35,8 @@ FLAGS = {
     "eval": "--json --step",
     "export": "--dtype --step",
     "serve": "--port --step",
-    "grade": "--reward",
+    "grade": "--reward --step --eval",
+    "show": "--step --eval --wrong --search --json",
     "sample": "-o --output",
     "report": "-o --output --rows --columns --colours --colors --log --smooth --target",
 }

@@ -1,9 +1,11 @@
 import shutil
 
 import pytest
+from seeing_support import evaluated
 
 from offbeat.report.labels import write_manifest
-from offbeat.report.report import write_report
+from offbeat.report.report import write_report, write_run_report
+from offbeat.runs import Run
 
 MARKUP = "</pre></script><img src=x onerror=\"document.title='ran'\">"
 OFFLINE_FLAGS = [
@@ -82,6 +84,37 @@ def test_an_episode_is_shown_turn_by_turn_with_the_models_tokens_marked(browser,
     page.get_by_text("the first of 2 rows").click()
     assert page.locator(".tokens").inner_text() == "".join(text for text, _ in spans)
     assert page.locator(".tokens mark").all_text_contents() == [text for text, own in spans if own]
+
+
+def test_evaluations_show_what_flipped_and_why_and_can_be_searched(browser, make_run):
+    page = open_cleanly(browser, write_run_report(Run(evaluated(make_run, MARKUP))))
+
+    def found(**asked):
+        for name, value in asked.items():
+            field = page.locator(f"#filters [name={name}]")
+            field.select_option(value) if name in ("verdict", "stop", "step") else field.fill(value)
+        return page.locator(".completion:visible").all_inner_texts()
+
+    kinds = [" ".join(text.split()) for text in page.locator(".kind > summary").all_text_contents()]
+    assert kinds == [
+        "Became wrong 1 problem",
+        "Became right 2 problems",
+        "Still wrong 1 problem",
+    ]
+    assert found() == ["said 0 at 0", "said 0 at 2", "said 0 at 3", "trained at 2"]
+    item = page.locator(".item").first
+    assert item.locator(".gold").inner_text() == "SELECT 0"
+    assert item.locator(".cell pre").all_inner_texts() == ["easy", MARKUP]
+    assert item.locator(".explanation pre").first.inner_text() == "it gives 3 rows"
+    rows = [row.split("\t") for row in page.locator(".breakdown").first.locator("tr").all_inner_texts()]
+    assert ["it gives … rows", "3", "2", "3"] in rows and ["hard", "0% of 2", "50% of 2", "0% of 2"] in rows
+
+    assert found(search="QUESTION 2") == ["said 2 at 0", "said 2 at 2", "said 2 at 3"]
+    assert found(verdict="right") == found(verdict="", least="0.5") == ["said 2 at 2"]
+    assert found(least="", most="0", step="3") == ["said 2 at 3"]
+    assert found(search="", most="", step="", stop="max_tokens") == [f"said 3 at {n}" for n in (0, 2, 3)]
+    assert found(stop="", search="the tables") == [] and "0 of the 14" in page.inner_text("output")
+    assert len(found(search=MARKUP)) == 14 and page.title() != "ran"
 
 
 def test_a_comparison_shows_its_labels_as_text(browser, make_run, tmp_path):

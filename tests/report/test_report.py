@@ -198,6 +198,9 @@ def test_a_long_run_has_a_small_report_with_its_earlier_warnings(make_run):
         for n in range(100)
     ]
     files = {f"rollouts/{step:06}.jsonl": [row | {"step": step} for row in rows] for step in range(30)}
+    files["answers/test/000000.jsonl"] = [
+        rows[0] | {"problem": n, "row": {"id": n}, "extra": {"why": chr(0x4E00 + n)}} for n in range(2000)
+    ]
     folder = make_run(
         "a", [0.5] * 30, metrics=lambda step: {"truncated_fraction": float(step < 3)}, files=files
     )
@@ -206,6 +209,7 @@ def test_a_long_run_has_a_small_report_with_its_earlier_warnings(make_run):
     assert set(folder.iterdir()) - before == {folder / "report.html"}
     assert len(page) < 2_000_000
     assert all(part in page for part in ("the end", "Step 29", "Raise rollout.max_tokens", "gone since"))
+    assert "60 of 2000 problems" in page and "1,988 other reasons" in page
 
 
 def test_reporting_does_not_import_torch(make_run, tmp_path):

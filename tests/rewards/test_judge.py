@@ -15,7 +15,7 @@ from runs_support import train
 from offbeat.config import load_config
 from offbeat.errors import InputError, RunError
 from offbeat.records import Problem, Trajectory
-from offbeat.rewards import Scorer, judge
+from offbeat.rewards import Scorer, client
 from offbeat.rewards.judge_prompt import judge_prompt
 from offbeat.rewards.verdict import read_verdict
 
@@ -195,7 +195,7 @@ def test_a_judge_that_never_answers_stops_the_run():
         pytest.raises(RunError, match="answered 500: down"),
     ):
         scores_of(reward, ["a"])
-    assert len(heard) == 1 + judge.RETRIES
+    assert len(heard) == 1 + client.RETRIES
 
 
 def test_an_echo_of_the_key_is_never_shown(caplog):
@@ -207,6 +207,19 @@ def test_an_echo_of_the_key_is_never_shown(caplog):
         *failed, _ = scores_of(reward, ["a"] * (len(replies) + 1))
     assert {score.error.partition("Wrong token")[2].strip(" *") for score in failed} == {""}
     assert all("Wrong token" in score.error for score in failed) and "Zq7" not in caplog.text
+
+
+def test_each_judges_reply_is_kept_without_the_key():
+    forms = [KEY, KEY.upper(), urllib.parse.quote(KEY, safe=""), base64.b64encode(KEY.encode()).decode()]
+    honest = "It's T1.state_name = 'Ohio', no secret.\nScore: 1"
+    with misbehaving(*(says(f"Sent {form}\n{honest}") for form in forms), says(honest)) as (reward, _):
+        assert [one.extra for one in scores_of(reward, "abcd")] == [
+            {"judge_reply": f"Sent ***\n{honest}"}
+        ] * 4
+        assert scores_of([reward, reward], "a")[0].extra == {
+            "judge_reply": honest,
+            "judge-2/judge_reply": honest,
+        }
 
 
 def test_a_key_that_cannot_be_sent_or_is_in_the_config_is_refused_unseen(monkeypatch):

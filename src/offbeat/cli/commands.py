@@ -1,13 +1,14 @@
 """Each function here runs a command, and its docstring is its help. Results go to stdout, and the rest to stderr."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, load_config, merge, parse_overrides
 from offbeat.console.text import describe_eval, printable, training_data_mark
-from offbeat.errors import InputError, RunError
+from offbeat.errors import RunError
 
 
 def _load_config_from(words: list[str]) -> Config:
@@ -63,7 +64,10 @@ def check(words: list[str], as_json: bool) -> None:
 
 
 def evaluate(model_or_run: str, words: list[str], as_json: bool, step: str | None) -> None:
-    """Score a model or a run on data.eval, and save its answers."""
+    """Score a model or a run on data.eval, and save its answers. With api, a hosted model answers."""
+    is_hosted = any(word.startswith(("api.", "api=")) for word in (model_or_run, *words))
+    if is_hosted and "=" in model_or_run and not os.path.exists(model_or_run):  # noqa: PTH110
+        model_or_run, words = "", [model_or_run, *words]
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
     from offbeat.commands.evaluate import evaluate
@@ -74,31 +78,23 @@ def evaluate(model_or_run: str, words: list[str], as_json: bool, step: str | Non
     print(printable(f"The answers are in {folder}"), file=sys.stderr)
 
 
-def grade(file: str, reward: str) -> None:
-    """Print the reward of each row of a file with the columns response and gold."""
-    config = load_config(None, *parse_overrides([f"reward={reward}"]))
-    from offbeat.data import accepted_answers, answer_text, gold_answer, read_rows
-    from offbeat.records import Problem, Trajectory
-    from offbeat.rewards import Scorer
+def show(run: Path, **choices: Any) -> None:
+    """Print a run's rollouts or evaluation answers beside their problems, and count why they were wrong."""
+    from offbeat.commands.show import show
 
-    trajectories = []
-    for origin, row in read_rows(file, "eval"):
-        cells = {str(name).strip().lower(): value for name, value in row.items()}
-        if missing := {"response", "gold"} - cells.keys():
-            raise InputError(
-                f"{origin} has no {min(missing)}. Each row needs response and gold; it has {list(row)}."
-            )
-        response = cells["response"] if isinstance(cells["response"], str) else answer_text(cells["response"])
-        gold = answer_text(cells["gold"])
-        if gold and ("####" in gold or "\\boxed" in gold):  # a worked solution
-            gold = gold_answer(gold)
-        problem = Problem(
-            cells.get("prompt") or "", gold, row, origin, accepted=accepted_answers(cells["gold"])
-        )
-        trajectories.append(Trajectory(problem, response or ""))
-    with Scorer(config.reward) as scorer:
-        for score in scorer.score(trajectories)[0]:
-            print(json.dumps({"reward": score.reward}))
+    for text in show(run, **choices):
+        print(text if choices["as_json"] else printable(text))
+
+
+def grade(file: str, reward: str | None, step: str | None, name: str | None) -> None:
+    """Score again a run's rollouts, a rollout file, or a file with the columns response and gold."""
+    overrides = merge({}, *parse_overrides([f"reward={reward}"] if reward else []))
+    load_config(overrides)
+    from offbeat.commands.grade import grade
+    from offbeat.runs.files import to_json
+
+    for line in grade(file, overrides, step, name):
+        print(to_json(line))
 
 
 def sample(words: list[str], output: Path) -> None:

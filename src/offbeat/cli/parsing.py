@@ -16,6 +16,11 @@ _CONFIG = _WORDS | {
     "help": "a config file or a recipe's name if any, then overrides",
 }
 _STEP: dict[str, Any] = {"metavar": "N|best", "help": "which weights of a run; by default the newest"}
+_STORED_STEP: dict[str, Any] = {
+    "metavar": "N|best|last",
+    "help": "by default every step's rollouts, or the last evaluation",
+}
+_SET: dict[str, Any] = {"dest": "name", "metavar": "SET", "help": "this eval set's answers, and not rollouts"}
 _JSON: dict[str, Any] = {"dest": "as_json", "action": "store_true", "help": "print one JSON object"}
 
 
@@ -38,9 +43,18 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add("--step", **_STEP)
     add(**_OVERRIDES)
     add("--json", **_JSON)
+    add = command("show", commands.show)
+    add("run", type=Path, metavar="RUN", help="or the folder that eval wrote, or the file that sample wrote")
+    add("--step", **_STORED_STEP)
+    add("--eval", **_SET)
+    add("--wrong", action="store_true", help="only the answers that are not right")
+    add("--search", default="", metavar="TEXT", help="only those that hold this text, in either case")
+    add("--json", **_JSON | {"help": "print each stored line, as one JSON object"})
     add = command("grade", commands.grade)
-    add("file", metavar="FILE")
-    add("--reward", default="math", help="math (the default), exact, tool_call or my_file.py:function")
+    add("file", metavar="FILE_OR_RUN")
+    add("--reward", help="such as exact or my_file.py:function; by default a run's own, or else math")
+    add("--step", **_STORED_STEP)
+    add("--eval", **_SET)
     add = command("sample", commands.sample)
     add(**_CONFIG)
     add("-o", "--output", type=Path, required=True, metavar="ROLLOUTS.jsonl")

@@ -53,7 +53,7 @@ def evaluate(
     model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], step: Step = None
 ) -> tuple[dict[str, float], Path]:
     """Return the metrics, and the folder where the answers are saved."""
-    run, base, weights = choose_weights(model_or_run, overrides, step)
+    run, base, weights = choose_weights(model_or_run, overrides, step, takes_api=True)
     if run and load_config(overrides).data.eval:  # sets named now take the place of the run's own
         base["data"] |= {"eval": {}, "holdout": 0.0}
     config = load_config(base, overrides)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from offbeat.chat.template import ChatTemplate
 from offbeat.commands.weights import Step, choose_weights
 from offbeat.config import ModelSettings, load_config
+from offbeat.config.api import refuse_api
 from offbeat.errors import InputError
 from offbeat.inputs.budget import default_max_tokens
 from offbeat.trainer.setup import check_installed
@@ -25,6 +26,7 @@ def load(model_or_run: Any, functions: Mapping[str, Any], settings: dict[str, An
         raise InputError("offbeat.load takes the model as its first argument. Leave model= out.")
     run, base, weights = choose_weights(model_or_run, {}, step)
     config = load_config(base, _NOT_INHERITED, functions, settings)
+    refuse_api(config.api)
     check_installed(config)
 
     import torch

@@ -1,11 +1,13 @@
 """`offbeat sample` writes scored rollouts to a file, for training on later."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from offbeat.commands.weights import Weights, runner_of
 from offbeat.config import Config, load_config
 from offbeat.errors import InputError
-from offbeat.formats.lines import rollout_lines
+from offbeat.formats.lines import Tokens, rollout_lines
 from offbeat.inputs.reading import open_inputs
 from offbeat.records import Batch
 from offbeat.runs import picture_files
@@ -24,14 +26,26 @@ def sample(config: Config, file: Path) -> None:
 
         config, method = inputs.config, PolicyGradient(inputs)
         with (
-            runner_of(Weights(), config, inputs.renderer.tokenizer, inputs.scorer) as runner,
             replacing(file) as partial,
             partial.open("w", encoding="utf-8") as lines,
+            runner_of(Weights(), config, inputs.renderer.tokenizer, inputs.scorer) as runner,
         ):
 
             def write(batch: Batch) -> None:
                 folder = file.with_name(f"{file.stem}-{picture_files.FOLDER}")
-                rows = picture_files.with_paths(rollout_lines(batch), file, folder)
+                rows = picture_files.with_paths(
+                    (_hosted_lines if config.api else rollout_lines)(batch), file, folder
+                )
                 lines.writelines(to_json(row) + "\n" for row in rows)
 
             runner.run(method.fill(range(config.steps), 0, {}, write))
+
+
+def _hosted_lines(batch: Batch) -> Iterator[dict[str, Any]]:
+    """Gives lines with no ids, and with `messages` for a single answer too, which keep its calls and its thinking."""
+    from offbeat.envs.hosted import replies
+
+    trajectories = (one for group in batch.groups for one in group.trajectories)
+    for line, one in zip(rollout_lines(batch), trajectories, strict=True):
+        kept = {key: line[key] for key in line if key not in (*Tokens.__annotations__, "spans", "other_rows")}
+        yield kept | {"messages": replies(one)}

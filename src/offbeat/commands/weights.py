@@ -5,9 +5,10 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from offbeat.config import Config, ModelSettings, SamplerSettings, to_plain
+from offbeat.config import Config, ModelSettings, SamplerSettings, merge, to_plain
+from offbeat.config.api import refuse_api
 from offbeat.config.fields import shown
 from offbeat.errors import InputError
 from offbeat.rewards import Scorer
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from offbeat.envs.runner import RolloutRunner
+    from offbeat.inference import Sampler
     from offbeat.models import LanguageModel
 
 Step = int | str | None  # a number of steps, "best", or None for the newest
@@ -109,14 +111,19 @@ class Weights:
 
 
 def choose_weights(
-    model_or_run: Run | str | os.PathLike[str], overrides: Mapping[str, Any], step: Step
+    model_or_run: Run | str | os.PathLike[str],
+    overrides: Mapping[str, Any],
+    step: Step,
+    takes_api: bool = False,
 ) -> tuple[Run | None, dict[str, Any], Weights]:
     """Give the run, if it is one, the settings that the overrides go on top of, and the weights to use."""
-    if not (isinstance(model_or_run, Run) or is_run(model_or_run)):
+    api = merge({}, overrides).get("api")
+    refuse_api(api and not takes_api)
+    if not (isinstance(model_or_run, Run) or (model_or_run and is_run(model_or_run))):
         return None, {"model": model_or_run}, Weights.of(None, step)
     run = model_or_run if isinstance(model_or_run, Run) else Run(model_or_run)
     settings = to_plain(run.config) | {"output": None}
-    if overrides.get("model"):  # it stands in for the run's weights, and is not to be quantised
+    if overrides.get("model") or api:  # it stands in for the run's weights, and is not to be quantised
         return run, settings | {"lora": None}, Weights.of(None, step)
     weights = Weights.of(run, step)
     if weights.folder and not run.config.lora:  # a whole model, so the starting one may be gone
@@ -126,10 +133,16 @@ def choose_weights(
 
 @contextlib.contextmanager
 def runner_of(weights: Weights, config: Config, tokenizer: Any, scorer: Scorer) -> Iterator["RolloutRunner"]:
-    """Give a runner of episodes that samples from the weights."""
+    """Give a runner of episodes that samples from the weights, or from the config's hosted model."""
     from offbeat.envs.runner import RolloutRunner
     from offbeat.inference import load_sampler
 
-    sampler = load_sampler(weights.load(config, tokenizer), SamplerSettings.of(config))
-    with contextlib.closing(sampler):
-        yield RolloutRunner({"policy": sampler}, scorer)
+    held: contextlib.AbstractContextManager[object]
+    if config.api:
+        from offbeat.envs.hosted import hosted_sampler
+
+        held = hosted_sampler(config.api)
+    else:
+        held = contextlib.closing(load_sampler(weights.load(config, tokenizer), SamplerSettings.of(config)))
+    with held as sampler:
+        yield RolloutRunner({"policy": cast("Sampler", sampler)}, scorer)

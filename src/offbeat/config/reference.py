@@ -4,11 +4,13 @@ import dataclasses
 import json
 
 from offbeat.config import Config, to_plain
+from offbeat.config.api import Api
 from offbeat.config.fields import walk
 from offbeat.config.limits import LIMITS
 from offbeat.config.rewards import Judge
 
 _OPTIONAL = ("lora", "mel", "cluster")
+_HOSTED = {"api": Api, "reward.judge": Judge}  # these have keys with no default
 
 
 def key_table() -> str:
@@ -16,8 +18,8 @@ def key_table() -> str:
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in walk(Config):
         section, _, name = key.rpartition(".")
-        if section == "reward.judge":
-            defaults[section] = {field.name: field.default or None for field in dataclasses.fields(Judge)}
+        if kind := _HOSTED.get(section):
+            defaults[section] = {field.name: field.default or None for field in dataclasses.fields(kind)}
         holder = defaults["reward"][0] if section == "reward" else defaults[section] if section else defaults
         value = None if key in _OPTIONAL else "math" if key == "reward" else holder[name]
         shown = "" if isinstance(value, dict) and value else f"`{json.dumps(value).strip(chr(34))}`"

@@ -1,10 +1,10 @@
 """This module declares the keys under `reward`."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from offbeat.config.api import Hosted
 from offbeat.config.fields import Section, convert, setting
 from offbeat.config.kinds import NameOrFunction, PositiveFloat, PositiveInt, name_or_function
 from offbeat.errors import InputError
@@ -12,43 +12,17 @@ from offbeat.errors import InputError
 SANDBOXED_REWARDS = ("code", "sql")
 BUILT_IN_REWARDS = ("math", "exact", "tool_call", *SANDBOXED_REWARDS)
 SANDBOX_GIB = 2.0
-DEFAULT_CONCURRENCY = 16  # calls at a time, of a judge or an async function
 
 
 @dataclass(frozen=True)
-class Judge(Section):
+class Judge(Hosted):
     KEY = "reward.judge."
-    base_url: str = setting(
-        "", "It is the address of an OpenAI-style API, such as `http://127.0.0.1:8000/v1`."
-    )
-    model: str = setting("", "The endpoint knows the judge by this name.")
     prompt: str = setting(
         "", "It says what to judge, and may use `{prompt}`, `{completion}`, `{answer}` and columns."
     )
-    key_env: str = setting("OPENAI_API_KEY", "This environment variable holds the key, if one is needed.")
     max_tokens: PositiveInt | None = setting(
         None, "This caps the judge's reply, with its thinking. Null leaves that to the server."
     )
-    extra_body: dict[str, Any] | None = setting(
-        None,
-        "These fields are added to each request, such as `{temperature: 0}` or `{reasoning_effort: low}`.",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if missing := [key for key in ("base_url", "model", "prompt") if not getattr(self, key)]:
-            raise InputError(f"reward.judge needs base_url, model and prompt. Add {missing[0]}.")
-        if not self.key_env.isidentifier():  # it may be the key itself, so it is not shown
-            raise InputError("reward.judge.key_env must be the name of an environment variable, not a key.")
-        if taken := {"model", "messages", "stream"}.intersection(self.extra_body or ()):
-            raise InputError(
-                f"reward.judge.extra_body cannot set {min(taken)}, which offbeat sets. Remove it."
-            )
-        if not re.fullmatch(r"https?://[^@/?#\s]+(/[^?#\s]*)?", self.base_url):
-            raise InputError(
-                "reward.judge.base_url must look like http://host:port/v1. A key goes in the environment "
-                f"variable {self.key_env}, since the config is stored with the run."
-            )
 
 
 @dataclass(frozen=True)

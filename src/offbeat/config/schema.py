@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from offbeat.config.algorithm import Algorithm
+from offbeat.config.api import Api
 from offbeat.config.data import Data
 from offbeat.config.fields import Section, convert, finite_number, setting, shown
 from offbeat.config.kinds import (
@@ -292,6 +293,10 @@ class Config(Section):
         None, "The model is a hub id, or the folder of a model, an adapter or a run.", parse=_parse_model
     )
     trust_remote_code: bool = setting(False, "This lets the Python code that comes with the model run.")
+    api: Api | None = setting(
+        None,
+        "For `eval` and `sample`, [a hosted model](answers.md#a-hosted-model) takes the local one's place.",
+    )
     data: Data = setting(Data, "These keys say where the problems come from.")
     reward: tuple[Reward, ...] = setting(
         None,

@@ -21,17 +21,9 @@ from offbeat.samples import TopLogprobs
 
 _REQUIRED = ("prompt", "completion", "reward")
 _ALIASES = {"response": "completion", "score": "reward"}
-_PER_COMPLETION = {"completion", "reward", "prompt_ids", "token_ids", "logprobs", "truncated"}
-_PER_COMPLETION |= {
-    "loss_mask",
-    "messages",
-    "spans",
-    "other_rows",
-    "candidates",
-    "likeliest",
-    "versions",
-    "turn_rewards",
-}
+# These columns of a file are not its problem's own.
+_NOT_THE_PROBLEMS = {*lines.Rollout.__annotations__, "format_version", "step", "version", "group"}
+_NOT_THE_PROBLEMS -= {"prompt", "answer", "source", "tools"}
 _ROUNDING = 1e-4  # how far above 0 another sampler's log-prob of a certain token may land
 _Id = Annotated[int, msgspec.Meta(ge=0)]
 _Logprob = Annotated[float, msgspec.Meta(le=_ROUNDING)]
@@ -103,7 +95,8 @@ def _problem(row: Row, origin: str) -> Problem:
     prompt = as_prompt(row["prompt"], origin)
     if is_empty(prompt) and not _is_episode(row):
         raise InputError(f"{origin} has an empty prompt. Fill it in, or remove the row.")
-    columns = {name: cell for name, cell in row.items() if name not in _PER_COMPLETION}
+    stored = row.get("format_version") and isinstance(row.get("row"), dict) and row["row"]
+    columns = stored or {name: cell for name, cell in row.items() if name not in _NOT_THE_PROBLEMS}
     tools, source = (
         tool_schemas(row.get("tools"), origin),
         row.get("format_version") and answer_text(row.get("source")),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NotRequired, TypedDict
 
+from offbeat.formats.cells import stored_row
 from offbeat.records import Batch, Group, Message, Problem, Score, Segment, Trajectory, turns_of
 from offbeat.samples import TopLogprobs
 
@@ -31,6 +32,7 @@ class Graded(TypedDict):
     reward: float | None
     correct: bool | None
     truncated: bool
+    row: NotRequired[dict[str, Any]]  # the problem's columns, which lines before version 6 lack
     messages: NotRequired[list[Message]]
     turns: NotRequired[int]
     turn_rewards: NotRequired[list[float | None]]
@@ -72,6 +74,7 @@ def _graded(one: Trajectory) -> Graded:
         reward=score.reward,
         correct=None if score.reward is None else score.correct,
         truncated=one.truncated,
+        row=stored_row(problem.columns),
     )
     if one.env:
         line |= {"messages": one.messages, "turns": len(one.turns), "stop_reason": one.stop_reason}
@@ -101,7 +104,9 @@ def to_rollout(one: Trajectory, version: int) -> Rollout:
 def from_rollout(line: Rollout, problem: Problem, version: int | None = None) -> Trajectory:
     """Read a rollout of this problem. `version` is that of its tokens, unless the line has each one's."""
 
-    problem = replace(problem, tools=line.get("tools", problem.tools))
+    problem = replace(
+        problem, columns=line.get("row", problem.columns), tools=line.get("tools", problem.tools)
+    )
     images = (*problem.images, *line.get("tool_images", ()))
 
     def segment(stored: Tokens) -> Segment:

@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
@@ -61,33 +61,12 @@ def open_inputs(
         scored = [] if config.algorithm.is_supervised else train
         scorer.check([*scored, *itertools.chain(*data.eval.values())], config.has_turns)
 
-        from offbeat import models
-
-        architecture = models.load_architecture(ModelSettings.of(config))
-        renderer = load_renderer(ModelSettings.of(config), config.data)
-        scorer.tokenizer = renderer.tokenizer
-        allow_pictures(
-            renderer.tokenizer,
-            config,
-            itertools.chain(train, (g.problem for g in recorded), *data.eval.values()),
-        )
-        offering = {one.source for rows in (train, *data.eval.values()) for one in rows if one.tools}
-        if any(reward.fn == "tool_call" for source in offering for reward in config.rewards_of(source)):
-            renderer.check_calls(predicted_calls)
-        if config.rollout.max_tokens is None:
-            template, all_sets = ChatTemplate(renderer.tokenizer, config.data), [train, *data.eval.values()]
-            budget = default_max_tokens(config, template, renderer.context, all_sets)
-            config = replace(config, rollout=replace(config.rollout, max_tokens=budget))
-            scorer.max_tokens = budget
-
-        def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> Sequence[Prompt]:
-            key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
-            limit = models.prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
-            if config.agent or not all(problem.prompt for problem in problems):  # each episode makes its own
-                return [Prompt(problem, []) for problem in problems]
-            why = models.explain_context(architecture)
-            return encode_prompts(problems, renderer.tokenizer, config.data, limit, what, why)
-
+        if config.api:
+            config, renderer, architecture, encode = _hosted(config)
+        else:
+            config, renderer, architecture, encode = _local(config, train, recorded, data)
+            scorer.tokenizer = renderer.tokenizer
+        scorer.max_tokens = config.rollout.max_tokens
         prompts = encode(train, "data.train") if train else []
         count, longest = config.eval.limit, config.eval.max_tokens
         sets = {
@@ -103,6 +82,51 @@ def open_inputs(
             scorer.total_steps = config.steps
         with envs.running(renderer, bool(scorer.reads_environments)):
             yield Inputs(config, renderer, architecture, scorer, envs, prompts, recorded, sets, digest, data)
+
+
+# This is the config with its token budget, the renderer, the architecture, and what makes prompts of problems.
+_Model = tuple[Config, Any, Any, Callable[..., Sequence[Prompt]]]
+
+
+def _local(config: Config, train: list[Problem], recorded: list[RecordedGroup], data: Dataset) -> _Model:
+    from offbeat import models
+
+    architecture = models.load_architecture(ModelSettings.of(config))
+    renderer = load_renderer(ModelSettings.of(config), config.data)
+    allow_pictures(
+        renderer.tokenizer,
+        config,
+        itertools.chain(train, (g.problem for g in recorded), *data.eval.values()),
+    )
+    offering = {one.source for rows in (train, *data.eval.values()) for one in rows if one.tools}
+    if any(reward.fn == "tool_call" for source in offering for reward in config.rewards_of(source)):
+        renderer.check_calls(predicted_calls)
+    if config.rollout.max_tokens is None:
+        template, all_sets = ChatTemplate(renderer.tokenizer, config.data), [train, *data.eval.values()]
+        budget = default_max_tokens(config, template, renderer.context, all_sets)
+        config = replace(config, rollout=replace(config.rollout, max_tokens=budget))
+
+    def encode(problems: list[Problem], what: str, max_tokens: int | None = None) -> Sequence[Prompt]:
+        key = "eval.max_tokens" if max_tokens else "rollout.max_tokens"
+        limit = models.prompt_limit(architecture, max_tokens or config.rollout.max_tokens, key)
+        if config.agent or not all(problem.prompt for problem in problems):  # each episode makes its own
+            return [Prompt(problem, []) for problem in problems]
+        why = models.explain_context(architecture)
+        return encode_prompts(problems, renderer.tokenizer, config.data, limit, what, why)
+
+    return config, renderer, architecture, encode
+
+
+def _hosted(config: Config) -> _Model:
+    from offbeat.envs.hosted import MAX_TOKENS, HostedRenderer
+
+    def encode(problems: list[Problem], *_: Any) -> Sequence[Prompt]:
+        return [
+            Prompt(problem, [] if config.has_turns else renderer.opening(problem)) for problem in problems
+        ]
+
+    renderer, budget = HostedRenderer(config), config.rollout.max_tokens or MAX_TOKENS
+    return replace(config, rollout=replace(config.rollout, max_tokens=budget)), renderer, None, encode
 
 
 def apart_from_eval(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from offbeat.report.failures import COUNTED_KEYS
 from offbeat.runs import Run
 
 Row = dict[str, Any]
@@ -33,22 +34,21 @@ class StepExcerpt:
     step: int
     groups: list[GroupExcerpt]
     group_count: int
+    counted: list[Row]  # all its completions, without their texts
     lessons: list[Row]
     verdicts: Counter[str]  # of all its lessons
-
-    @property
-    def has_episodes(self) -> bool:
-        return any(row.get("messages") is not None for group in self.groups for row in group.completions)
 
 
 def excerpts(run: Run, steps: Sequence[int]) -> list[StepExcerpt]:
     found = []
     for step in evenly(steps, STEPS):
-        groups, lessons = _group_excerpts(list(run.rollouts(step))), list(run.lessons(step))
+        rollouts, lessons = [row | {"step": step} for row in run.rollouts(step)], list(run.lessons(step))
+        groups = _group_excerpts(rollouts)
         chosen = sorted(groups, key=lambda group: not group.has_signal)[:GROUPS_PER_STEP]
+        counted = [{key: row[key] for key in COUNTED_KEYS if key in row} for row in rollouts]
         verdicts = Counter(lesson["verdict"] for lesson in lessons)
         if groups or lessons:
-            found.append(StepExcerpt(step, chosen, len(groups), _sample_lessons(lessons), verdicts))
+            found.append(StepExcerpt(step, chosen, len(groups), counted, _sample_lessons(lessons), verdicts))
     return found
 
 

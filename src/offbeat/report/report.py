@@ -1,7 +1,8 @@
-"""This module writes the report: an HTML file that needs no scripts or network, and its figure and CSV files."""
+"""This module writes the report: an HTML file that needs no network, and its figure and CSV files."""
 
 import base64
 import functools
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import yaml
 from offbeat.config import to_plain
 from offbeat.console.signals import Stop
 from offbeat.errors import InputError
-from offbeat.report import figures, scores, spreadsheet, transcripts
+from offbeat.report import failures, figures, scores, spreadsheet, transcripts
 from offbeat.report.curves import (
     curve,
     is_eval_reward,
@@ -23,6 +24,7 @@ from offbeat.report.curves import (
     require,
     series,
 )
+from offbeat.report.evaluations import eval_sets
 from offbeat.report.excerpts import excerpts, readable
 from offbeat.report.options import Goal, Options
 from offbeat.report.pooling import Pool, Trial, find_runs, pool_runs
@@ -123,8 +125,12 @@ def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
     environment.loader = jinja2.PackageLoader("offbeat.report", "")
     environment.filters.update(readable=readable, number=_format_number, counted=scores.counted)
     environment.filters.update(metric_title=functools.partial(figures.title, pools=study.pools))
-    environment.filters.update(turns=transcripts.turns, spans=transcripts.spans)
+    environment.filters.update(turns=transcripts.turns, spans=transcripts.spans, cells=transcripts.cells)
+    environment.filters.update(explanations=transcripts.explanations, split_prompt=transcripts.split_prompt)
+    environment.filters.update(stop_reason=failures.stop_reason, is_scored=failures.is_scored)
     environment.filters.update(thumbnails=functools.partial(thumbnails, runs[0].path))
+    steps = excerpts(runs[0], [row["step"] for row in single.metrics]) if single else []
+    script = Path(__file__).with_name("filters.js").read_text(encoding="utf-8")
     return environment.get_template("report.html.jinja").render(
         name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
         study=study,
@@ -133,7 +139,11 @@ def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
         single=single,
         live=single is not None and runs[0].status == "running",
         findings={trial: review(trial.metrics, trial.evals, trial.config) for trial in trials},
-        excerpts=excerpts(runs[0], [row["step"] for row in single.metrics]) if single else [],
+        excerpts=steps,
+        training=failures.breakdown({one.step: one.counted for one in steps if one.counted}),
+        sets=eval_sets(runs[0]) if single else [],
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         config=yaml.safe_dump(to_plain(single.config), sort_keys=False, allow_unicode=True) if single else "",
         target_window=scores.TARGET_WINDOW,
     )

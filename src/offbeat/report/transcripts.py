@@ -1,4 +1,4 @@
-"""This module lays out an episode of several turns for the report, within a bounded size."""
+"""This module lays out a problem, an answer or an episode for a reader, within a bounded size."""
 
 import json
 from collections.abc import Sequence
@@ -21,10 +21,52 @@ class Piece:
     gap: bool = False
 
 
-def turns(messages: Any, sampled: bool = True) -> list[Piece]:
-    """Returns a piece for each message, thought and call. In a prompt, the model wrote none of them."""
+def turns(messages: Any, sampled: bool = True, label: str = "") -> list[Piece]:
+    """Returns a piece for each message, thought and call, or one with `label` for a plain text.
+
+    In a prompt, the model wrote none of them.
+    """
+    return _bounded(_pieces(messages, sampled, label))
+
+
+def texts(messages: Any) -> list[str]:
+    """Returns the whole text of each piece."""
+    return [piece.text for piece in _pieces(messages, False, "")]
+
+
+def split_prompt(prompt: Any) -> tuple[str, Any]:
+    """Parts a prompt's system message, which is mostly the same for every problem, from the rest."""
+    match prompt:
+        case [{"role": "system", "content": system}, *rest] if rest:
+            return _text(system), rest
+    return "", prompt
+
+
+def cells(line: dict[str, Any]) -> list[Piece]:
+    """Returns a piece for each column of a line's row, except those that only repeat its prompt or its gold."""
+    asked = "\n".join(texts(line.get("prompt")))
+
+    def is_shown(cell: Any) -> bool:
+        if isinstance(cell, str):
+            return cell.strip() == line.get("answer") or (" " in cell and len(cell) > 12 and cell in asked)
+        return cell is None or cell == line.get("prompt")
+
+    return _named({name: cell for name, cell in (line.get("row") or {}).items() if not is_shown(cell)})
+
+
+def explanations(line: dict[str, Any]) -> list[Piece]:
+    """Returns a piece for each of several rewards, and for all that the rewards logged about an answer."""
+    parts = {f"reward/{name}": value for name, value in (line.get("rewards") or {}).items()}
+    return _named(parts | (line.get("extra") or {}))
+
+
+def _named(values: dict[str, Any]) -> list[Piece]:
+    return _bounded([Piece(text, name[:60]) for name, value in values.items() if (text := _text(value))])
+
+
+def _pieces(messages: Any, sampled: bool, label: str) -> list[Piece]:
     if not isinstance(messages, list):
-        return _bounded([Piece(_text(messages))])
+        return [Piece(_text(messages), label)]
     pieces, turn = [], 0
     for message in messages:
         fields = message if isinstance(message, dict) else {"content": message}
@@ -33,7 +75,7 @@ def turns(messages: Any, sampled: bool = True) -> list[Piece]:
         speaker = f"turn {turn}" if by_model else _text(fields.get("role"))
         for kind, text in _parts(fields):
             pieces.append(Piece(text, " · ".join(filter(None, (speaker, kind)))[:60], by_model))
-    return _bounded(pieces)
+    return pieces
 
 
 def spans(pairs: Sequence[Sequence[Any]]) -> list[Piece]:

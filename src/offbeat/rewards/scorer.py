@@ -268,11 +268,14 @@ class Scorer:
         whole = bool(terms) and not any(one.failed for one in results)
         first = next((one.value for one in results if one.value is not None), -math.inf)
         failed = tuple(name for name, one in named.items() if one.blamed)
+        extra: dict[str, Any] = {}
+        for name, one in named.items():  # two judges, say, log under one key
+            extra |= {f"{name}/{key}" if key in extra else key: value for key, value in one.extra.items()}
         return Score(
             reward=math.fsum(terms) if whole else None,
             correct=whole and not failed and first >= self._correct_at,
             parts={name: one.value for name, one in named.items()},
-            extra={key: value for one in results for key, value in one.extra.items()},
+            extra=extra,
             error="; ".join(f"{name}: {one.error}" for name, one in named.items() if one.error) or None,
             failed=failed,
         )

@@ -1,5 +1,6 @@
 """This module reads a run folder, whether or not the run has finished."""
 
+import contextlib
 import json
 import logging
 import os
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, load_config, read_config
+from offbeat.config.fields import shown, suggest
 from offbeat.errors import InputError
 from offbeat.formats import upgrades
+from offbeat.runs.best import best_key, evaluations_without_gain, score_in
 from offbeat.runs.files import read_lines
 
 FORMAT_VERSION = 1
@@ -64,6 +67,14 @@ class Run:
         """Yields one dict per completion, for one step or for all."""
         return self._by_step("rollouts", step)
 
+    def answers(self, set: str, step: int | str | None = None) -> list[dict[str, Any]]:
+        """Lists an evaluation's answers to a set: the newest, the "best", or that after `step` steps."""
+        if set not in (sets := answer_steps(self)):
+            advice = suggest(set, sets) if sets else "It has not been evaluated."
+            raise InputError(f"{self.path} has no answers to the set {shown(set)}. {advice}")
+        step = chosen_step(self, step, sets[set], f"answers to {set}")
+        return list(read_lines(step_file(self.path / "answers" / set, step)))
+
     def lessons(self, step: int | None = None) -> Iterator[dict[str, Any]]:
         """Yields one dict per MEL candidate, for one step or for all."""
         return self._by_step("lessons", step)
@@ -72,6 +83,34 @@ class Run:
         folder = self.path / name
         for file in sorted(folder.glob("[0-9]*.jsonl")) if step is None else [step_file(folder, step)]:
             yield from read_lines(file)
+
+
+def steps_in(folder: Path) -> list[int]:
+    return sorted(int(file.stem) for file in folder.glob("[0-9]*.jsonl") if file.stem.isdigit())
+
+
+def answer_steps(run: Run) -> dict[str, list[int]]:
+    """Lists, for each eval set, the steps whose answers are stored."""
+    return {one.name: steps for one in sorted(run.path.glob("answers/*")) if (steps := steps_in(one))}
+
+
+def best_step(run: Run) -> int | None:
+    """Finds the best evaluation under `checkpoint.best`, or else by accuracy, whether or not its weights were kept."""
+    evals, key = run.evals, None
+    with contextlib.suppress(InputError):  # a run that stopped over a wrong key still has a report
+        key = best_key(run.config, evals)
+    key = key or next((name for row in evals for name in row if name.endswith("/accuracy")), "")
+    scored = [row for row in evals if score_in(row, key) is not None]
+    return scored[-1 - evaluations_without_gain(scored, key)]["version"] if scored else None
+
+
+def chosen_step(run: Run, step: int | str | None, steps: list[int], what: str) -> int:
+    """Finds a number, "best" or "last" among the steps that a run has. None is the last."""
+    found = steps[-1] if step in (None, "last") else best_step(run) if step == "best" else step
+    if str(found) not in map(str, steps):
+        known = ", ".join(map(str, steps)) if len(steps) <= 12 else f"{steps[0]}, {steps[1]}, …, {steps[-1]}"
+        raise InputError(f"{run.path} has no {what} for the step {shown(step)}. Choose from {known}.")
+    return int(str(found))
 
 
 def read_metrics(folder: Path, steps_done: int = 0) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from offbeat.config import Config
+from offbeat.config.api import refuse_api
 from offbeat.config.fields import suggest
 from offbeat.config.loading import dump_config
 from offbeat.errors import InputError, require
@@ -53,6 +54,7 @@ def without_collecting() -> Iterator[None]:
 
 def check_settings(config: Config) -> None:
     """Refuse what is wrong whatever the model and the data hold."""
+    refuse_api(config.api)
     for name, one in config.data.mix.items():
         if one.source is None:
             raise InputError(f"data.mix.{name} has no source. Add data.mix.{name}.source=FILE.")

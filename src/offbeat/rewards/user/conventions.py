@@ -10,7 +10,7 @@ from typing import Any
 from offbeat.config.fields import finite_number, shown
 from offbeat.errors import InputError
 from offbeat.pictures import row_for_users
-from offbeat.records import LARGEST_REWARD, Problem, Trajectory
+from offbeat.records import LARGEST_REWARD, Problem, Trajectory, as_text
 from offbeat.rewards.base import RewardContext, RewardResult
 
 
@@ -88,7 +88,7 @@ def verl_keywords(trajectory: Trajectory, tokenizer: Any = None) -> dict[str, An
     raw = reward_model if isinstance(reward_model, Mapping) else {}
     return {
         "data_source": columns.get("data_source", ""),
-        "solution_str": _response(trajectory, lambda ids: tokenizer.decode(ids, skip_special_tokens=True)),
+        "solution_str": _response(trajectory, tokenizer, skip_special_tokens=True),
         "ground_truth": _copied(raw.get("ground_truth", trajectory.problem.answer)),
         "extra_info": _copied(dict(extra_info if isinstance(extra_info, Mapping) else columns)),
     }
@@ -101,17 +101,14 @@ def verl_batch_keywords(trajectories: Sequence[Trajectory], tokenizer: Any = Non
 
 def openrlhf_keywords(trajectories: Sequence[Trajectory], tokenizer: Any = None) -> dict[str, Any]:
     """Builds OpenRLHF's keywords. A query is the prompt as the model saw it, and then the response."""
-
-    def decode(ids: list[int]) -> str:
-        return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
+    exactly = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
     prompts, queries = [], []
     for trajectory in trajectories:
         ids, given = trajectory.first.prompt_ids, trajectory.problem.prompt
         if not isinstance(given, str):
             given = "".join(f"{message['content']}\n" for message in given)
-        prompts.append(decode(ids) if ids else given)
-        queries.append(prompts[-1] + _response(trajectory, decode))
+        prompts.append(tokenizer.decode(ids, **exactly) if ids and tokenizer is not None else given)
+        queries.append(prompts[-1] + _response(trajectory, tokenizer, **exactly))
     labels = [_copied(one.problem.columns.get("label", one.problem.answer)) for one in trajectories]
     return {"queries": queries, "prompts": prompts, "labels": labels}
 
@@ -151,13 +148,13 @@ def _copied(value: Any) -> Any:
         return value
 
 
-def _response(trajectory: Trajectory, decode: Callable[[list[int]], str]) -> str:
+def _response(trajectory: Trajectory, tokenizer: Any, **decoding: bool) -> str:
     """Gives a completion, the text that an agent returned, or else the text of a whole episode."""
-    return (
-        decode(trajectory.token_ids)
-        if trajectory.env and not trajectory.text_is_returned
-        else trajectory.text
-    )
+    if not trajectory.env or trajectory.text_is_returned:
+        return trajectory.text
+    if tokenizer is None or not trajectory.token_ids:  # as from a hosted model, or a stored answer
+        return as_text(trajectory)
+    return tokenizer.decode(trajectory.token_ids, **decoding)
 
 
 def _as_completion(trajectory: Trajectory) -> str | list[dict[str, Any]]:

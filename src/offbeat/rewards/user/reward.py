@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
-from offbeat.config.rewards import DEFAULT_CONCURRENCY
+from offbeat.config.api import DEFAULT_CONCURRENCY
 from offbeat.errors import InputError, describe_error
 from offbeat.records import Problem, Trajectory
 from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
