@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test test-avx2 quick test-cluster test-vllm bench bench-quick study study-quick mel word-problems reverse premise
+.PHONY: demo test test-avx2 quick test-readme test-cluster test-vllm bench bench-quick study study-quick mel word-problems reverse premise
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -26,6 +26,10 @@ quick: .venv/.installed-dev
 	$(BIN)/ruff check .
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 \
 		tests/algorithms tests/inference tests/learner tests/envs tests/config/test_config.py tests/test_releases.py
+
+# The README's example, as it is written, on the real model. It takes a few minutes.
+test-readme: .venv/.installed-dev
+	$(BIN)/pytest -q tests/real_readme.py
 
 # Hosts are network namespaces inside one of our own, which has no route outward and ends with the tests.
 # With its default health checks, Ray would end the hosts behind a link that is cut for 30 s.
