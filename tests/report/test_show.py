@@ -75,7 +75,7 @@ def test_what_cannot_be_shown_is_named(make_run, tmp_path, show):
     cases = {
         "no rollouts yet": [make_run("b")],
         "not a run": [tmp_path],
-        "holds no": [tmp_path / "data.jsonl"],
+        "line 1 is not an answer": [tmp_path / "data.jsonl"],
     }
     for message, words in (cases | {"Choose from 0, 2": [evaluated(make_run), "--step", "x"]}).items():
         with pytest.raises(InputError, match=message):

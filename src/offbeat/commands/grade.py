@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from offbeat.commands.show import stored_lines
+from offbeat.commands.show import is_stored, stored_lines
 from offbeat.config import Config, ModelSettings, load_config
 from offbeat.config.rewards import SANDBOXED_REWARDS
 from offbeat.data import accepted_answers, answer_text, gold_answer, load_data, read_rows
@@ -47,8 +47,8 @@ def grade(source: str, reward: Mapping[str, Any], step: str | None, name: str | 
         rows = read_rows(source, "eval")
     with Scorer(config.reward, config.correct_at, config.steps, by_source=own) as scorer:
         scorer.tokenizer, scorer.max_tokens = run and _tokenizer(run), config.rollout.max_tokens
-        reader, scored = _Reader(config, scorer, run is not None), False
-        for at, batch in itertools.groupby(rows, lambda pair: _is_stored(pair[1]) and pair[1].get("step")):
+        reader, scored = _Reader(config, scorer, run is not None), set[bool]()
+        for at, batch in itertools.groupby(rows, lambda pair: is_stored(pair[1]) and pair[1].get("step")):
             given, trajectories = zip(
                 *((row, reader.read(row, origin)) for origin, row in batch), strict=True
             )
@@ -57,9 +57,9 @@ def grade(source: str, reward: Mapping[str, Any], step: str | None, name: str | 
                 place = {key: row[key] for key in ("step", "group", "problem") if key in row}
                 told = {"extra": dict(score.extra), "error": score.error}
                 line = {"reward": score.reward} | {key: value for key, value in told.items() if value}
-                yield place | line | {"old_reward": row["reward"]} if _is_stored(row) else line
-                scored |= score.reward is not None or not score.error
-        if not scored:
+                yield place | line | {"old_reward": row.get("reward")} if is_stored(row) else line
+                scored.add(score.reward is not None or not score.error)
+        if scored == {False}:
             raise RunError("The reward failed on every response.")
 
 
@@ -73,13 +73,6 @@ def _tokenizer(run: Run) -> Any:
     return None
 
 
-def _is_stored(row: Line) -> bool:
-    """Tells a line that offbeat wrote from a row of a user's table."""
-    return {"prompt", "completion", "reward"} <= row.keys() and bool(
-        row.keys() & {"format_version", "greedy"}
-    )
-
-
 class _Reader:
     def __init__(self, config: Config, scorer: Scorer, is_run: bool) -> None:
         self.config, self.scorer, self.is_run = config, scorer, is_run
@@ -87,7 +80,7 @@ class _Reader:
         self._last: Problem | None = None
 
     def read(self, row: Line, origin: str) -> Trajectory:
-        return self._stored(row, origin) if _is_stored(row) else self._typed(row, origin)
+        return self._stored(row, origin) if is_stored(row) else self._typed(row, origin)
 
     def _typed(self, row: Line, origin: str) -> Trajectory:
         cells = {str(name).strip().lower(): value for name, value in row.items()}
@@ -110,8 +103,8 @@ class _Reader:
         return Trajectory(problem, response or "")
 
     def _stored(self, line: Any, origin: str) -> Trajectory:
-        line = _NO_TOKENS | {key: cell for key, cell in line.items() if cell is not None or key == "reward"}
-        line = {"correct": None} | line | {"tool_images": []}
+        line = _NO_TOKENS | {key: cell for key, cell in line.items() if cell is not None}
+        line = {"correct": None, "reward": None} | line | {"tool_images": []}
         row, answer = self._whole(line.pop("row", {})), line.get("answer")
         # The gold's own cell says which other forms of it are right.
         golds = (cell for cell in _cells_in(row) if answer and gold_answer(cell) == answer)

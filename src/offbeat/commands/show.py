@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config.fields import suggest
+from offbeat.data import read_rows
 from offbeat.errors import InputError
 from offbeat.report import failures, transcripts
 from offbeat.report.evaluations import CHANGES, greedy_answers
 from offbeat.report.failures import Breakdown, Line, Tally
 from offbeat.runs import Run
-from offbeat.runs.files import read_lines, to_json
+from offbeat.runs.files import to_json
 from offbeat.runs.run import answer_steps, chosen_step, is_run, steps_in
 
 _MARGIN = 18
@@ -35,15 +36,23 @@ def stored_lines(path: Path, step: str | None, name: str | None) -> Iterator[Lin
         if (name := name or (next(iter(sets)) if len(sets) == 1 else None)) not in sets:
             raise InputError(f"Name one of the sets in {path} with --eval. {suggest(name or '', sets)}")
         path, name = sets[str(name)], None
-    if not (path.is_file() and path.suffix == ".jsonl"):
-        raise InputError(f"{path} is not a run, the folder of an evaluation, or a .jsonl file of answers.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a run, the folder of an evaluation, or a file of answers.")
     if name is not None:
         raise InputError(f"--eval chooses among the sets of a folder, and {path} is a file. Leave it out.")
-    if "completion" not in next(read_lines(path), {}):
-        raise InputError(
-            f"{path} holds no rollouts or answers. `offbeat sample` and `offbeat eval` write them."
-        )
-    return (line for line in read_lines(path) if step in (None, str(line.get("step"))))
+    rows = list(read_rows(str(path), "eval"))
+    for origin, line in rows:
+        if not is_stored(line):
+            raise InputError(f"{origin} is not an answer as `offbeat sample` or `offbeat eval` writes one.")
+    return (line for _, line in rows if step in (None, str(line.get("step"))))
+
+
+def is_stored(row: Line) -> bool:
+    """Tells a line that offbeat wrote from a row of a user's table, which it becomes if it is saved as CSV."""
+    kinds: Any = {"prompt": str | list, "completion": str, "reward": int | float | None}
+    kinds |= {"row": dict | None, "extra": dict | None, "step": int | None}
+    is_ours = type(row.get("format_version")) is int or type(row.get("greedy")) is bool
+    return is_ours and all(isinstance(row.get(key), kinds[key]) for key in kinds)
 
 
 def show(
