@@ -34,7 +34,7 @@ FLAGS = {
     **dict.fromkeys(["check"], "--json"),
     "eval": "--json --step",
     "export": "--dtype --step",
-    "serve": "--port --step",
+    "serve": "--host --port --step",
     "grade": "--reward --step --eval",
     "show": "--step --eval --wrong --search --json",
     "sample": "-o --output",

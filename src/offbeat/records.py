@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from offbeat.samples import Picture, Sample, TopLogprobs, TrainSample
+from offbeat.samples import Grammars, Picture, Sample, TopLogprobs, TrainSample
 
 Message = dict[str, Any]  # {"role": ..., "content": ...}
 IMAGE_MARK = "<image>"  # in the text of a problem that has pictures, this stands where the next one goes
@@ -52,6 +52,7 @@ class Segment:
     candidates: list[list[int]] | None = None
     top_logprobs: list[TopLogprobs] | None = None
     images: tuple[Picture, ...] = ()  # for the placeholders among its ids
+    grammars: Grammars = ()
 
     @property
     def ids(self) -> list[int]:
@@ -66,12 +67,18 @@ class Segment:
         """This counts the tokens that the model wrote."""
         return len(self.token_ids) if self.loss_mask is None else sum(self.loss_mask)
 
-    def with_turn(self, sample: Sample) -> Self:
+    def with_turn(self, sample: Sample, grammar: str | None = None) -> Self:
+        start = len(self.token_ids)
+        grammars = (
+            (*self.grammars, (start, start + len(sample.token_ids), grammar)) if grammar else self.grammars
+        )
         mask = self.loss_mask and [True] * len(sample.token_ids)
         recorded = {
             name: getattr(sample, name) for name in ("logprobs", "versions", "candidates", "top_logprobs")
         }
-        return self._extended(token_ids=sample.token_ids, loss_mask=mask, **recorded)
+        return replace(self, grammars=grammars)._extended(
+            token_ids=sample.token_ids, loss_mask=mask, **recorded
+        )
 
     def with_shown(self, ids: list[int]) -> Self:
         """Appends tokens that the model reads but did not write, such as a tool's result."""
@@ -88,7 +95,8 @@ class Segment:
     def train_sample(self, **credit: Any) -> TrainSample:
         """Gives this to the learner, with its advantage, weight and the like."""
         recorded = {
-            name: getattr(self, name) for name in ("loss_mask", "images", "candidates", "top_logprobs")
+            name: getattr(self, name)
+            for name in ("loss_mask", "images", "candidates", "top_logprobs", "grammars")
         }
         return TrainSample(self.prompt_ids, self.token_ids, self.logprobs, **recorded | credit)
 

@@ -7,6 +7,9 @@ from typing import Literal, TypeVar
 T = TypeVar("T")
 # These are the ids and log-probs of the likeliest tokens at one position, in falling order.
 TopLogprobs = list[tuple[int, float]]
+Grammars = tuple[
+    tuple[int, int, str], ...
+]  # each says that `token_ids[start:end]` were drawn under a grammar
 PerToken = float | list[float]  # one value for all of a sequence's tokens, or one for each
 
 
@@ -56,6 +59,7 @@ class Request:
     images: tuple[Picture, ...] = ()  # for the placeholders in the prompt
     truncation: Truncation | None = None
     top_logprobs: int = 0  # samples record this many of the likeliest tokens at each position
+    grammar: str | None = None  # in llguidance's Lark; only the tokens that it allows are drawn
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +95,7 @@ class TrainSample:
     top_logprobs: list[TopLogprobs] | None = (
         None  # for each token, as the sampler saw them, for score centering
     )
+    grammars: Grammars = ()  # a log-prob is normalised over the tokens that its grammar allowed
 
     @property
     def input_ids(self) -> list[int]:

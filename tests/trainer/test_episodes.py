@@ -190,7 +190,7 @@ def test_an_agent_written_with_openai_agents_trains(sums):
 
     async def solve(row, base_url, api_key):
         async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
-            model = agents.OpenAIChatCompletionsModel("policy", client)
+            model = agents.OpenAIResponsesModel("policy", client)
             agent = agents.Agent("adder", instructions="Add.", tools=[agents.function_tool(add)], model=model)
             try:
                 return len((await agents.Runner.run(agent, row["question"], max_turns=3)).raw_responses) / 3

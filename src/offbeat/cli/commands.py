@@ -108,13 +108,13 @@ def sample(words: list[str], output: Path) -> None:
     print(printable(str(output)))
 
 
-def serve(model_or_run: str, words: list[str], port: int, step: str | None) -> None:
-    """Serve a model or a run on this machine alone, behind OpenAI's chat API."""
+def serve(model_or_run: str, words: list[str], host: str, port: int, step: str | None) -> None:
+    """Serve a model or a run behind the chat APIs of OpenAI and Anthropic."""
     overrides = merge({}, *parse_overrides(words))
     load_config(overrides)
     from offbeat.commands.serve import serve
 
-    serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True), step)
+    serve(model_or_run, overrides, port, lambda base_url: print(base_url, flush=True), step, host)
 
 
 def sweep(file: Path, words: list[str], jobs: int = 1) -> None:

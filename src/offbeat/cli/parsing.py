@@ -62,6 +62,7 @@ def _declare_commands(command: Callable[[str, Callable[..., None]], Callable[...
     add("model_or_run", metavar="MODEL_OR_RUN")
     add("--step", **_STEP)
     add(**_OVERRIDES)
+    add("--host", default="127.0.0.1", metavar="ADDRESS", help="any but loopback needs OFFBEAT_API_KEY")
     add("--port", type=int, default=8000, metavar="N", help="8000 by default; 0 takes any free one")
     add = command("sweep", commands.sweep)
     add("file", type=Path, metavar="SWEEP.yaml", help="holds base, grid, seeds and output")

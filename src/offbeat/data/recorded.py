@@ -195,7 +195,15 @@ def _masked_row(row: Row, origin: str) -> dict[str, Any]:
         raise _cell_error(
             {"loss_mask": mask}, "loss_mask", origin, f"a 0 or 1 for each of {len(token_ids)} token_ids"
         )
-    return tokens | {"prompt_ids": prompt_ids, "loss_mask": mask}
+    return tokens | {"prompt_ids": prompt_ids, "loss_mask": mask, "grammars": _grammars(row, origin)}
+
+
+def _grammars(row: Row, origin: str) -> list[tuple[int, int, str]]:
+    with contextlib.suppress(ValueError):
+        found = msgspec.convert(row.get("grammars") or [], list[tuple[_Id, _Id, str]])
+        if all(start < end <= len(row["token_ids"]) for start, end, _ in found):
+            return found
+    raise _cell_error(row, "grammars", origin, "a list of [start, end, grammar] within token_ids")
 
 
 def _is_one_reply(messages: list[dict[str, Any]]) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from offbeat.envs.env import Env, as_reward, load_callable, row_of
 from offbeat.envs.episodes import Episode, Wait
 from offbeat.envs.exchanges import Exchange, Refusal, answer, no_room
 from offbeat.envs.rollout import Envs
+from offbeat.envs.template_options import renderer_for
 from offbeat.envs.wire import ChatRequest
 from offbeat.errors import InputError, require
 from offbeat.records import Message, Problem, Segment
@@ -31,7 +33,8 @@ class Agents(Envs):
         require("agent needs aiohttp, which", "aiohttp", "serve")
         from offbeat.envs.endpoint import Endpoint
 
-        with Endpoint(str(self.config.model)).serving() as self.endpoint, super().running(renderer, False):
+        serving = Endpoint(str(self.config.model), self.config).serving("127.0.0.1")
+        with serving as self.endpoint, super().running(renderer, False):
             yield
 
     def make(self, context: Context, caller: Caller) -> Env:
@@ -52,6 +55,7 @@ class _Answered:
 
     history: list[Any]
     tools: Any
+    renderer: Renderer  # which has the request's template options
     segment: Segment
     at: int
 
@@ -69,7 +73,7 @@ class Agent(Env):
 
     def __init__(self, context: Context, caller: Caller, agents: Agents) -> None:
         super().__init__(context, caller)
-        self.agents = agents
+        self.agents, self._renderer = agents, context.renderer
         self._answered: list[_Answered] = []
         self._refused_at: str | None = None  # the limit at which a request was refused
         self._spent = False  # the last turn used up the budget
@@ -83,6 +87,7 @@ class Agent(Env):
         with endpoint.new_key() as (key, inbox):
             run = functools.partial(self.agents.program, row_of(trajectory.problem), endpoint.base_url, key)
             (program := self.caller.submit("the agent", run)).add_done_callback(inbox.put)
+            refused_since = math.inf  # a refusal ends no silence, or a program could retry it for ever
             while True:
                 if not program.is_async:
                     inbox.next.add_done_callback(program.turn.__exit__)  # it then waits, and so cannot draw
@@ -90,7 +95,11 @@ class Agent(Env):
                     raise CallFailed.late("the agent", seconds)
                 if not isinstance(exchange := inbox.take(), Exchange):
                     break
-                yield from self._answer(_with_draws(exchange, program))
+                answered, now = (yield from self._answer(_with_draws(exchange, program))), time.monotonic()
+                refused_since = math.inf if answered else min(refused_since, now)
+                if now - refused_since > seconds:
+                    brief = f"the agent retried a refused request for {seconds:g} s"
+                    raise CallFailed(brief, f"{brief} (rollout.tool_timeout)")
         # A program that lets our refusal through has not broken: it has hit a limit with no verdict.
         value = None if self._refused_at and trajectory.turns and program.exception() else program.value()
         trajectory.stop_reason = self._refused_at or ("max_tokens" if self._spent else "done")
@@ -101,16 +110,17 @@ class Agent(Env):
         else:
             trajectory.env_reward, trajectory.reward_is_final = as_reward(value, "the agent"), True
 
-    def _answer(self, exchange: Exchange) -> Episode[None]:
+    def _answer(self, exchange: Exchange) -> Episode[bool]:
         request, context, most = exchange.request, self.context, self.context.limits.max_turns
         if len(self.trajectory.turns) == most:
             self._refused_at = "max_turns"
             exchange.send(
                 Refusal(400, "max_turns", f"The episode has had its {most} turns (rollout.max_turns).")
             )
-            return
+            return False
         undo, answered = context.mark(), None
         try:
+            context.renderer = renderer_for(self._renderer, request)
             self._show(request)
             answered = yield from answer(context, exchange)
         except NoRoom:
@@ -125,7 +135,10 @@ class Agent(Env):
         else:
             self._spent = answered.truncated and context.left < 1
             history = list(map(_gist, [*request.messages, self.trajectory.messages[-1]]))
-            self._answered.append(_Answered(history, request.tools, context.segment, context.at))
+            self._answered.append(
+                _Answered(history, request.tools, context.renderer, context.segment, context.at)
+            )
+        return answered is not None
 
     def _show(self, request: ChatRequest) -> None:
         """Continues the segment that these messages extend, with the ids that were sampled, or starts a new one."""
@@ -137,7 +150,7 @@ class Agent(Env):
         extended = [
             one
             for one in reversed(self._answered)
-            if one.tools == request.tools
+            if (one.tools, one.renderer) == (request.tools, context.renderer)
             and history[:-1][: len(one.history)] == one.history
             and all(role != "system" for role, *_ in history[len(one.history) :])  # templates put those first
         ]

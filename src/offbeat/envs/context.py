@@ -79,19 +79,29 @@ class Context:
         return undo
 
     def take_turn(
-        self, max_tokens: int | None = None, stop: tuple[str, ...] = (), **watch: Any
+        self,
+        max_tokens: int | None = None,
+        stop: tuple[str, ...] = (),
+        grammar: str | None = None,
+        top_logprobs: int = 0,
+        **watch: Any,
     ) -> Episode[Sample | None]:
         """Lets the model write. The result is None if the turn was cancelled."""
         if self.left < 1:
             raise NoRoom
         before, turns = self.segment, self.trajectory.turns
         most = min(filter(None, (self.left, self.limits.turn_tokens, max_tokens)))
-        sampling = dataclasses.replace(self.sampling, max_tokens=most, stop=self.sampling.stop + stop)
+        stop, kept = self.sampling.stop + stop, self.sampling.top_logprobs
+        sampling = dataclasses.replace(
+            self.sampling, max_tokens=most, stop=stop, grammar=grammar, top_logprobs=max(kept, top_logprobs)
+        )
         request = sampling.request(
             before.ids, before.images, [derive_seed(self.seed, len(turns))], self.cache_key
         )
         for sample in (yield Generate(request, **watch)):
-            self.trajectory.segments[self.at] = before.with_turn(sample)
+            tops = [top[:kept] for top in sample.top_logprobs or () if kept]  # as many as in every other turn
+            recorded = dataclasses.replace(sample, top_logprobs=tops)
+            self.trajectory.segments[self.at] = before.with_turn(recorded, grammar)
             turns.append(Turn(self.at, len(before.token_ids), len(self.segment.token_ids)))
             self.trajectory.text = self.renderer.text(sample)
             return sample

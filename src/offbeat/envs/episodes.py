@@ -32,6 +32,7 @@ class Sampling:
     stop: tuple[str, ...] = ()
     truncation: Truncation | None = None
     top_logprobs: int = 0
+    grammar: str | None = None
 
     @classmethod
     def of(cls, config: Config, **changes: Any) -> Self:

@@ -20,6 +20,7 @@ class Tokens(TypedDict):
     loss_mask: NotRequired[list[int]]
     candidates: NotRequired[list[list[int]]]
     likeliest: NotRequired[list[TopLogprobs]]
+    grammars: NotRequired[list[tuple[int, int, str]]]  # each constrained turn's start, end and grammar
     versions: NotRequired[list[int]]  # only if some token's differs from the line's `version`
 
 
@@ -90,7 +91,12 @@ def _tokens(segment: Segment, version: int, masked: bool) -> Tokens:
     if masked:
         line["loss_mask"] = list(map(int, segment.mask))
     versions = set(segment.versions or ()) - {version} and segment.versions
-    return line | _present(candidates=segment.candidates, likeliest=segment.top_logprobs, versions=versions)
+    return line | _present(
+        candidates=segment.candidates,
+        likeliest=segment.top_logprobs,
+        grammars=list(segment.grammars),
+        versions=versions,
+    )
 
 
 def to_rollout(one: Trajectory, version: int) -> Rollout:
@@ -113,7 +119,10 @@ def from_rollout(line: Rollout, problem: Problem, version: int | None = None) ->
         ids, mask = stored["token_ids"], list(map(bool, stored.get("loss_mask", ())))
         versions = stored.get("versions") or (None if version is None else [version] * len(ids))
         recorded = versions, stored.get("candidates"), stored.get("likeliest"), images
-        return Segment(stored["prompt_ids"], ids, stored["logprobs"], None if all(mask) else mask, *recorded)
+        grammars = tuple(stored.get("grammars", ()))
+        return Segment(
+            stored["prompt_ids"], ids, stored["logprobs"], None if all(mask) else mask, *recorded, grammars
+        )
 
     one = Trajectory.of_answer(problem, line["completion"], segment(line), line["truncated"])
     parts, extra = line.get("rewards", {}), line.get("extra", {})

@@ -15,6 +15,7 @@ from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens, sample_truncated, top_logprobs
 from offbeat.inference.scheduler import MAX_ROWS, Scheduler, Step
 from offbeat.models import LanguageModel, retry_smaller
+from offbeat.models.grammars import Matcher, keep_allowed
 from offbeat.models.hardware import upload
 from offbeat.models.memory import LOGITS_PER_CHUNK, cache_bytes, count_weights, kv_bytes_per_token
 from offbeat.models.recurrent_layers import state_bytes
@@ -46,7 +47,7 @@ class PagedEngine:
         self.runner = ModelRunner(model, settings.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
-        self._by_rule = False  # whether any of those may have a truncation, or ask for the likeliest tokens
+        self._by_rule = False  # whether any of those may have a truncation or a grammar, or want top_logprobs
         self._pictures: dict[int, PromptPictures] = {}  # of their prompts, if the data has pictures
 
     def _new_scheduler(self) -> Scheduler:
@@ -80,7 +81,8 @@ class PagedEngine:
         if self.model.vision:  # the cache must tell pictures apart, though their placeholders are the same
             self._pictures[key] = self.model.vision.locate(request)
             request = dataclasses.replace(request, prompt_ids=self._pictures[key].keys)
-        self._by_rule = bool(request.truncation or request.top_logprobs or (self._by_rule and self._samples))
+        has_rule = request.truncation or request.top_logprobs or request.grammar
+        self._by_rule = bool(has_rule or (self._by_rule and self._samples))
         self.scheduler.add(key, request)
         self._samples[key] = {}
 
@@ -148,22 +150,32 @@ class PagedEngine:
             (table.branches[row].request for row in rows.tolist()),
             table.temperature[rows],
         )
-        rules = [(request.truncation, request.top_logprobs) for request in requests]
+        rules = [(request.truncation, request.top_logprobs, bool(request.grammar)) for request in requests]
         drawn, end = _Drawn(np.zeros_like(rows), np.zeros_like(uniforms)), 0
         for logits in chunks:
             start, end = end, end + len(logits)
-            for rule, count in dict.fromkeys(rules[start:end]):
-                at = np.array([index for index in range(start, end) if rules[index] == (rule, count)])
+            for rule, count, masked in dict.fromkeys(rules[start:end]):
+                at = np.array([index for index in range(start, end) if rules[index] == (rule, count, masked)])
                 own, settings = logits[(at - start).tolist()], (temperatures[at], uniforms[at])
+                if masked:
+                    masks = {row: self._allowed(row) for row in set(rows[at].tolist())}
+                    own = keep_allowed(own, [masks[row] for row in rows[at].tolist()])
                 if count:
                     tops = top_logprobs(own, temperatures[at], count, rule)
                     drawn.top_logprobs.update(zip(at.tolist(), tops, strict=True))
                 if rule is None:
-                    drawn.tokens[at], drawn.logprobs[at] = sample_tokens([own], *settings, self.runner.fused)
+                    fused = self.runner.fused and not masked  # the kernels expect finite logits
+                    drawn.tokens[at], drawn.logprobs[at] = sample_tokens([own], *settings, fused)
                 else:
                     drawn.tokens[at], drawn.logprobs[at], found = sample_truncated(own, *settings, rule)
                     drawn.candidates.update(zip(at.tolist(), found, strict=False))
         return drawn
+
+    def _allowed(self, row: int) -> bytes:
+        table = self.scheduler.table
+        branch = table.branches[row]
+        branch.matcher = branch.matcher or Matcher(self.model, str(branch.request.grammar))
+        return branch.matcher.allowed(table.ids[row, len(branch.request.prompt_ids) : table.length[row]])
 
     def _with_pictures(self, vision: Vision, step: Step, rows: np.ndarray) -> Step:
         prompts = [

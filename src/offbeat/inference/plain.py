@@ -20,6 +20,7 @@ from offbeat.inference.sampling import (
 )
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.architectures import has_stray_window
+from offbeat.models.grammars import Matcher, keep_allowed
 from offbeat.models.vision import plain_inputs
 from offbeat.samples import Request, Sample, TopLogprobs
 
@@ -87,11 +88,14 @@ class PlainEngine:
         lengths, ended = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
         candidates: list[list[list[int]]] = [[] for _ in seeds]
         tops: list[list[TopLogprobs]] = [[] for _ in seeds]
+        matchers = [Matcher(model, request.grammar) for _ in seeds] if request.grammar else []
 
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
             live, at = np.flatnonzero(~ended), ids.shape[1] - prompt_length
             temperatures = np.full(len(live), request.temperature, np.float32)
             own, settings = logits[live].float(), (temperatures, uniforms[live, at])
+            if matchers:
+                own = keep_allowed(own, [matchers[row].allowed(tokens[row, :at]) for row in live])
             if count := request.top_logprobs:
                 for row, top in zip(
                     live, top_logprobs(own, temperatures, count, request.truncation), strict=True

@@ -11,6 +11,7 @@ import numpy as np
 
 from offbeat.inference.blocks import BLOCK
 from offbeat.inference.sampling import uniforms_of
+from offbeat.models.grammars import Matcher
 from offbeat.samples import Request, Sample, TopLogprobs
 
 
@@ -37,6 +38,7 @@ class Branch:
     logprobs: list[float] = field(default_factory=list)
     candidates: list[list[int]] = field(default_factory=list)  # under a `top_k`
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
+    matcher: Matcher | None = None  # under a grammar; a copy of the branch makes its own
 
     @classmethod
     def of(cls, key: int, request: Request) -> "Branch":

@@ -93,6 +93,8 @@ class VllmEngine:
             raise RunError("vLLM kept prompts that older weights computed. Use rollout.engine=offbeat.")
 
     def add(self, key: int, request: Request) -> None:
+        if request.grammar:
+            raise InputError("vLLM is not given grammars. Use rollout.engine=offbeat.")
         # vLLM shortens its context to what the cache holds, and would cut a completion there without a word.
         needed, room = len(request.prompt_ids) + request.max_tokens, self.core.model_config.max_model_len
         if needed > room:

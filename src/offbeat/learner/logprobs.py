@@ -11,6 +11,7 @@ from offbeat import kernels
 from offbeat.algorithms import Top
 from offbeat.learner.packing import split
 from offbeat.learner.policy import HiddenStates, PolicyModel, own_tokens
+from offbeat.models.grammars import keep_allowed, replay
 from offbeat.models.hardware import upload
 from offbeat.models.memory import LOGITS_PER_CHUNK
 from offbeat.samples import PerToken, TrainSample, written
@@ -27,7 +28,7 @@ def micro_batches(policy: PolicyModel, samples: Sequence[TrainSample], max_token
     return [list(range(len(samples)))[start : start + size] for start in range(0, len(samples), size)]
 
 
-def _end_to_end(samples: Sequence[TrainSample], records: Sequence[list[list[T]] | None]) -> list[list[T]]:
+def _end_to_end(samples: Sequence[TrainSample], records: Sequence[list[T] | None]) -> list[Any]:
     """Join what the sampler recorded at each of the model's own tokens, unless it recorded nothing at all."""
     pairs = zip(samples, records, strict=True) if any(records) else ()
     return [
@@ -46,6 +47,7 @@ class MicroBatch:
         self.ids = torch.from_numpy(ids[self._own]).to(self.device)
         self._candidates = _end_to_end(samples, [one.candidates for one in samples])
         self._top_logprobs = _end_to_end(samples, [one.top_logprobs for one in samples])
+        self._allowed = _end_to_end(samples, [replay(policy.model, one) for one in samples])
         self.temperatures = self.by_token([sample.temperature for sample in samples])
         self._rescaled = any(sample.temperature != 1 for sample in samples)
         width = policy.model.architecture.vocab_size
@@ -78,9 +80,11 @@ class MicroBatch:
         return logits / self.temperatures[chunk, None] if self._rescaled else logits
 
     def pick(self, logits: Tensor, chunk: slice) -> Tensor:
-        """Give the log-probs of a chunk's tokens. One that has candidates is normalised over those alone."""
+        """Give the log-probs of a chunk's tokens. Each is normalised over the tokens that could have been drawn."""
+        if masked := any(self._allowed[chunk]):
+            logits = keep_allowed(logits, self._allowed[chunk], also=self.ids[chunk])
         if not any(candidates := self._candidates[chunk]):
-            return token_logprobs(logits, self.ids[chunk], self.fused)
+            return token_logprobs(logits, self.ids[chunk], self.fused and not masked)
         width = max(map(len, candidates))
         padded = torch.tensor([own + [-1] * (width - len(own)) for own in candidates], device=self.device)
         return truncated_logprobs(logits, self.ids[chunk], padded)

@@ -71,6 +71,7 @@ class Recorded(PolicyGradient):
                 listed = [max(own, default=0) for own in segment.candidates or ()]
                 listed += [max(own)[0] for own in segment.top_logprobs or () if own]
                 self._check_ids(segment.ids + listed, line["origin"])
+                self._check_grammars(segment, line["origin"])
                 self._check_pictures(segment, line["origin"])
                 if self.config.algorithm.score_centering and not segment.top_logprobs:
                     raise InputError(
@@ -93,6 +94,15 @@ class Recorded(PolicyGradient):
             self._check_ids(ids, line["origin"], "".join(text for text, _ in line["spans"]))
         correct = line["reward"] is not None and line["reward"] >= self.config.correct_at
         return from_rollout(line | {"token_ids": ids, "correct": correct}, problem)
+
+    def _check_grammars(self, segment: Segment, origin: str) -> None:
+        from offbeat.models.grammars import Matcher
+
+        try:
+            for *_, grammar in segment.grammars:
+                Matcher(self.inputs.renderer, grammar)
+        except InputError as error:
+            raise InputError(f"{origin} was sampled under a grammar. {error}") from None
 
     def _check_pictures(self, segment: Segment, origin: str) -> None:
         if not segment.images:
