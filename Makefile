@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test test-avx2 quick test-readme test-cluster test-vllm bench bench-quick study study-quick mel word-problems reverse premise
+.PHONY: demo test test-avx2 quick test-readme test-cluster test-vllm test-examples bench bench-quick study study-quick mel word-problems reverse premise
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -40,6 +40,20 @@ test-cluster: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(ON_HOSTS) -k "not cut_link"
 	OMP_NUM_THREADS=1 RAY_health_check_period_ms=10000 RAY_health_check_timeout_ms=3000 \
 		RAY_health_check_failure_threshold=8 $(ON_HOSTS) -k cut_link
+
+# The frameworks' requirements conflict, so each example's packages go in an environment of its own, on top of .venv's.
+NEEDS_pydantic_ai := "pydantic-ai-slim[openai]"
+NEEDS_langgraph := langgraph langchain-openai
+NEEDS_verifiers := "verifiers>=0.4"
+NEEDS_openenv := openenv
+NEEDS_mcp := mcp
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+test-examples: $(addprefix test-example-,pydantic_ai langgraph verifiers openenv mcp)
+test-example-%: .venv/.installed-dev
+	$(BIN)/python -m venv --without-pip build/$*
+	{ $(BIN)/python $(SITE); echo "$(CURDIR)/src"; } > "$$(build/$*/bin/python $(SITE))/offbeat.pth"
+	build/$*/bin/python -m pip install -q --no-compile $(NEEDS_$*)
+	OMP_NUM_THREADS=1 build/$*/bin/python -m pytest -q tests/frameworks.py -k $*
 
 # vLLM pins its own torch and transformers, so it gets an environment of its own, in build/vllm.
 test-vllm: build/vllm/.installed
