@@ -47,7 +47,15 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)  # most of what a run makes is gone before that many objects are there
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _what_earlier_files_left_is_collected_once():
+    """Late imports and compiled kernels last too, and a sweep collects before each of its runs."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():

@@ -47,12 +47,12 @@ class FakeSampler:
 
     def _group(self, request):
         logprobs = (self.table / (request.temperature or 1e-6)).log_softmax(-1)
-        bounds, logprobs, group = logprobs.exp().cumsum(-1).tolist(), logprobs.tolist(), []
+        bounds, logprobs, group = logprobs.exp().cumsum(-1).numpy(), logprobs.numpy(), []
         for draws in map(random.Random, request.seeds):
             last, ids, chosen = request.prompt_ids[-1], [], []
             while len(ids) < request.max_tokens and ids[-1:] != [self.end]:
-                ids += draws.choices(range(len(bounds)), cum_weights=bounds[last])
-                chosen.append(logprobs[last][ids[-1]])
+                ids += draws.choices(range(len(bounds)), cum_weights=bounds[last].tolist())
+                chosen.append(logprobs.item(last, ids[-1]))
                 last = ids[-1]
             group.append(Sample(ids, chosen, truncated=last != self.end))
         return group

@@ -1,9 +1,14 @@
 """Start and compare whole runs."""
 
+import gc
 import itertools
+import multiprocessing
 import os
+import random
 import signal
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -61,6 +66,33 @@ def train_or_resume(settings, die_at=None):
     sys.addaudithook(count)
     launch.resume(settings["output"]) if is_run(settings["output"]) else train(settings)
     return next(changes)
+
+
+def kill_runs(settings, folders, seed):
+    """For a child process, which makes the unbroken run and a killed one in each folder, and gives their exit codes.
+
+    A process's first run takes several times as long as the next, so they are forks of one that has had its first.
+    """
+    torch.set_num_threads(1)  # a fork survives neither OpenMP's threads nor autograd's for a GPU
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    train(settings, steps=1, output=settings["output"] + "-first")
+    gc.freeze()  # a collection in a fork would copy every page
+    forks, draws, codes = multiprocessing.get_context("fork"), random.Random(seed), []
+    with ProcessPoolExecutor(1, forks) as pool:
+        changes = pool.submit(train_or_resume, settings).result()
+    for kill, folder in enumerate(folders):
+        # The first kill lands at whatever the run is doing, and the others between two changes to the folder.
+        die_at = draws.randrange(1, changes - 9) if kill else None
+        child = forks.Process(target=train_or_resume, args=(settings | {"output": folder}, die_at))
+        child.start()
+        if not kill:
+            while child.is_alive() and not Path(folder, "rollouts").exists():
+                time.sleep(0.002)
+            time.sleep(draws.uniform(0, 0.03))
+            child.kill()
+        child.join()
+        codes.append(child.exitcode)
+    return codes
 
 
 def relative_error(found, expected):

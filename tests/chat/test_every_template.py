@@ -55,7 +55,7 @@ def same_but_for_thinking(ours, theirs):
     def pattern(text):
         return r"\s*".join(map(re.escape, without_thinking(text).split("\0")))
 
-    return any(
+    return ours == theirs or any(
         re.fullmatch(pattern(one), re.sub("\0", gap, without_thinking(other)))
         for one, other in [(ours, theirs), (theirs, ours)]
         for gap in ("", "\n", " ")

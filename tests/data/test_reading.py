@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offbeat.config import Data
-from offbeat.data import load_data, load_problems, read_rows, write_rows
+from offbeat.data import load_data, load_problems, read_rows, tables, write_rows
 from offbeat.data.rows import MAX_NESTING, MAX_ROW_CHARS
 from offbeat.errors import InputError
 
@@ -108,7 +108,6 @@ REFUSED = {
     "odd.txt": ("question\tanswer\na\tn/a\nb\t50%\nc\t2,5 kg\n", "line 4: .* could be one number or two"),
     "wide.csv": (",".join(map(str, range(100_000))), "line 1 is over the limit of 10,000 columns"),
     "wide.jsonl": (json.dumps(dict.fromkeys(range(10_001))), "over the limit of 10,000 columns"),
-    "hollow.csv": (",".join(map(str, range(5000))) + "\n" + "a\n" * 9999, "limit of 10,000,000 empty cells"),
     "blank.jsonl.gz": (gzip.compress(b"\n" * 10**7) * 100, "over 500 times its size"),
     "accounts.csv": ("question,answer\na,27\nb,(7)\n", "line 3: .* may be a negative number"),
     "spaces.csv": ("question,answer\na,27\nb,2 469\n", "line 3: .* could be one number or several"),
@@ -129,6 +128,14 @@ def test_bad_file_is_refused_with_its_cause(tmp_path, name):
     content, message = REFUSED[name]
     with pytest.raises(InputError, match=message):
         pairs(save(tmp_path, name, content))
+
+
+def test_a_table_that_only_implies_its_cells_is_refused(tmp_path, monkeypatch):
+    """Reaching the real limit takes ten seconds. Each row here adds 4,899 empty cells beyond its allowance."""
+    assert tables.MAX_EMPTY_CELLS == 10_000_000
+    monkeypatch.setattr(tables, "MAX_EMPTY_CELLS", 100_000)
+    with pytest.raises(InputError, match="line 22, the table is over the limit of 100,000 empty cells"):
+        pairs(save(tmp_path, "hollow.csv", ",".join(map(str, range(5000))) + "\n" + "a\n" * 9999))
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,9 @@ def test_sharded_learners_equal_one(pair, tmp_path, case):
     kind, shape, settings = CASES[case]
     common = {"optim.lr": 5e-5, "optim.micro_batch_tokens": 40, "algorithm": "grpo"}
     config = tiny.config(model=tiny.save(tmp_path, kind, **shape), **common | settings)
-    running = [pool.submit(work, config, rank) for rank, pool in enumerate(pair)]
+    # This goes first, so that one process compiles the kernels and not all three.
     tuned, numbers, kl, gradients, weights, first = work(config)
+    running = [pool.submit(work, config, rank) for rank, pool in enumerate(pair)]
     found, other = (future.result(timeout=240) for future in running)
     tolerance = 3e-2 if "bf16" in case else 1e-5
     assert found[0] == tuned == (case != "plain path")

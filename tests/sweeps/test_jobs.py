@@ -1,6 +1,7 @@
 """`offbeat sweep --jobs`."""
 
 import contextlib
+import multiprocessing
 import subprocess
 import sys
 import time
@@ -23,7 +24,10 @@ def test_slots_share_the_cores_and_the_gpus():
     assert shares(3, 8, []) == [{"OMP_NUM_THREADS": "2"}] * 3
 
 
-def test_a_run_whose_process_dies_leaves_the_others_to_finish(settings, tmp_path):
+def test_a_run_whose_process_dies_leaves_the_others_to_finish(settings, tmp_path, monkeypatch):
+    """These processes are forked, which saves their imports. The next test's are spawned, as a user's are."""
+    forking = multiprocessing.get_context("forkserver")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: forking)
     (tmp_path / "dies.py").write_text("import os\nos._exit(7)")
     grid = {
         "reward": [

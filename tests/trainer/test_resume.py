@@ -5,17 +5,16 @@ import hashlib
 import json
 import multiprocessing
 import os
-import random
 import shutil
 import signal
 import threading
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 import tiny
-from runs_support import assert_same_run, train, train_or_resume
+import torch
+from runs_support import assert_same_run, kill_runs, train, train_or_resume
 from safetensors.torch import load_file, save_file
 
 import offbeat
@@ -78,29 +77,25 @@ def unbroken(settings, **changes):
     return train(settings, **changes, output=settings["output"] + "-unbroken")
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_four_random_kills_for_each_kind_of_run(settings, processes, tmp_path, kind):
-    settings |= KINDS[kind]
-    draws = random.Random(kind)
+@pytest.fixture(scope="module")
+def killer(processes):
+    """A process for `kill_runs`. This one takes a single thread meanwhile too, so that both round alike."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     with ProcessPoolExecutor(1, processes) as pool:
-        changes = pool.submit(train_or_resume, settings).result()
+        yield pool
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_four_random_kills_for_each_kind_of_run(settings, killer, tmp_path, kind):
+    settings |= KINDS[kind]
+    folders = [str(tmp_path / f"broken-{kill}") for kill in range(4)]
+    assert killer.submit(kill_runs, settings, folders, kind).result() == [-signal.SIGKILL] * 4
     whole = offbeat.Run(settings["output"])
     assert "mel" not in settings or any(lesson["verdict"] == "kept" for lesson in whole.lessons())
-    for kill in range(4):
-        broken = settings | {"output": str(tmp_path / f"broken-{kill}")}
-        # Three kills land between two changes to the folder, and one at whatever the run is doing.
-        child = processes.Process(
-            target=train_or_resume, args=(broken, draws.randrange(1, changes - 9) if kill else None)
-        )
-        child.start()
-        if not kill:
-            while child.is_alive() and not Path(broken["output"], "rollouts").exists():
-                time.sleep(0.002)
-            time.sleep(draws.uniform(0, 0.03))
-            child.kill()
-        child.join()
-        assert child.exitcode == -signal.SIGKILL
-        assert_same_run(launch.resume(broken["output"]) if is_run(broken["output"]) else train(broken), whole)
+    for folder in folders:
+        assert_same_run(launch.resume(folder) if is_run(folder) else train(settings, output=folder), whole)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
