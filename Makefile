@@ -3,18 +3,26 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test test-avx2 quick test-readme test-cluster test-vllm test-examples bench bench-quick study study-quick mel word-problems reverse premise
+.PHONY: demo test test-kernels lint test-avx2 quick test-readme test-cluster test-vllm test-examples bench bench-quick study study-quick mel word-problems reverse premise
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
 
 TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal -m "not slow_cluster"
+KERNEL_TESTS := tests/kernels/test_kernels.py tests/kernels/test_linear.py
+# The kernels compile on the core that mypy leaves idle, and once, where several test processes might each do it.
 test: .venv/.installed-dev
+	$(MAKE) -j2 lint test-kernels
+	$(TESTS) $(addprefix --ignore=,$(KERNEL_TESTS))
+
+test-kernels: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(KERNEL_TESTS)
+
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(TESTS)
 
 # On a CPU with AVX-512, this runs the tests as one with AVX2 alone would, where sums round differently.
 test-avx2: .venv/.installed-dev
