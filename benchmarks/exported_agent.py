@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--limit", type=int, help="score only the first names, as eval.limit does")
     arguments = parser.parse_args()
-    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
 
     def turn(chats: list[list[dict]]) -> list[str]:
