@@ -196,6 +196,8 @@ def test_an_agent_written_with_openai_agents_trains(sums):
                 return len((await agents.Runner.run(agent, row["question"], max_turns=3)).raw_responses) / 3
             except agents.MaxTurnsExceeded:
                 return 0
+            except agents.ModelBehaviorError:  # the turn was cut off
+                return -1
 
     run = train(sums, environment=None, agent=solve, steps=2)
     for row in run.metrics:

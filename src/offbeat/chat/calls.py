@@ -60,7 +60,7 @@ _HARMONY = re.compile(
     r"\s*+(?:<\|start\|>assistant|to=functions\.|(?:to=[^\s<]++\s*+)?<\|(?:channel|message)\|>)"
 )
 _HARMONY_BREAK = re.compile(r"<\|(?:start|end|call|return|eom|eot)\|>")
-_INKLING = re.compile(r"(?:<\|message_model\|>)?[\w.-]*+<\|content_(thinking|text|invoke_tool_json)\|>")
+_INKLING = re.compile(r"\s*+(?:<\|message_model\|>)?[\w.-]*+<\|content_(thinking|text|invoke_tool_json)\|>")
 _HARMONY_OPENED = re.compile(r"<\|channel\|>\w++<\|message\|>\Z")
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]*)")
 

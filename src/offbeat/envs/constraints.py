@@ -96,7 +96,7 @@ class Constraint:
             head, tail = map(self._literal, _around_answer(renderer))
             rules["answer"] = f"{head} {_json(request.schema)} {tail}"
         rules["start"] = (
-            f"{self._thought(rules)} /\\s{{1,2}}/? ({' | '.join(sorted(rules.keys() & {'calls', 'answer'}))})"
+            f"{self._thought(rules)} /[ \\n]{{1,2}}/? ({' | '.join(sorted(rules.keys() & {'calls', 'answer'}))})"
         )
         self.grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
         Matcher(renderer, self.grammar)  # so that the request is refused, and the engine never fails
