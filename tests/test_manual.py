@@ -63,12 +63,15 @@ def home(tmp_path, monkeypatch):
     tiny.save(tmp_path / "tiny", max_position_embeddings=8192)
     for name in {load_config(recipe).model for recipe in RECIPES.glob("*.yaml")}:
         shutil.copytree("tiny", name)
-    rows = [{"question": f"what is {i}+1?", "answer": str(i + 1)} for i in range(20)]
+    rows, unseen = (
+        [{"question": f"what is {i}+{n}?", "answer": str(i + n)} for i in range(20)] for n in (1, 2)
+    )
     for file in map(Path, MATH_FILES):
         file.parent.mkdir(exist_ok=True)
-        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        own = rows if file.stem == "train" else unseen
+        file.write_text("".join(json.dumps(row) + "\n" for row in own))
         if file.suffix == ".parquet":
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(own), file)
     Path("my.csv").write_text("question,answer\n" + "".join(f"{r['question']},{r['answer']}\n" for r in rows))
     Path("tickets.csv").write_text(
         "subject,body,label\n" + "".join(f"no {i},it broke,bug\n" for i in range(9))

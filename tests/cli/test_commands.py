@@ -107,7 +107,7 @@ def test_a_csv_of_texts_and_categories(command, tiny_model):
         "steps=1",
         "output=run",
     )
-    assert offbeat.Run("run").evals[0]["eval/holdout/problems"] == 30
+    assert offbeat.Run("run").evals[0]["eval/holdout/problems"] == 34  # about a tenth, by their content
     assert next(offbeat.Run("run").rollouts())["prompt"].startswith("pick a category. re ")
 
 

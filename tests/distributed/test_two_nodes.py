@@ -12,6 +12,7 @@ import tiny
 import transformers
 from runs_support import assert_close_runs, relative_error, train, weights
 
+from offbeat.config import ModelSettings, SamplerSettings
 from offbeat.distributed import placement
 from offbeat.distributed.engines import RemoteSampler
 from offbeat.distributed.pool import EnginePool
@@ -125,7 +126,9 @@ def test_turns_stay_with_their_cache_and_outlive_a_sampler(address, tmp_path):
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     with ray.init(address, log_to_driver=False), contextlib.closing(WorkerGroup({"CPU": 1})) as group:
-        pool = EnginePool(group, config, SimpleNamespace(wait_until_idle=lambda: None))  # no weights are sent
+        roles = {"policy": (ModelSettings.of(config), SamplerSettings.of(config))}
+        idle = SimpleNamespace(wait_until_idle=lambda: None, model=roles["policy"][0])  # it sends no weights
+        pool = EnginePool(group, config.cluster, roles, idle)
         group.results(pool.load(pool.workers))
         engine, prompt = RemoteSampler(pool, "policy", lambda _: None), list(range(3, 40)) * 3
         turns = [Request(prompt + [4] * turn, [turn], 6, 1.0, cache_key=7) for turn in range(4)]

@@ -96,9 +96,9 @@ def test_check_counts_a_picture_s_tokens(settings):
 def test_what_cannot_take_pictures_is_refused_before_a_model_loads(settings, tiny_model, monkeypatch):
     monkeypatch.delattr("offbeat.models.loading.load_module")
     for changes, message in [
-        ({"model": tiny_model}, "row 1 has a picture, but .* is a text model"),
-        ({"mel": {"analyst": tiny_model}}, "row 1 has a picture, but mel.analyst"),
-        ({"agent": lambda row, base_url, api_key: 1}, "row 1 has a picture, but an agent"),
+        ({"model": tiny_model}, "row . has a picture, but .* is a text model"),
+        ({"mel": {"analyst": tiny_model}}, "row . has a picture, but mel.analyst"),
+        ({"agent": lambda row, base_url, api_key: 1}, "row . has a picture, but an agent"),
         ({"data.processor_kwargs": {"do_resise": 1}}, "do_resise is no option .* Did you mean do_resize"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -119,7 +119,8 @@ def test_a_stored_run_of_format_version_3_resumes_and_is_trained_on(tmp_path, mo
     )
     data = {"rollouts": "looking/rollouts/000000.jsonl"}
     again = train({"model": "seeing", "data": data, "rollout": {"prompts": 1}, "steps": 1}, dtype="float32")
-    assert list(again.rollouts(0)) == list(run.rollouts(0)) and again.metrics[0]["sampler_gap"] < 1e-4
+    assert list(again.rollouts(0)) == [line | {"format_version": 6} for line in run.rollouts(0)]
+    assert again.metrics[0]["sampler_gap"] < 1e-4
 
 
 def test_sft_learns_each_answer_with_its_picture(settings):

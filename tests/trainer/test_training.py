@@ -95,6 +95,7 @@ def test_the_run_folder(settings):
         "rollouts",
         "answers",
         "checkpoints",
+        "best",
         "model",
         "report.html",
     }

@@ -395,6 +395,12 @@ class Config(Section):
         if self.makes_own_problems:
             refuse_over(MAX_MADE_PROBLEMS, self.eval.limit or 0, "eval.limit")
         self._refuse_quantised_conflicts()
+        for key, temperature in (("rollout", self.rollout.temperature), ("eval", self.eval.temperature or 1)):
+            if self.rollout.engine == "vllm" and not 0.01 <= temperature <= 2:
+                raise InputError(
+                    f"{key}.temperature is {temperature:g}, but vLLM samples only from 0.01 to 2. "
+                    "Change it, or use rollout.engine=offbeat."
+                )
         if self.cluster and self.device == "mps":
             raise InputError("A cluster's workers cannot use device=mps. Use cpu or cuda, or remove cluster.")
         if self.cluster and self.cluster.tensor_parallel > 1 and self.rollout.engine != "vllm":

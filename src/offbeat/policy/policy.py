@@ -28,6 +28,7 @@ from offbeat.policy.starting import start
 from offbeat.runs.files import replacing
 from offbeat.samples import Request, TopLogprobs, TrainSample
 from offbeat.seeds import derive_seed
+from offbeat.usercode import job
 
 log = logging.getLogger("offbeat")
 
@@ -206,7 +207,8 @@ class Policy:
         if self.samplers:
             self.samplers = {}
             del self.learner
-        self.held.close()
+        with job():  # whose end puts the process's memory settings back
+            self.held.close()
 
     def __enter__(self) -> Self:
         return self
