@@ -249,6 +249,16 @@ def test_an_agent_that_retries_a_refused_request_for_ever_is_timed_out(model):
         play([], model=model, agent=run, rollout={"tool_timeout": 1})
 
 
+def test_an_agent_is_served_on_the_address_that_the_run_names_under_any_host_name(model):
+    def run(row, base_url, api_key):
+        assert base_url.startswith("http://127.0.0.2:")
+        return float(
+            [post(base_url, key, "{", Host="container.test")[0] for key in ("", api_key)] == [401, 400]
+        )
+
+    assert play_one([], model=model, agent=run, rollout={"agent_host": "127.0.0.2"})[0].env_reward == 1
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "", "localhost.test"])
 def test_serve_wants_a_key_before_it_listens_beyond_loopback(model, host, monkeypatch):
     monkeypatch.setenv("OFFBEAT_API_KEY", " ")

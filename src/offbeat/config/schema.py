@@ -112,6 +112,9 @@ class Rollout(Section):
     tool_threads: PositiveInt = setting(
         1, "This many calls of plain tools, environments and games run at a time. With 1, on the main thread."
     )
+    agent_host: str = setting(
+        "127.0.0.1", "An `agent`'s endpoint listens on this address. One in a container needs another."
+    )
     tool_tokens: PositiveInt = setting(1024, "A longer result or observation loses its middle.")
     concurrency: PositiveInt = setting(256, "At most this many episodes of several turns run at a time.")
 

@@ -9,7 +9,7 @@ from offbeat.errors import InputError
 
 _SYNC = ("schedule.sync_interval", "schedule.sync_offset")
 _DRAWS = ("rollout.group_size", "rollout.top_k", "rollout.top_p", "rollout.min_p")
-_TURNS = ("turn_tokens", "max_turns", "tool_timeout", "tool_tokens", "concurrency")
+_TURNS = ("turn_tokens", "max_turns", "tool_timeout", "tool_tokens", "concurrency", "agent_host")
 
 
 def check_unused(config: Config) -> list[str]:

@@ -33,7 +33,7 @@ class Agents(Envs):
         require("agent needs aiohttp, which", "aiohttp", "serve")
         from offbeat.envs.endpoint import Endpoint
 
-        serving = Endpoint(str(self.config.model), self.config).serving("127.0.0.1")
+        serving = Endpoint(str(self.config.model), self.config).serving(self.limits.agent_host)
         with serving as self.endpoint, super().running(renderer, False):
             yield
 

@@ -35,7 +35,7 @@ _MAY_CHANGE = (
     *("steps", "model", "reward", "data.train", "data.eval", "data.rollouts", "checkpoint", "log.trackers"),
     *("device", "cluster", "speed", "rollout.engine", "rollout.cache_gib"),
     *("epochs", "on_error", "eval.patience", *EPISODE_KEYS),
-    *("rollout.tool_timeout", "rollout.tool_threads", "rollout.concurrency"),
+    *("rollout.tool_timeout", "rollout.tool_threads", "rollout.concurrency", "rollout.agent_host"),
     *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
 )
 _MOVABLE_IN_MIX = re.compile(r"data\.mix\..*\.(source(\.\w+)?|reward)")
