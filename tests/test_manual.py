@@ -170,6 +170,15 @@ def check_export(words, printed, new_runs):
     )
 
 
+def check_show(words, printed, new_runs):
+    assert "what is" in printed and re.search(r"\d+ of \d+ right", printed)
+
+
+def check_grade(words, printed, new_runs):
+    rewards = [json.loads(line)["reward"] for line in printed.splitlines()]
+    assert len(rewards) == len(list(Run(words[0]).rollouts())) and None not in rewards
+
+
 # An example of a command that is missing here fails, so that none goes unchecked.
 CHECKS = {
     "export": check_export,
@@ -180,6 +189,8 @@ CHECKS = {
     "sample": check_sample,
     "sweep": check_sweep,
     "report": check_report,
+    "show": check_show,
+    "grade": check_grade,
 }
 
 
