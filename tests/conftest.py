@@ -85,9 +85,13 @@ def _each_kind_of_figure_is_drawn_once():
     from offbeat.report import figures
 
     def once(curves, pools, log, formats, render=figures.render):
-        if (kind := (*curves, len(pools), *formats)) not in _FIGURES:
-            _FIGURES[kind] = render(curves, pools, log, formats)
-        return dict(_FIGURES[kind])
+        if not curves:
+            return {}
+        # The page holds the SVG. The other files are that figure again, and tests/report looks into them.
+        kinds = {name: (name, *curves, len(pools)) if name == "svg" else name for name in formats}
+        if missing := [name for name in formats if kinds[name] not in _FIGURES]:
+            _FIGURES.update((kinds[name], file) for name, file in render(curves, pools, log, missing).items())
+        return {name: _FIGURES[kinds[name]] for name in formats}
 
     with mock.patch.object(figures, "render", once):
         yield

@@ -118,20 +118,25 @@ def _named_goal(goal: Goal, logged: Sequence[str]) -> Goal:
     return Goal(first, goal.level)
 
 
-def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
-    trials = [trial for pool in study.pools for trial in pool.trials]
-    single = trials[0] if len(runs) == 1 else None
+@functools.cache
+def _template() -> jinja2.Template:
+    """Compiles the page once, since a sweep writes a report for each of its runs."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, lstrip_blocks=True)
     environment.loader = jinja2.PackageLoader("offbeat.report", "")
     environment.filters.update(readable=readable, number=_format_number, counted=scores.counted)
-    environment.filters.update(metric_title=functools.partial(figures.title, pools=study.pools))
     environment.filters.update(turns=transcripts.turns, spans=transcripts.spans, cells=transcripts.cells)
     environment.filters.update(explanations=transcripts.explanations, split_prompt=transcripts.split_prompt)
     environment.filters.update(stop_reason=failures.stop_reason, is_scored=failures.is_scored)
-    environment.filters.update(thumbnails=functools.partial(thumbnails, runs[0].path))
+    environment.filters.update(metric_title=figures.title)
+    return environment.get_template("report.html.jinja")
+
+
+def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
+    trials = [trial for pool in study.pools for trial in pool.trials]
+    single = trials[0] if len(runs) == 1 else None
     steps = excerpts(runs[0], [row["step"] for row in single.metrics]) if single else []
     script = Path(__file__).with_name("filters.js").read_text(encoding="utf-8")
-    return environment.get_template("report.html.jinja").render(
+    return _template().render(
         name=Path(os.path.commonpath([run.path.resolve() for run in runs])).name,
         study=study,
         figure=svg and base64.b64encode(svg).decode(),
@@ -142,6 +147,7 @@ def _render_html(runs: Sequence[Run], study: Study, svg: bytes | None) -> str:
         excerpts=steps,
         training=failures.breakdown({one.step: one.counted for one in steps if one.counted}),
         sets=eval_sets(runs[0]) if single else [],
+        thumbnails=functools.partial(thumbnails, runs[0].path),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         config=yaml.safe_dump(to_plain(single.config), sort_keys=False, allow_unicode=True) if single else "",
