@@ -6,9 +6,9 @@ Every tensor lies in main memory, and those whose storage is marked say that the
 - Whatever would make the host wait is counted by line, and obeys `torch.cuda.set_sync_debug_mode`.
 - A graph records operations with the storages and Python numbers that they had, changes nothing while it records,
   and replays just those. So a moved tensor or a frozen number gives wrong results, as it would on a GPU.
-- Memory that was never written holds NaN, and Triton's kernels run in its interpreter.
+- Memory that was never written holds NaN, Triton's kernels run in its interpreter, and nothing is compiled.
 
-It knows nothing of streams, of the allocator's limits, or of how CUDA's own kernels round.
+It knows nothing of streams, of the allocator's caching, or of how CUDA's own kernels round.
 """
 
 import collections
@@ -76,6 +76,7 @@ class Gpu:
         self.syncs = collections.Counter()  # by "file:line"
         self.launches = collections.Counter()  # of Triton's kernels, by name
         self.taken = 0  # the bytes that other processes hold
+        self.limit = None  # on the bytes of this one
         self.recording, self.sync_mode, self.recorded, self.replayed = None, "default", 0, 0
 
     def wait(self):
@@ -147,6 +148,8 @@ class _Operations(TorchDispatchMode):
         result = function(*arguments, **options)
         known = {id(tensor.untyped_storage()) for tensor in inputs}
         new = [tensor for tensor in _tensors(result) if id(tensor.untyped_storage()) not in known]
+        if self.gpu.limit and new and _allocated() + sum(tensor.nbytes for tensor in new) > self.gpu.limit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
         for tensor in new:
             _marked(tensor, "cuda")
             if "empty" in name and tensor.is_floating_point():
@@ -194,6 +197,12 @@ class _Devices(TorchFunctionMode):
             )
         elif name == "histc":  # only CUDA counts integers
             return function(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
+        elif name == "addmm" and "out_dtype" in options:  # only CUDA widens a product
+            assert marked and arguments[0].dtype == options["out"].dtype == options["out_dtype"]
+            with torch.autocast("cpu", enabled=False):
+                with _unwatched():
+                    wide = [_marked(one.float(), place_of(one)) for one in arguments]
+                return function(*wide, out=options["out"])
         elif name == "pin_memory":
             return _marked(arguments[0].clone(), "pinned")
         elif name in ("numpy", "__array__") and marked:
@@ -252,6 +261,7 @@ def pretend_gpu(gib=80):
     devices = _Devices(gpu, operations := _Operations(gpu))
     stream = types.SimpleNamespace(wait_stream=lambda other: None)
     properties = types.SimpleNamespace(total_memory=gib * 2**30, multi_processor_count=4)
+    properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120  # for transformers' experts
     cuda = {
         "get_device_name": lambda device=None: "a pretended GPU",
         "get_device_properties": lambda device=None: properties,
@@ -260,6 +270,9 @@ def pretend_gpu(gib=80):
         "mem_get_info": lambda device=None: (gib * 2**30 - gpu.taken - _allocated(), gib * 2**30),
         "memory_allocated": _allocated,
         "memory_reserved": _allocated,
+        "set_per_process_memory_fraction": lambda share: setattr(
+            gpu, "limit", share < 1 and share * gib * 2**30
+        ),
         "synchronize": lambda device=None: gpu.wait(),
         "get_sync_debug_mode": lambda: gpu.sync_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_mode", mode),
@@ -293,6 +306,7 @@ def pretend_gpu(gib=80):
         enter(
             mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=Tensor.size)
         )  # and no device
+        enter(mock.patch("offbeat.kernels.compiled._compile", lambda function: function))
         if importlib.util.find_spec("triton"):
             enter(interpreting())
             enter(_launching(gpu))

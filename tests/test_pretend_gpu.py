@@ -14,7 +14,8 @@ from runs_support import relative_error
 from offbeat.commands.doctor import checks
 from offbeat.inference import generate, graphs
 from offbeat.inference.kv_cache import PagedPlan
-from offbeat.models import memory
+from offbeat.kernels import compiled
+from offbeat.models import adapters, memory
 from offbeat.models.hardware import upload
 from offbeat.samples import Request, TrainSample
 
@@ -118,6 +119,37 @@ def test_sequences_that_agree_share_a_row_of_a_graph_and_part_into_a_larger_one(
     assert [one.token_ids for one in group] == [one.token_ids for one in plain]
 
 
+@pytest.mark.parametrize("room", [True, False])
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
+def test_adapters_are_merged_once_for_each_version_if_there_is_room(kind, room, monkeypatch, caplog):
+    def built():
+        return families.model(kind, **SMALL) if kind in families.FAMILIES else tiny.model(kind, **SMALL)
+
+    settings, requests, merges = {"lora": {"rank": 2}}, [Request([4, 5, 6], [0, 1], 3, 1.0)], []
+    plain, merge = tiny.engine(built(), speed={"path": "plain"}, **settings), adapters._merged_weight
+    weights = [(name, weight + 0.1) for name, weight in plain.model.weights(merged=False)]
+    plain.load_weights(weights)
+    (expected,) = generate(plain, requests)
+    if not room:
+        monkeypatch.setattr("offbeat.inference.engine.copied_bytes", lambda model: 60 * memory.GIB)
+    with pretend_gpu():
+        engine = tiny.engine(built(), **settings, **NO_KERNELS | {"speed.cuda_graphs": kind == "qwen2"})
+        engine.load_weights(weights)
+        monkeypatch.setattr(
+            adapters, "_merged_weight", lambda *given: merges.append("experts") or merge(*given)
+        )
+        for name, module in engine.model.module.named_modules():
+            if name.endswith("lora_A.default"):
+                module.register_forward_hook(lambda *_: merges.append("unmerged"))
+        (found,) = generate(engine, requests)
+    assert not caplog.messages and ("unmerged" in merges) != room
+    assert merges.count("experts") == (kind == "qwen3_moe") * (3 if room else 9)  # two stacks and the router
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids and ours.logprobs == pytest.approx(
+            theirs.logprobs, abs=1e-4
+        )
+
+
 def test_there_are_few_buckets_and_large_ones_waste_a_third_at_most():
     buckets = {rows: graphs.bucket(rows, 8) for rows in range(1, 2049)}
     assert len(set(buckets.values())) == 13 and (buckets[9], buckets[257]) == (16, 384)
@@ -136,6 +168,10 @@ def waiting_in_a_step(monkeypatch):
     )
 
 
+def compiling_wrongly(monkeypatch):
+    monkeypatch.setattr(compiled, "swiglu", lambda gate_up: gate_up.chunk(2, -1)[0])
+
+
 def replaying_nothing(monkeypatch):
     monkeypatch.setattr("pretend_gpu._Graph.replay", lambda self: None)
 
@@ -148,8 +184,13 @@ def replaying_nothing(monkeypatch):
             GPU,
             "the GPU kernels, which is slower, because a trial pass raised ModuleNotFound",
         ),
+        ([compiling_wrongly], NO_KERNELS, "compilation, which is slower, because its log-probs differ"),
         ([replaying_nothing], NO_KERNELS, "CUDA graphs, which is slower, because its log-probs differ"),
-        ([without_triton, waiting_in_a_step], GPU, "CUDA graphs and the GPU kernels, which is slower"),
+        (
+            [without_triton, waiting_in_a_step],
+            GPU | {"speed.compile": False},
+            "CUDA graphs and the GPU kernels, which is slower",
+        ),
     ],
 )
 def test_the_engine_drops_what_fails_with_one_line(faults, settings, line, monkeypatch, caplog):
@@ -170,15 +211,26 @@ def with_a_wrong_gradient(monkeypatch):
     monkeypatch.setattr(ops._RowAttention, "backward", lambda ctx, gradient: backward(ctx, 2 * gradient))
 
 
-@pytest.mark.parametrize("fault", [without_triton, with_a_wrong_gradient])
-def test_the_learner_drops_kernels_that_fail_with_one_line(fault, monkeypatch, caplog):
+def with_wrong_log_probs(monkeypatch):
+    monkeypatch.setattr(compiled, "token_logprobs", lambda logits, ids: logits[:, 0].float())
+
+
+@pytest.mark.parametrize(
+    ("fault", "paths", "name"),
+    [
+        (without_triton, GPU, "the GPU kernels"),
+        (with_a_wrong_gradient, GPU | {"speed.compile": False}, "the GPU kernels"),
+        (with_wrong_log_probs, NO_KERNELS, "compilation"),
+    ],
+)
+def test_the_learner_drops_what_fails_with_one_line(fault, paths, name, monkeypatch, caplog):
     fault(monkeypatch)
     settings = {"algorithm": "reinforce", "optim.gradient_checkpointing": True}
     with pretend_gpu():
-        learner = tiny.learner("gemma2", SMALL, **settings, **GPU)
+        learner = tiny.learner("gemma2", SMALL, **settings, **paths)
         found = gradient(learner)
         assert learner.policy.tuned and max(learner.reference_stats(SAMPLES)[0].kl) < 1e-6
-    assert len(caplog.messages) == 1 and caplog.messages[0].startswith("Learning without the GPU kernels")
+    assert len(caplog.messages) == 1 and caplog.messages[0].startswith(f"Learning without {name},")
     assert relative_error(found, gradient(tiny.learner("gemma2", SMALL, **settings))) < 1e-5
     assert not torch.are_deterministic_algorithms_enabled()
 

@@ -1,5 +1,8 @@
 """The recurrences over packed rows and over the engine's slots, against one sequence and one token at a time."""
 
+import sys
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -23,14 +26,18 @@ def random_inputs(tokens):
 
 
 def plain_delta_rule(*inputs):
-    state, outputs = torch.zeros(HEADS, SIZE, WIDTH), []
+    return from_state(torch.zeros(HEADS, SIZE, WIDTH), *inputs)[0]
+
+
+def from_state(state, *inputs):
+    outputs = []
     for query, key, value, decay, rate in zip(*inputs, strict=True):
         state = state * decay.exp()[:, None, None]
         state = state + torch.einsum(
             "h,hk,hv->hkv", rate, key, value - torch.einsum("hk,hkv->hv", key, state)
         )
         outputs.append(torch.einsum("hk,hkv->hv", query, state))
-    return torch.stack(outputs)
+    return torch.stack(outputs), state
 
 
 def plain_convolution(inputs, weight):
@@ -60,6 +67,29 @@ def test_no_state_leaks_between_the_sequences_of_a_row(branches, width):
         for side in (found, torch.cat(expected))
     )
     torch.testing.assert_close(*sides, atol=2e-4, rtol=1e-4)
+
+
+def test_flash_linear_attention_is_given_each_branch_with_its_parents_state(monkeypatch):
+    """Its kernels need a GPU, so the plain rule stands in for them, under the arguments of their release 0.6."""
+
+    def chunk_gated_delta_rule(q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens):
+        assert (q.dtype, len(q), output_final_state) == (torch.bfloat16, 1, True)
+        runs = [part[0].float().split(cu_seqlens.diff().tolist()) for part in (q * scale, k, v, g, beta)]
+        states = torch.zeros(len(runs[0]), HEADS, SIZE, WIDTH) if initial_state is None else initial_state
+        outputs, states = zip(*(from_state(*run) for run in zip(states, *runs, strict=True)), strict=True)
+        return torch.cat(outputs)[None], torch.stack(states)
+
+    module = types.SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
+    monkeypatch.setattr("offbeat.learner.packed_recurrence._has_flash_linear_attention", lambda: True)
+    row = pack([[1] * 5 + [2, 2, 3], [1] * 5 + [2, 2, 4, 4], [1] * 3 + [5] * 4, [6] * 4, [6, 7]])
+    inputs = [part.bfloat16().float().requires_grad_() for part in random_inputs(len(row.ids))]
+    ours, own = (
+        PackedRecurrence(row, CPU, narrow).delta_rule(0, DeltaInputs(*inputs)) for narrow in (True, False)
+    )
+    torch.testing.assert_close(ours, own)
+    gradients = (torch.autograd.grad(side.square().sum(), inputs) for side in (ours, own))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-2)
 
 
 @pytest.mark.parametrize("kind", [SlotRecurrence, KernelRecurrence])

@@ -239,6 +239,7 @@ class Speed(Section):
     path: Literal["auto", "plain"] = setting("auto", "`plain` uses only the model's own forward pass.")
     cuda_graphs: bool = setting(True, "On a GPU, decoding steps replay as CUDA graphs.")
     varlen_attention: bool = setting(True, "On a GPU, attention and drawing run in our Triton kernels.")
+    compile: bool = setting(True, "On a GPU, products are joined, and torch.compile fuses what lies between.")
 
 
 @dataclass(frozen=True)

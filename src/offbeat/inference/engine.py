@@ -11,6 +11,7 @@ from torch import Tensor
 
 from offbeat.config import SamplerSettings
 from offbeat.inference.blocks import BLOCK
+from offbeat.inference.packed import copied_bytes
 from offbeat.inference.runner import ModelRunner
 from offbeat.inference.sampling import halved, reached_stop, sample_tokens, sample_truncated, top_logprobs
 from offbeat.inference.scheduler import MAX_ROWS, Scheduler, Step
@@ -40,19 +41,24 @@ class PagedEngine:
         self, model: LanguageModel, settings: SamplerSettings, on_tokens: Callable[[int], None]
     ) -> None:
         self.model, self.settings, self.on_tokens = model, settings, on_tokens
+        self.runner = ModelRunner(model, settings.speed)
         self.scheduler = self._new_scheduler()
         # After memory runs out, smaller limits hold for some wakes: twice as many each time that it happens again.
         self._cramped_wakes, self._patience = 0, 1
         self._refused = math.inf  # the fewest blocks that the cache has failed to get since it woke
-        self.runner = ModelRunner(model, settings.speed)
         self._ends = np.array(list(model.end_tokens), np.int32)
         self._samples: dict[int, dict[int, Sample]] = {}  # of unfinished requests, by key and seed
         self._by_rule = False  # whether any of those may have a truncation or a grammar, or want top_logprobs
         self._pictures: dict[int, PromptPictures] = {}  # of their prompts, if the data has pictures
 
     def _new_scheduler(self) -> Scheduler:
-        model = self.model
-        budget = cache_bytes(model.settings, self.settings, count_weights(model))
+        model, counts = self.model, count_weights(self.model)
+        budget = cache_bytes(model.settings, self.settings, counts)
+        if self.runner.compiled:  # merged and joined weights may take two thirds of an automatic cache's room
+            room = cache_bytes(model.settings, dataclasses.replace(self.settings, cache_gib=None), counts)
+            left, given = room - copied_bytes(model), self.settings.cache_gib
+            self.runner.copies = left >= (budget if given else room / 3)
+            budget = left if self.runner.copies and not given else budget
         state = state_bytes(model.architecture)
         slots = min(max(budget // (2 * state), 1), MAX_ROWS) if state else 0  # in up to half of the cache
         block = BLOCK * max(kv_bytes_per_token(model.architecture, model.dtype), 1)

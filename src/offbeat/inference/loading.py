@@ -1,13 +1,12 @@
 """Builds the engine that the settings ask for, and checks it against the model's own forward pass."""
 
 import dataclasses
-import functools
-import itertools
 from collections.abc import Callable
 
 import torch
 
 from offbeat.config import SamplerSettings
+from offbeat.config.schema import Speed
 from offbeat.errors import InputError
 from offbeat.inference.engine import PagedEngine
 from offbeat.inference.interface import Sampler, generate
@@ -21,13 +20,11 @@ from offbeat.models.self_check import (
     is_rounding,
     rounding_otherwise,
     trial_samples,
+    try_gpu_paths,
     warn_of_plain_path,
-    warn_without,
     why_not_tuned,
 )
 from offbeat.samples import Request, TrainSample
-
-_GPU_PATHS = {"cuda_graphs": "CUDA graphs", "varlen_attention": "the GPU kernels"}
 
 
 def load_sampler(
@@ -55,20 +52,17 @@ def _fastest_that_passes(
     model: LanguageModel, settings: SamplerSettings, on_tokens: Callable[[int], None]
 ) -> PagedEngine | str:
     """Give our engine with all the GPU's fast paths that pass the check, or else the fault that it has without them."""
-    gpu, reason = model.device.type == "cuda", ""
-    wanted = [key for key in _GPU_PATHS if gpu and getattr(settings.speed, key)]
-    for count in range(len(wanted) + 1):
-        for dropped in itertools.combinations(wanted, count):
-            speed = dataclasses.replace(settings.speed, **dict.fromkeys(dropped, False))  # type: ignore[arg-type]
-            engine = PagedEngine(model.frozen_copy(), dataclasses.replace(settings, speed=speed), on_tokens)
-            if fault := fault_of(functools.partial(decoding_fault, engine, model)):
-                reason = fault
-                engine.sleep()
-                continue
-            if dropped:
-                warn_without("Sampling", " and ".join(_GPU_PATHS[key] for key in dropped), reason)
-            return engine
-    return reason
+    passed = []
+
+    def trial(speed: Speed) -> str | None:
+        engine = PagedEngine(model.frozen_copy(), dataclasses.replace(settings, speed=speed), on_tokens)
+        if fault := fault_of(lambda: decoding_fault(engine, model)):
+            engine.sleep()
+        else:
+            passed.append(engine)
+        return fault
+
+    return try_gpu_paths("Sampling", model, settings.speed, trial) or passed[0]
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
-"""Prepares weights once for the CPU's matrix kernel, with any adapter merged in."""
+"""Prepares weights once for the device's matrix products, with any adapter merged in."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,10 @@ from torch import Tensor, nn
 
 from offbeat import kernels
 from offbeat.models import LanguageModel, precision
-from offbeat.models.adapters import lora_update, merge_experts_once
+from offbeat.models.adapters import adapted_weights, lora_update, merge_experts_once, plain_name
+from offbeat.models.architectures import is_llama_like
+from offbeat.models.attention import Layer
+from offbeat.models.compiled_layers import Product, compile_layers, side_by_side
 from offbeat.models.hardware import has_onednn
 from offbeat.models.quantisation import QuantisedLinear
 
@@ -26,8 +30,7 @@ def pack(model: LanguageModel, *names: str) -> Callable[[Tensor], Tensor]:
     """Join linear layers that read one input, such as q, k and v, into a single product."""
     dtype, layers = model.dtype, [model.module.get_submodule(name) for name in names]
     if any(isinstance(_base(layer), QuantisedLinear) for layer in layers):
-        parts = [_unmerged(layer, dtype) for layer in layers]
-        return parts[0] if len(parts) == 1 else lambda inputs: torch.cat([part(inputs) for part in parts], -1)
+        return side_by_side([_unmerged(layer, dtype) for layer in layers])
     weights = [
         precision.cast(
             one.weight + lora_update(one) if hasattr(one, "lora_A") else one.weight, f"{name}.weight", dtype
@@ -58,7 +61,7 @@ def _product(weights: list[Tensor], bias: Tensor | None, reused: bool = True) ->
     if ops and torch.backends.cpu.get_cpu_capability() == "AVX2" and all(map(ops.fits_linear, weights)):
         return ops.linear_with(weights, bias)
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-    if not has_onednn(dtype):
+    if not (weight.is_cpu and has_onednn(dtype)):
         return lambda inputs: nn.functional.linear(inputs.to(dtype), weight, bias)
     weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if reused else weight
     product = torch.ops.mkldnn._linear_pointwise.default
@@ -84,5 +87,40 @@ def pack_in_place(model: LanguageModel, undo: contextlib.ExitStack, only: str = 
     }
     for name, module in ((name, one) for name, one in model.module.named_modules() if one in used):
         if is_linear(module) and name.startswith(only) and ".base_layer" not in name and ".lora_" not in name:
+            module.forward = pack(model, name)
+            undo.callback(delattr, module, "forward")
+
+
+def copied_bytes(model: LanguageModel) -> int:
+    """Count the bytes of the merged and the joined weights that `pack_for_gpu` makes."""
+    adapted, joins = adapted_weights(model.module), is_llama_like(model.module)
+    return model.dtype.itemsize * sum(
+        weight.numel()
+        for name, weight in model.module.named_parameters()
+        if plain_name(name) in adapted
+        or (joins and re.search(r"\.(q|k|v|gate|up)_proj\.weight$", plain_name(name)))
+    )
+
+
+def pack_for_gpu(model: LanguageModel, layers: list[Layer], copies: bool, undo: contextlib.ExitStack) -> None:
+    """Compile these layers until `undo` closes. With room for `copies`, also join products and merge adapters."""
+    packed: set[str] = set()
+
+    def may_copy(*names: str) -> bool:
+        return copies and all(type(_base(model.module.get_submodule(name))) is nn.Linear for name in names)
+
+    def join(*names: str) -> Product:
+        packed.update(names)
+        return (
+            pack(model, *names)
+            if may_copy(*names)
+            else side_by_side(list(map(model.module.get_submodule, names)))
+        )
+
+    compile_layers(model, layers, join, undo)
+    if copies:
+        merge_experts_once(model.module, undo)
+    for name, module in model.module.named_modules():
+        if hasattr(module, "lora_A") and name not in packed and may_copy(name):
             module.forward = pack(model, name)
             undo.callback(delattr, module, "forward")

@@ -9,12 +9,12 @@ from offbeat import kernels
 from offbeat.config.schema import Speed
 from offbeat.inference.graphs import Graphs
 from offbeat.inference.kv_cache import KVCache, PagedPlan, StepTensors
-from offbeat.inference.packed import pack_in_place
+from offbeat.inference.packed import pack_for_gpu, pack_in_place
 from offbeat.inference.scheduler import Step
 from offbeat.inference.states import SlotRecurrence, StateCache
 from offbeat.models import LanguageModel, attention
 from offbeat.models.architectures import is_llama_like
-from offbeat.models.hardware import upload
+from offbeat.models.hardware import retry_smaller, upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
 
 
@@ -23,6 +23,8 @@ class ModelRunner:
         self.model, self.cache = model, KVCache(zeroed=not kernels.on(model.device))
         self._gpu = gpu = model.device.type == "cuda"
         self.fused = speed.varlen_attention or not gpu  # whether the device's kernels may be used
+        self.compiled = gpu and speed.compile
+        self.copies = False  # whether a GPU has room for merged and joined weights, which the engine decides
         # The kernel reads only the blocks that a sequence has, so wide block tables cost it nothing.
         least_blocks = 64 if self.fused else 8
         self.graphs = (
@@ -37,7 +39,7 @@ class ModelRunner:
 
     def forward(self, step: Step, blocks: int, most_blocks: Callable[[], int]) -> Tensor:
         """Return the state of each sequence's last token. The cache must hold `blocks` now."""
-        self._decoder = self._decoder or self._build()
+        self._decoder = self._decoder or retry_smaller(self._build, self._forgo_copies)
         if blocks >= self.cache.size:
             wanted = most_blocks()
             # Room that is not zeroed takes no memory until it is written, so all of it can be reserved at once.
@@ -67,19 +69,28 @@ class ModelRunner:
 
     def _build(self) -> Callable[[Step, KVCache], Tensor]:
         model = self.model
+        if is_llama_like(model.module) and (self.compiled or kernels.on(model.device)):
+            self._layers = self._layers or model.attention_layers()
+        if self.compiled:
+            pack_for_gpu(model, self._layers, self.copies, self._packed)
         if not kernels.on(model.device):
             pack_in_place(model, self._packed)
             return lambda step, _: self._on_torch(step, StepTensors.of(step, model.device))
         from offbeat.inference.fused import FusedDecoder, KernelPlan, KernelRecurrence
 
-        if is_llama_like(model.module):
-            self._layers = self._layers or model.attention_layers()
+        if self._layers:
             pack_in_place(model, self._packed, only="lm_head")
             return FusedDecoder(model, self._layers)
         pack_in_place(model, self._packed)
         return lambda step, cache: self._run(
             step, StepTensors.of(step, model.device), KernelPlan(cache, step), KernelRecurrence
         )
+
+    def _forgo_copies(self) -> None:
+        self._packed.close()
+        if not self.copies:
+            raise MemoryError
+        self.copies = False
 
     def _on_torch(self, step: Step, tensors: StepTensors) -> Tensor:
         kind = PagedPlan

@@ -1,6 +1,7 @@
 """Implements the learner in one process. Micro-batches and chunks only add up, so their sizes change no result."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from offbeat.algorithms import Loss, Tokens, entropy, exact_kl
 from offbeat.config import LearnerSettings
+from offbeat.config.schema import Speed
 from offbeat.errors import RunError
 from offbeat.learner.interface import LossOutput, ReferenceStats, StepOutput
 from offbeat.learner.logprobs import MicroBatch, micro_batches
@@ -24,7 +26,7 @@ from offbeat.learner.self_check import require_gradient, try_tuned_path
 from offbeat.models import LanguageModel, retry_smaller
 from offbeat.models.hardware import repeatable
 from offbeat.models.memory import RECOMPUTE_ABOVE, count_weights, size_passes
-from offbeat.models.self_check import warn_of_plain_path, warn_without
+from offbeat.models.self_check import trial_samples, try_gpu_paths, warn_of_plain_path
 from offbeat.runs import checkpoints
 from offbeat.runs.writing import Writing
 from offbeat.samples import TrainSample
@@ -68,21 +70,34 @@ class LocalLearner:
 
     def tune(self, allowed: bool = True) -> bool:
         """Take the tuned path if it is allowed and passes the start-up check, and say whether it was taken."""
-        speed, policy = self.settings.speed, self.policy
-        policy.gpu_kernels = speed.varlen_attention and policy.model.device.type == "cuda"
-        reason = try_tuned_path(policy) if allowed and speed.path == "auto" else None
-        if reason and policy.gpu_kernels:
-            policy.gpu_kernels, kernels_fault = False, reason
-            if not (reason := try_tuned_path(policy)):
-                warn_without("Learning", "the GPU kernels", kernels_fault)
+        policy, gpu = self.policy, self.policy.model.device.type == "cuda"
+        speed = dataclasses.replace(self.settings.speed, cuda_graphs=False)  # they are the sampler's
+
+        def trial(paths: Speed) -> str | None:
+            policy.gpu_kernels, policy.compiled = gpu and paths.varlen_attention, gpu and paths.compile
+            return try_tuned_path(policy)
+
+        reason = (
+            try_gpu_paths("Learning", policy.model, speed, trial)
+            if allowed and speed.path == "auto"
+            else None
+        )
         if reason:
             warn_of_plain_path(reason)
         if not policy.tuned:
             require_gradient(policy)
         elif self.settings.reference:
-            self.reference.policy.gpu_kernels = policy.gpu_kernels
+            self.reference.policy.gpu_kernels, self.reference.policy.compiled = (
+                policy.gpu_kernels,
+                policy.compiled,
+            )
             with self.reference.in_use():
                 self.reference.policy.tune()
+        if (
+            policy.tuned and policy.compiled
+        ):  # passes without a gradient must not compile for the data's sizes
+            for reference in (False, True)[: 1 + self.settings.reference]:
+                self.logprobs(trial_samples(policy.model), reference)
         return policy.tuned
 
     def forward_backward(self, samples: Sequence[TrainSample], loss: Loss) -> LossOutput:

@@ -1,12 +1,14 @@
-"""Runs the learner's linear layers on the kernels that suit the CPU. Weights and their names stay as they were."""
+"""Runs the learner's linear layers on the kernels that suit the device. Weights and their names stay as they were."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from offbeat import kernels
+from offbeat.models.compiled_layers import Product, side_by_side
 from offbeat.models.hardware import has_avx512, has_onednn
 
 _SMALL = 2**16  # below this many weights, the call costs more than the product
@@ -61,6 +63,73 @@ def tune_linears(model: nn.Module, undo: contextlib.ExitStack) -> None:
         if type(module) is nn.Linear and module.weight.numel() >= _SMALL:
             module.__class__ = TunedLinear
             undo.callback(setattr, module, "__class__", nn.Linear)
+
+
+class _JoinedLinear(torch.autograd.Function):
+    """Multiplies by several weights at once on a GPU, and has each product add to its weight's fp32 gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
+        ctx.weights = weights
+        ctx.save_for_backward(inputs if any(weight.requires_grad for weight in weights) else None)
+        return nn.functional.linear(
+            inputs, _stacked(weights), None if bias is None else bias.to(inputs.dtype)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,), weights, rows = ctx.saved_tensors, ctx.weights, gradient.flatten(0, -2)
+        for weight, own in zip(weights, rows.split(list(map(len, weights)), 1), strict=True):
+            if weight.requires_grad:
+                widening = {} if rows.dtype == torch.float32 else {"out_dtype": torch.float32}
+                torch.addmm(weight.grad, own.T, inputs.flatten(0, -2), **widening, out=weight.grad)  # type: ignore[call-overload]
+        for_bias = rows.sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        return gradient @ _stacked(weights), for_bias, *[None] * len(weights)
+
+
+def _stacked(parts: Any) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def joined(layers: list[Any]) -> Product:
+    """Join linear layers that read one input. The gradients of their weights must have been set to zeros."""
+    if any(type(layer) not in (nn.Linear, TunedLinear) for layer in layers):
+        return side_by_side(layers)
+
+    def product(inputs: Tensor) -> Tensor:
+        bias = None if layers[0].bias is None else _stacked([layer.bias for layer in layers])
+        return _JoinedLinear.apply(
+            inputs.to(layers[0].weight.dtype), bias, *(layer.weight for layer in layers)
+        )
+
+    return product
+
+
+class _Embedding(torch.autograd.Function):
+    """Adds to the gradient's own rows. torch would build a whole second table for every pass."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, padding: int | None, ids: Tensor) -> Tensor:
+        ctx.weight, ctx.padding, ctx.ids = weight, padding, ids.flatten()
+        return nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        rows = gradient.flatten(0, -2).float()
+        rows = rows if ctx.padding is None else rows * (ctx.ids != ctx.padding)[:, None]  # which never learns
+        ctx.weight.grad.index_add_(0, ctx.ids, rows)
+        return None, None, None
+
+
+def add_gradients_in_place(model: nn.Module, undo: contextlib.ExitStack) -> None:
+    for module in model.modules():
+        if type(module) in (nn.Linear, TunedLinear) and module.weight.requires_grad:
+            module.forward = joined([module])
+        elif type(module) is nn.Embedding and module.weight.requires_grad:
+            module.forward = functools.partial(_Embedding.apply, module.weight, module.padding_idx)
+        else:
+            continue
+        undo.callback(delattr, module, "forward")
 
 
 def make_embeddings_sparse(model: nn.Module, undo: contextlib.ExitStack) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from offbeat import kernels
 from offbeat.algorithms import Top
+from offbeat.kernels import compiled
 from offbeat.learner.packing import split
 from offbeat.learner.policy import HiddenStates, PolicyModel, own_tokens
 from offbeat.models.grammars import keep_allowed, replay
@@ -40,7 +41,7 @@ class MicroBatch:
     """Holds one pass's samples, with the model's own tokens end to end, in chunks for the output layer."""
 
     def __init__(self, policy: PolicyModel, samples: Sequence[TrainSample]) -> None:
-        self.samples, self.device, self.fused = samples, policy.model.device, policy.tuned
+        self.samples, self.device, self.fused = samples, policy.model.device, policy.fused
         self._own, self._all_lengths = own_tokens(samples), [len(sample.token_ids) for sample in samples]
         self.lengths = [len(written(sample.token_ids, sample.loss_mask)) for sample in samples]
         ids = np.concatenate([sample.token_ids for sample in samples], dtype=np.int64)
@@ -137,6 +138,8 @@ class _TokenLogprobs(torch.autograd.Function):
 
 
 def token_logprobs(logits: Tensor, ids: Tensor, fused: bool) -> Tensor:
+    if fused and logits.is_cuda:
+        return compiled.token_logprobs(logits, ids)
     if fused and kernels.on(logits.device):
         from offbeat.learner.fused import TokenLogprobs
 

@@ -12,12 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offbeat import kernels
-from offbeat.learner.linear import make_embeddings_sparse, tune_linears
+from offbeat.learner.linear import add_gradients_in_place, joined, make_embeddings_sparse, tune_linears
 from offbeat.learner.packed_attention import PackedPlan
 from offbeat.learner.packed_recurrence import PackedRecurrence
 from offbeat.learner.packing import PackedSequences, pack
 from offbeat.learner.prefix import AfterPrefix, KeptPrefix
 from offbeat.models import LanguageModel, attention, precision
+from offbeat.models.architectures import is_llama_like
+from offbeat.models.compiled_layers import compile_layers
 from offbeat.models.hardware import upload
 from offbeat.models.recurrent_layers import HybridPlan, family_of, follow_plans
 from offbeat.models.vision import PictureInputs, Vision
@@ -62,6 +64,7 @@ class PolicyModel:
 
     def __init__(self, model: LanguageModel) -> None:
         self.model, self.tuned, self.gpu_kernels, self.has_gradients = model, False, False, False
+        self.compiled = False  # like `gpu_kernels`, it says what `tune` installs
         self._plan: Callable[[PackedSequences, torch.device], attention.Plan] = PackedPlan
         self._place()
         # The model computes with `_copies`. In bf16 they are dithered from the fp32 `parameters`, which learn.
@@ -116,6 +119,18 @@ class PolicyModel:
 
             fuse_modules(self.model, undo)
             self._plan = KernelPackedPlan
+        elif self.compiled:
+            module = self.model.module
+            add_gradients_in_place(module, undo)
+            layers = self.model.attention_layers() if is_llama_like(module) else []
+            compile_layers(
+                self.model, layers, lambda *names: joined(list(map(module.get_submodule, names))), undo
+            )
+
+    @property
+    def fused(self) -> bool:
+        """Tell whether log-probs may take the device's fused kernels."""
+        return self.tuned and (self.compiled or self.model.device.type != "cuda")
 
     def forward(self, samples: Sequence[TrainSample], prefix: KeptPrefix | None = None) -> HiddenStates:
         """Run one pass: the model's own padded one, or the tuned one over packed sequences.
@@ -137,7 +152,8 @@ class PolicyModel:
         if prefix:
             plan = AfterPrefix(prefix, plan)
         if family_of(model.architecture):
-            plan = HybridPlan(plan.attend, PackedRecurrence(packed, model.device))
+            narrow = self.compiled and model.dtype == torch.bfloat16
+            plan = HybridPlan(plan.attend, PackedRecurrence(packed, model.device, narrow))
         states = model.hidden(ids, positions, plan, _pictures_in(packed, samples, model.vision))
         return HiddenStates(states.index_select(0, wanted), model.logits, arrays[2])
 
@@ -160,10 +176,13 @@ class PolicyModel:
     def recomputing(self) -> Iterator[None]:
         """Use gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""
         layers = [one for one in self.model.module.modules() if isinstance(one, GradientCheckpointingLayer)]
+        replaced = [vars(layer).get("forward") for layer in layers]
         for layer in layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         try:
             yield
         finally:
-            for layer in layers:
+            for layer, forward in zip(layers, replaced, strict=True):
                 del layer.forward
+                if forward:
+                    layer.forward = forward

@@ -9,6 +9,7 @@ from offbeat.errors import InputError
 from offbeat.learner.logprobs import token_logprobs
 from offbeat.learner.policy import PolicyModel
 from offbeat.models import gathered
+from offbeat.models.hardware import repeatable
 from offbeat.models.self_check import (
     TOLERANCE,
     fault_of,
@@ -84,9 +85,10 @@ def logits_and_gradient(policy: PolicyModel) -> Trial:
     """Run a trial pass. The gradient is a few thousand entries of each parameter, so that two fit in memory."""
     samples = trial_samples(policy.model)
     policy.zero_gradients()
-    hidden = policy.forward(samples)
-    logits = hidden.logits(hidden.states)
-    ids = torch.tensor([token for sample in samples for token in sample.token_ids], device=logits.device)
-    token_logprobs(logits, ids, policy.tuned).mean().backward()
+    with repeatable(policy.model.device):  # as in training, since torch compiles again when this changes
+        hidden = policy.forward(samples)
+        logits = hidden.logits(hidden.states)
+        ids = torch.tensor([token for sample in samples for token in sample.token_ids], device=logits.device)
+        token_logprobs(logits, ids, policy.fused).mean().backward()
     gradients = (gathered(p.grad).flatten() for p in policy.parameters.values() if p.grad is not None)
     return logits.detach().float(), [values[:: len(values) // 4099 + 1].clone() for values in gradients]

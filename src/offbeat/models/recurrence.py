@@ -55,13 +55,13 @@ class Forest:
             (self._taps[width],) = upload(self.device, np.stack(taps))
         return self._taps[width]
 
-    @functools.cached_property
-    def chunks(self) -> _Chunks:
+    def _cut(self, longest: int) -> tuple[np.ndarray, ...]:
+        """Cut the tokens into chunks, and give by level their starts, lengths, parents, roots and number."""
         parents, count = self.parents, len(self.parents)
         jumps = np.flatnonzero((parents != np.arange(count) - 1) | (parents < 0))
         # A branch needs the state at the token that it leaves from, so a chunk ends there too.
         cuts = np.unique(np.r_[jumps, parents[jumps].clip(-1) + 1, count])
-        starts = np.concatenate([np.arange(*run, CHUNK) for run in itertools.pairwise(cuts)])
+        starts = np.concatenate([np.arange(*run, longest) for run in itertools.pairwise(cuts)])
         lengths, follows = np.diff(starts, append=count), parents[starts]
         above = np.searchsorted(starts, follows, "right") - 1
         levels, roots = np.zeros_like(starts), -1 - follows
@@ -69,10 +69,25 @@ class Forest:
             levels[chunk], roots[chunk] = levels[above[chunk]] + 1, roots[above[chunk]]
         order, sizes = levels.argsort(kind="stable"), np.bincount(levels)
         in_level = order.argsort() - (sizes.cumsum() - sizes)[levels]
-        offsets = np.arange(lengths.max())
-        tokens = np.where(offsets < lengths[:, None], starts[:, None] + offsets, count)[order]
         sources = np.where(follows < 0, roots, in_level[above])
-        arrays = tokens, tokens.flatten().argsort()[:count], sources[order], roots[order]
+        return starts[order], lengths[order], sources[order], roots[order], sizes
+
+    @functools.cached_property
+    def runs(self) -> tuple[list[list[Tensor]], Tensor]:
+        """Give each level's tokens, the bounds of its unbranched runs and their parents, and each token's place."""
+        starts, lengths, parents, _, sizes = self._cut(len(self.parents))
+        tokens, levels = [], []
+        for own in np.split(np.arange(len(starts)), sizes.cumsum()[:-1]):
+            tokens.append(np.concatenate([np.arange(starts[run], starts[run] + lengths[run]) for run in own]))
+            levels.append(upload(self.device, tokens[-1], np.r_[0, lengths[own].cumsum()], parents[own]))
+        return levels, upload(self.device, np.concatenate(tokens).argsort())[0]
+
+    @functools.cached_property
+    def chunks(self) -> _Chunks:
+        (starts, lengths, parents, roots, sizes), count = self._cut(CHUNK), len(self.parents)
+        offsets = np.arange(lengths.max())
+        tokens = np.where(offsets < lengths[:, None], starts[:, None] + offsets, count)
+        arrays = tokens, tokens.flatten().argsort()[:count], parents, roots
         padded, places, *by_chunk = upload(self.device, *arrays)
         return _Chunks(padded, places, sizes.tolist(), *(part.split(sizes.tolist()) for part in by_chunk))
 

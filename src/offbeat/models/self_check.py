@@ -1,7 +1,9 @@
 """Holds what the engine's and the learner's start-up checks share. Both compare with the model's own forward pass."""
 
 import contextlib
+import dataclasses
 import inspect
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from offbeat.config.schema import Speed
 from offbeat.models.architectures import after_head, context_length, unsupported_feature
 from offbeat.models.attention import UnsupportedError
 from offbeat.models.hardware import is_out_of_memory
@@ -21,6 +24,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 SLOWER_BECAUSE = "which is slower, because"  # every line about a fallback says this
 # A trial's completions cross into a new block of the cache. A GPU's kernels must also go through several tiles.
 _PROMPT_TOKENS = {"cpu": 30, "cuda": 158}
+_GPU_PATHS = {"compile": "compilation", "cuda_graphs": "CUDA graphs", "varlen_attention": "the GPU kernels"}
 
 
 def trial_samples(model: LanguageModel) -> list[TrainSample]:
@@ -89,8 +93,22 @@ def fault_of(check: Callable[[], str | None]) -> str | None:
         advice.disabled = disabled
 
 
-def warn_without(work: str, fast_path: str, reason: str) -> None:
-    logging.getLogger("offbeat").warning("%s without %s, %s %s.", work, fast_path, SLOWER_BECAUSE, reason)
+def try_gpu_paths(
+    work: str, model: LanguageModel, speed: Speed, trial: Callable[[Speed], str | None]
+) -> str | None:
+    """Try ever fewer of a GPU's fast paths until `trial` finds no fault, or give the fault that it finds with none."""
+    wanted, reason = [key for key in _GPU_PATHS if model.device.type == "cuda" and getattr(speed, key)], None
+    for count in range(len(wanted) + 1):
+        for dropped in itertools.combinations(wanted, count):
+            if fault := trial(dataclasses.replace(speed, **dict.fromkeys(dropped, False))):  # type: ignore[arg-type]
+                reason = fault
+                continue
+            if names := " and ".join(_GPU_PATHS[key] for key in dropped):
+                logging.getLogger("offbeat").warning(
+                    "%s without %s, %s %s.", work, names, SLOWER_BECAUSE, reason
+                )
+            return None
+    return reason
 
 
 def warn_of_plain_path(reason: str) -> None:
