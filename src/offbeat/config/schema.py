@@ -151,8 +151,8 @@ class Optim(Section):
     )
     gradient_checkpointing: Literal["auto", True, False] = setting(
         "auto",
-        "Layers are recomputed to save memory. `auto` does so past twice `micro_batch_tokens`, and becomes "
-        "true with `lora.base_bits`.",
+        "Layers are recomputed to save memory. `auto` does so past twice `micro_batch_tokens`, on a GPU "
+        "with little room, and with `lora.base_bits`.",
     )
 
 

@@ -121,7 +121,7 @@ class _Embedding(torch.autograd.Function):
         return None, None, None
 
 
-def add_gradients_in_place(model: nn.Module, undo: contextlib.ExitStack) -> None:
+def add_gradients_in_place(model: Any, undo: contextlib.ExitStack) -> None:
     for module in model.modules():
         if type(module) in (nn.Linear, TunedLinear) and module.weight.requires_grad:
             module.forward = joined([module])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import psutil
 import torch
@@ -155,7 +155,7 @@ class Writing:
                 with slot.lock:
                     assert slot.tensor is not None
                     tensor, slot.tensor = slot.tensor.cpu(), None
-                    content = (tensor if _itemsize(tensor) == 1 else tensor.float()).contiguous().numpy()
+                    content: Any = (tensor if _itemsize(tensor) == 1 else tensor.float()).contiguous().numpy()
                     digest.update(content)
                     file.write(content)
                     del tensor, content
