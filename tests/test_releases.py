@@ -204,6 +204,23 @@ def test_an_order_and_likeliest_tokens_of_format_version_5_resume_and_are_traine
     )
 
 
+def test_a_run_of_format_version_6_resumes_with_its_waiting_batch_and_is_trained_on(v1):
+    for folder in ("v2/episodes", "v6"):
+        shutil.copytree(Path(__file__).parent / "stored" / folder, ".", dirs_exist_ok=True)
+    queued = json.loads(Path("studying/checkpoints/step-000003/queue/000003.jsonl").read_text())
+    run = launch.resume("studying")
+    waiting = [line for group in queued["groups"] for line in group["rollouts"]]
+    for line, logged in zip(waiting, run.rollouts(3), strict=True):
+        assert all(logged[key] == cell for key, cell in line.items() if key != "rewards")
+    assert [row["lesson"] for row in run.lessons(3)] == [one["text"] for one in queued["extras"]["lessons"]]
+    state = json.loads(Path("studying/checkpoints/step-000006/state.json").read_text())
+    assert run.status == "finished" and state["streaks"]["2"] >= 1
+    data = {"rollouts": "studying/rollouts/000000.jsonl"}
+    again = train({"model": "model", "data": data, "rollout": {"prompts": 2}, "steps": 1, "output": "again"})
+    for key in ("token_ids", "candidates", "turn_rewards", "row"):
+        assert [line[key] for line in again.rollouts(0)] == [line[key] for line in run.rollouts(0)]
+
+
 def test_every_key_of_format_version_1_keeps_its_default(v1):
     """But for two, which change only a GPU's speed: they are now on wherever they pass the start-up check."""
     now = load_config({"lora": {}, "mel": {}, "cluster": {}, "optim.lr": 1e-6, "rollout.max_tokens": 512})
