@@ -101,3 +101,25 @@ $(WORDS)/data/math500.jsonl:
 
 lessons entropy:
 	$(SWEEP) experiments/mel/$@.yaml
+
+# Granite 4.0 350M, untrained and on the recipes of docs/sandbox.md.
+GRANITE := runs/granite
+UNTRAINED := ibm-granite/granite-4.0-350m
+GEOQUERY := data.train=$(DATA)/geoquery/train.jsonl reward.database=$(DATA)/geoquery/geography.sqlite
+.PHONY: granite-card granite-sql
+
+$(GRANITE)/geoquery.jsonl:
+	.venv/bin/python experiments/granite/prepare.py $(DATA) $(GRANITE)
+
+granite-card: | $(GRANITE)/geoquery.jsonl
+	$(OFFBEAT) eval $(UNTRAINED) data.eval=$(GRANITE)/gsm8k.jsonl eval.limit=200 eval.max_tokens=200
+	$(OFFBEAT) eval $(UNTRAINED) data.eval=$(DATA)/mbpp/test.jsonl reward=code eval.limit=200 eval.max_tokens=160 \
+		'data.template=Output only Python code, with no comments, docstring or tests.\n{text}' \
+		'rollout.stop=["\n```\n"]'
+
+$(GRANITE)/sql-%/model:
+	if [ -d $(@D) ]; then $(OFFBEAT) resume $(@D); else $(OFFBEAT) train sql $(GEOQUERY) seed=$* output=$(@D); fi
+
+granite-sql: $(GRANITE)/sql-0/model $(GRANITE)/sql-1/model | $(GRANITE)/geoquery.jsonl
+	$(OFFBEAT) eval $(<D) model=$(UNTRAINED) data.eval=$|
+	for run in $(^D); do $(OFFBEAT) eval $$run data.eval=$|; done

@@ -1,4 +1,6 @@
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,17 +16,28 @@ NAMES = sorted(file.stem for file in RECIPES.glob("*.yaml"))
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 
 
+def row_for(reward, i):
+    question = f"what is {i}+1?"
+    return {
+        "tool_call": {"prompt": question, "answer": CALL},
+        "sql": {"question": question, "sql": f"SELECT {i} + 1"},
+        "code": {"text": question, "test_list": [f"assert add({i}) == {i + 1}", "assert add(0) == 1"]},
+    }.get(reward, {"prompt": question, "answer": str(i + 1)})
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_each_passes_check_and_trains_with_a_small_model(name, tmp_path):
     recipe, file = load_config(name), str(tmp_path / "rows.jsonl")
-    rows = [
-        {"prompt": f"what is {i}+1?", "answer": CALL if "tools" in name else str(i + 1)} for i in range(4)
-    ]
+    rows = [row_for(recipe.reward[0].fn if recipe.reward else None, i) for i in range(20)]
     Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
     swapped = {
         "model": tiny.save(tmp_path / "model", max_position_embeddings=8192),
         "data": {"train": file, "eval": dict.fromkeys(recipe.data.eval, file)},
     }
+    if name == "sql":
+        with closing(sqlite3.connect(database := tmp_path / "sums.sqlite")) as connection:
+            connection.execute("CREATE TABLE sums (total int)")
+        swapped["reward.database"] = str(database)
     if name == "guess":
         pytest.importorskip("gem")
     assert checking.check(load_config(recipe, swapped))["memory"]["total"] > 0

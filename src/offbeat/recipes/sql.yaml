@@ -1,0 +1,14 @@
+# The model writes SQLite queries, and is right when they give the gold's rows. The prompt shows the tables.
+# The paths are GeoQuery's. For your own questions, set data.train and reward.database.
+model: ibm-granite/granite-4.0-350m
+data:
+  train: geoquery/train.jsonl
+  holdout: 0.1
+  template: "Question: {prompt}\nSQL:"
+reward: {fn: sql, database: geoquery/geography.sqlite}
+rollout: {prompts: 8, group_size: 8, max_tokens: 40}
+optim: {lr: 1.0e-5, micro_batch_tokens: 2048}
+eval: {every: 0}
+log: {kl_share: 0}
+checkpoint: {every: 10, keep: 1, best: false}
+steps: 30
