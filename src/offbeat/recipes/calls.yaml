@@ -1,12 +1,12 @@
-# The model calls the function that a row offers, and is right when the name and every argument are.
+# The model calls the functions that a row offers, and is right when every name and argument is.
 # The path is BFCL's, with its possible_answer/ beside it. For your own calls, set data.train.
-# Granite 4.0 350M gets most of BFCL right before any training, so this takes a model that has it to learn.
-model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: {train: bfcl/BFCL_v4_simple_python.json, holdout: 0.15}
+# The untrained model gets most of BFCL right, so there is little to gain there.
+model: ibm-granite/granite-4.0-350m
+data: {train: bfcl/BFCL_v4_parallel.json, holdout: 0.2}
 reward: tool_call
-rollout: {prompts: 4, group_size: 6, max_tokens: 56, temperature: 0.7}
-optim: {lr: 1.0e-5, micro_batch_tokens: 2048}
+rollout: {prompts: 4, group_size: 6, max_tokens: 160}
+optim: {lr: 3.0e-6, micro_batch_tokens: 2048}
 eval: {every: 0}
 log: {kl_share: 0}
-checkpoint: {every: 10, keep: 1, best: false}
-steps: 12
+checkpoint: {every: 8, keep: 1}
+steps: 16

@@ -1,13 +1,13 @@
 # The model writes Python functions, and is right when they pass the row's tests in the sandbox.
-# The path is MBPP's. For other problems, set data.train, and data.template if they have no `text` column.
+# The path is MBPP's. For other problems, set data.train.
 model: ibm-granite/granite-4.0-350m
 data:
   train: mbpp/train.jsonl
   holdout: 0.1
-  template: "Output only Python code, with no comments, docstring or tests.\n{text}"
+  template: "Output only Python code, with no comments, docstring or tests.\n{prompt}"
 reward: code
 rollout: {prompts: 6, group_size: 4, max_tokens: 160, temperature: 0.8, stop: ["\n```\n"]}
-optim: {lr: 5.0e-6, micro_batch_tokens: 2048}
+optim: {lr: 3.0e-6, micro_batch_tokens: 2048}
 eval: {every: 0}
 log: {kl_share: 0}
 checkpoint: {every: 8, keep: 1}

@@ -7,8 +7,8 @@ data:
   template: "Question: {prompt}\nSQL:"
 reward: {fn: sql, database: geoquery/geography.sqlite}
 rollout: {prompts: 8, group_size: 8, max_tokens: 40}
-optim: {lr: 1.0e-5, micro_batch_tokens: 2048}
+optim: {lr: 3.0e-6, micro_batch_tokens: 2048}  # at 1e-5 it collapses within ten steps
 eval: {every: 0}
 log: {kl_share: 0}
-checkpoint: {every: 10, keep: 1, best: false}
+checkpoint: {every: 10, keep: 1}
 steps: 30
