@@ -123,12 +123,13 @@ class _Embedding(torch.autograd.Function):
 
 def add_gradients_in_place(model: Any, undo: contextlib.ExitStack) -> None:
     for module in model.modules():
-        if type(module) in (nn.Linear, TunedLinear) and module.weight.requires_grad:
-            module.forward = joined([module])
-        elif type(module) is nn.Embedding and module.weight.requires_grad:
+        kind = type(module)
+        if kind not in (nn.Linear, TunedLinear, nn.Embedding) or not module.weight.requires_grad:
+            continue
+        if kind is nn.Embedding:
             module.forward = functools.partial(_Embedding.apply, module.weight, module.padding_idx)
         else:
-            continue
+            module.forward = joined([module])
         undo.callback(delattr, module, "forward")
 
 
