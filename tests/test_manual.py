@@ -238,7 +238,9 @@ def run_python(code, capsys):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, home, capsys):
+def test_the_examples_run(page, home, capsys, request):
+    if page.name == "comparing.md":  # its dozens of runs are about the sweep, not the model
+        request.getfixturevalue("fakes")
     for kind, code in blocks(page):
         {"sh": run_shell, "yaml": run_yaml, "python": run_python}[kind](code, capsys)
 
