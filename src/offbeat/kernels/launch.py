@@ -20,7 +20,8 @@ _OPTIONS: Any = {
     "_nrt": False,
 }
 # With no calls left, code fresh from the compiler is the very code that a later run loads, and rounds alike.
-inline = numba.njit(forceinline=True, **_OPTIONS)
+# Only kernels can call these functions, since the wrappers for Python and C take a while to compile.
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 _START_THREADS = ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
 # Numba's cache notices a change only in a kernel's own file, so the name also tells of the files that all use.
@@ -43,7 +44,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     names = {"_run_tasks": _task_loop(inline(body)), "__name__": body.__module__}
     launcher = types.FunctionType(code, names)
     launcher.__qualname__ = f"{body.__name__}_{_SHARED.hexdigest()[:8]}"
-    compiled = numba.njit(cache=True, nogil=True)(launcher)
+    compiled = numba.njit(cache=True, nogil=True, no_cfunc_wrapper=True)(launcher)
     return lambda tasks, *arguments: compiled(_START_THREADS, torch.get_num_threads(), tasks, arguments)
 
 
