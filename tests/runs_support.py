@@ -39,6 +39,12 @@ def weights(run):
     return stored(max(run.path.glob("checkpoints/step-*")), "weights")
 
 
+def assert_replayed(again, old):
+    """A run on an earlier version's rollouts logs each of their columns as it was, in the newest version."""
+    for line, before in zip(again.rollouts(0), old.rollouts(0), strict=True):
+        assert {key: line[key] for key in before} == before | {"format_version": 6}
+
+
 def untimed(run):
     return [
         {k: v for k, v in row.items() if "seconds" not in k and k != "mel/time_share"} for row in run.metrics

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs_support import assert_same_run, stored, train, weights
+from runs_support import assert_replayed, assert_same_run, stored, train, weights
 from safetensors.torch import load_file, save_file
 
 import offbeat
@@ -177,7 +177,7 @@ def test_episodes_of_format_version_2_resume_and_are_trained_on(v1):
     )
     data = {"rollouts": "game/rollouts/000000.jsonl"}
     again = train({"model": "model", "data": data, "rollout": {"prompts": 1}, "steps": 1, "output": "again"})
-    assert list(again.rollouts(0)) == [line | {"format_version": 6} for line in run.rollouts(0)]
+    assert_replayed(again, run)
     assert again.metrics[0]["turns"] == 2
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny_pictures
-from runs_support import assert_same_run, train, untimed
+from runs_support import assert_replayed, assert_same_run, train, untimed
 from tiny_pictures import picture
 
 import offbeat
@@ -119,7 +119,7 @@ def test_a_stored_run_of_format_version_3_resumes_and_is_trained_on(tmp_path, mo
     )
     data = {"rollouts": "looking/rollouts/000000.jsonl"}
     again = train({"model": "seeing", "data": data, "rollout": {"prompts": 1}, "steps": 1}, dtype="float32")
-    assert list(again.rollouts(0)) == [line | {"format_version": 6} for line in run.rollouts(0)]
+    assert_replayed(again, run)
     assert again.metrics[0]["sampler_gap"] < 1e-4
 
 
