@@ -1,5 +1,6 @@
 # The model writes SQLite queries, and is right when they give the gold's rows. The prompt shows the tables.
 # The paths are GeoQuery's. For your own questions, set data.train and reward.database.
+# These settings lowered accuracy on GeoQuery on two seeds. docs/results.md has the figures.
 model: ibm-granite/granite-4.0-350m
 data:
   train: geoquery/train.jsonl
