@@ -1,11 +1,13 @@
 """Defines the object that holds a model's sampler and learner, and hands weights from one to the other."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -69,6 +71,8 @@ class Policy:
         self.config, self.tokenizer, self.held = config, tokenizer, contextlib.ExitStack()
         parts = self.held.enter_context(start(config, tokenizer, others or {}, on_tokens, check))
         self.samplers, self.learner, self.hardware = parts
+        # One that is left open closes on exit, before Ray shuts down and Python takes its modules apart.
+        atexit.register(weakref.finalize(self, self.held.close))
         self._version, self._synced, self._calls = 0, False, itertools.count()
 
     def sync(self, reference: bool = False) -> None:
