@@ -1,7 +1,7 @@
 """Defines what a learner offers, whether it is in this process or on a cluster."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -73,3 +73,12 @@ class Learner(Protocol):
 
     def save_model(self, folder: Path) -> None:
         """Write a new folder that transformers can load, or under LoRA one that PEFT can."""
+
+
+def with_old_logprobs(
+    samples: list[TrainSample], learner: Learner, reference: bool = False
+) -> list[TrainSample]:
+    """Give the samples that lack old log-probs those of the present weights, or of the reference model."""
+    lacking = [one for one in samples if not one.old_logprobs]
+    found = iter(learner.logprobs(lacking, reference) if lacking else ())
+    return [one if one.old_logprobs else replace(one, old_logprobs=next(found)) for one in samples]

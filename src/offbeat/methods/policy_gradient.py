@@ -25,8 +25,8 @@ class PolicyGradient(Method):
         # Every step's problems are chosen before any is sampled, so that they do not depend on who finishes first.
         chosen = [self._choose(step, skipper) for step in steps]
         results = yield [self._batch(step, version, *own) for step, own in zip(steps, chosen, strict=True)]
-        for problem, group in (pair for _, pairs in results for pair in pairs):
-            if skipper:
+        if skipper:
+            for problem, group in (pair for _, pairs in results for pair in pairs):
                 skipper.count(problem, group)
         return [batch for batch, _ in results]
 

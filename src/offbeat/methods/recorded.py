@@ -1,6 +1,5 @@
 """This policy gradient learns from a rollout file, ours or anyone's, and samples nothing."""
 
-import dataclasses
 import logging
 from typing import Any
 
@@ -11,6 +10,7 @@ from offbeat.errors import InputError
 from offbeat.formats.lines import from_rollout
 from offbeat.inputs import Inputs
 from offbeat.learner import Learner
+from offbeat.learner.interface import with_old_logprobs
 from offbeat.methods.method import State
 from offbeat.methods.order import problems_for
 from offbeat.methods.policy_gradient import PolicyGradient
@@ -46,11 +46,8 @@ class Recorded(PolicyGradient):
 
     def credit(self, batch: Batch, learner: Learner) -> list[TrainSample]:
         samples = super().credit(batch, learner)
-        lacking = [sample for sample in samples if sample.old_logprobs is None]
-        if not (lacking and self.objective.uses_old_logprobs):
-            return samples
-        found = iter(learner.logprobs(lacking, reference=True))
-        return [s if s.old_logprobs else dataclasses.replace(s, old_logprobs=next(found)) for s in samples]
+        needed = self.objective.uses_old_logprobs
+        return with_old_logprobs(samples, learner, reference=True) if needed else samples
 
     def _of(self, step: int) -> list[Group]:
         per_step = self.config.rollout.prompts

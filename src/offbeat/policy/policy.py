@@ -25,6 +25,7 @@ from offbeat.config.presets import PRESETS
 from offbeat.envs import Sampling
 from offbeat.errors import InputError, RunError
 from offbeat.inference import generate
+from offbeat.learner.interface import with_old_logprobs
 from offbeat.policy import arguments
 from offbeat.policy.starting import start
 from offbeat.runs.files import replacing
@@ -174,10 +175,7 @@ class Policy:
                     f"Load the model with algorithm={{'score_centering': {chosen.score_centering}}}."
                 )
         batch = [one for one in batch if np.any(one.advantage) or not chosen.needs_advantage]
-        if lacking := [one for one in batch if not one.old_logprobs]:  # they count as drawn by these weights
-            now = iter(self.learner.logprobs(lacking))
-            batch = [x if x.old_logprobs else dataclasses.replace(x, old_logprobs=next(now)) for x in batch]
-        return self.learner.forward_backward(batch, chosen).loss
+        return self.learner.forward_backward(with_old_logprobs(batch, self.learner), chosen).loss
 
     def optim_step(self, lr: float | None = None) -> float:
         """Take a step of AdamW on the gradient so far, clear it, and return its norm before clipping."""

@@ -69,7 +69,8 @@ def lesson_samples(batch: Batch, weight: float) -> list[TrainSample]:
 
 
 def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, float | None]:
-    written = [lesson for lesson in lessons_of(batch) if lesson.token_ids]
+    lessons = lessons_of(batch)
+    written = [lesson for lesson in lessons if lesson.token_ids]
     groups = [batch.groups[lesson.group] for lesson in written]
     shares: dict[str, list[float]] = {
         "kept_fraction": [lesson.verdict == "kept" for lesson in written],
@@ -83,7 +84,7 @@ def lesson_metrics(batch: Batch, kept_logprobs: list[list[float]]) -> dict[str, 
     }
     return {
         "mel/candidates": len(written),
-        "mel/too_long": sum(lesson.verdict == "too_long" for lesson in lessons_of(batch)),
+        "mel/too_long": sum(lesson.verdict == "too_long" for lesson in lessons),
     } | {f"mel/{name}": statistics.fmean(values) if values else None for name, values in shares.items()}
 
 
