@@ -358,7 +358,8 @@ def test_serve_without_a_key_refuses_web_pages_and_foreign_names(served):
     assert [post(served[0], "any", "{", Host=name)[0] for name in ("localhost:80", "[::1]")] == [400] * 2
 
 
-def test_the_judge_speaks_to_serve_and_finds_no_verdict_in_a_random_model(served):
+def test_the_judge_speaks_to_serve_and_finds_no_verdict_in_a_random_model(served, monkeypatch):
+    monkeypatch.setattr("offbeat.envs.exchanges.secrets.randbits", lambda bits: 1)  # the judge sends no seed
     reward = {"judge": {"base_url": served[0], "model": "any", "prompt": "Is it good?", "max_tokens": 5}}
     with Scorer(load_config({"reward": reward}).reward) as scorer:
         [score], _ = scorer.for_evaluation().score([Trajectory(Problem("Hi"), "Hello")])
