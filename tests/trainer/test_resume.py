@@ -35,7 +35,10 @@ KINDS = {
         "rollout": {"prompts": 6, "group_size": 2, "max_tokens": 8},
         "algorithm": "trl-async",
     },
-    "interval, with MEL": {"schedule": {"sync_interval": 4}, "mel": {"max_tokens": 5, "control": True}},
+    "interval and reuse, with MEL": {
+        "schedule": {"sync_interval": 4, "reuse": 2},
+        "mel": {"max_tokens": 5, "control": True},
+    },
     "offset, with LoRA": {"schedule": {"sync_offset": 2}, "lora": {"rank": 2}},
     "offline, with KL": {"schedule": {"offline": True}, "algorithm": {"name": "red-drop", "kl_coef": 0.1}},
     "interval and offset, refilled": {

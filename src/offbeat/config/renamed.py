@@ -17,7 +17,7 @@ OUR_NAME = {
         ("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"), _BATCH
     ),
     **dict.fromkeys(("train_batch_size", "ppo_mini_batch_size"), _BATCH),
-    **dict.fromkeys(("steps_per_generation", "num_iterations"), "schedule.sync_interval"),
+    **dict.fromkeys(("num_iterations", "ppo_epochs"), "schedule.reuse"),
     **dict.fromkeys(("epsilon", "clip_ratio", "clip_ratio_low"), "algorithm.eps_low"),
     **dict.fromkeys(("epsilon_high", "clip_ratio_high"), "algorithm.eps_high"),
     **dict.fromkeys(("beta", "kl_loss_coef"), "algorithm.kl_coef"),
@@ -31,6 +31,7 @@ OUR_NAME = {
     **dict.fromkeys(("metric_for_best_model", "load_best_model_at_end"), "checkpoint.best"),
     **dict.fromkeys(("use_vllm", "vllm_mode"), "rollout.engine"),
     **dict.fromkeys(("warmup_ratio", "lr_warmup_steps"), "optim.warmup_steps"),
+    "steps_per_generation": "schedule.sync_interval",
     "environment_factory": "environment",
     "max_tool_calling_iterations": "rollout.max_turns",
     "importance_sampling_level": "algorithm.ratio",

@@ -67,6 +67,9 @@ class Schedule(Section):
     )
     sync_offset: NonNegativeInt = setting(0, "Batches are used this many steps later still.")
     offline: bool = setting(False, "The reference model samples every batch.")
+    reuse: PositiveInt = setting(
+        1, "A step makes up to this many updates, by [using groups again](methods.md#using-groups-again)."
+    )
 
     @property
     def is_auto(self) -> bool:
@@ -343,7 +346,7 @@ class Config(Section):
         "auto", "Arithmetic uses it; trained weights stay float32. `auto` is bf16 where the hardware has it."
     )
     cluster: Cluster | None = setting(None, "When it is set, Ray workers train instead of one process.")
-    steps: PositiveInt = setting(100, "The run takes this many optimiser steps.")
+    steps: PositiveInt = setting(100, "The run takes this many steps, each with one batch.")
     epochs: PositiveFloat | None = setting(
         None, "When it is set, `steps` becomes this many passes over the data."
     )

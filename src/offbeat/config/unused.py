@@ -51,9 +51,12 @@ def _unread(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
         return tuple(f"{section}.{name}" for name in names)
 
     if method.is_supervised:
-        yield "sft samples no batches", (*_SYNC, "schedule.offline", *_DRAWS)
+        yield "sft samples no batches", (*_SYNC, "schedule.offline", "schedule.reuse", *_DRAWS)
     if config.data.rollouts:
-        yield "the batches come from data.rollouts", (*_SYNC, *_DRAWS, "algorithm.refill_tries")
+        yield (
+            "the batches come from data.rollouts",
+            (*_SYNC, *_DRAWS, "schedule.reuse", "algorithm.refill_tries"),
+        )
     if config.schedule.offline:
         yield "under schedule.offline the starting model samples every batch", _SYNC
     if not config.has_turns:

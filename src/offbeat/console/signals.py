@@ -13,11 +13,20 @@ _listening: list["Stop"] = []  # those inside `on_signals`, outermost first
 
 class Stop:
     def __init__(self) -> None:
-        self.requested = False
+        self.requested = self._deferred = False
 
     def check(self) -> None:
-        if self.requested:
+        if self.requested and not self._deferred:
             raise Interrupted
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Make `check` let the work go on, where stopping would leave the state half changed."""
+        self._deferred = True
+        try:
+            yield
+        finally:
+            self._deferred = False
 
     @contextlib.contextmanager
     def on_signals(self, at_once: bool = False) -> Iterator[None]:

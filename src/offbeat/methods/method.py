@@ -9,7 +9,7 @@ from offbeat.algorithms import Objective
 from offbeat.envs import Episode
 from offbeat.inputs import Inputs
 from offbeat.learner import Learner
-from offbeat.records import Batch
+from offbeat.records import Batch, Group
 from offbeat.samples import TrainSample
 
 State = dict[str, Any]  # plain JSON, which every checkpoint holds
@@ -35,6 +35,10 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def credit(self, batch: Batch, learner: Learner) -> list[TrainSample]:
         """List the sequences to learn from, with each token's advantage and weight."""
+
+    def learns_from(self, group: Group) -> bool:
+        """Tell whether `schedule.reuse` should keep a group, which then comes to `credit` in batches with no extras."""
+        return group.has_signal
 
     def measure(
         self,

@@ -22,6 +22,7 @@ from offbeat.runs.files import remove, replacing
 from offbeat.runs.run import adapts_template
 from offbeat.runs.writer import RunWriter
 from offbeat.trainer.buffer import Buffer
+from offbeat.trainer.replay import Replay
 from offbeat.trainer.state import TrainState
 
 log = logging.getLogger("offbeat")
@@ -57,7 +58,8 @@ class Checkpointer:
         writer.rewind(step)
         self._warn_of_small_disk(step)
         buffer = Buffer(self.run.path / "queue", step, waiting)
-        return TrainState(step, buffer, self.run.metrics, self.run.evals, remembered)
+        replay = Replay.from_lines(remembered.pop("replay", []), buffer.pictures)
+        return TrainState(step, buffer, self.run.metrics, self.run.evals, remembered, replay)
 
     def _warn_of_small_disk(self, step: int) -> None:
         every, keep = self.config.checkpoint.every, self.config.checkpoint.keep
@@ -88,8 +90,9 @@ class Checkpointer:
         if self.saved != state.step:
             if leave_room_for_model:
                 self._leave_room_for_model(self.checkpoint_bytes)
+            remembered = state.method | ({"replay": state.replay.to_lines()} if state.replay.kept else {})
             self._unfinished = self.checkpoints.save(
-                state.step, self.learner.save, state.buffer.files(), self.config.checkpoint.keep, state.method
+                state.step, self.learner.save, state.buffer.files(), self.config.checkpoint.keep, remembered
             )
 
     def settle(self, wait: bool = True) -> None:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from offbeat.console.signals import Stop
 from offbeat.envs.runner import RolloutRunner
@@ -19,7 +20,7 @@ from offbeat.trainer.listeners import Listener
 from offbeat.trainer.schedule import AutoSchedule, steps_to_sample
 from offbeat.trainer.setup import Setup
 from offbeat.trainer.state import TrainState
-from offbeat.trainer.update import learn
+from offbeat.trainer.update import learn, learn_again
 
 log = logging.getLogger("offbeat")
 
@@ -42,6 +43,7 @@ class Trainer:
     listeners: Sequence[Listener]
     stop: Stop
     _synced: tuple[int, int] | None = None  # the version that the engine holds, and the step of its last use
+    _in_mid_step: bool = False  # the weights have had some of a step's updates, so they must not be saved
 
     def train(self) -> None:
         config, method, state, runner = self.setup.config, self.setup.method, self.state, self.runner
@@ -71,6 +73,7 @@ class Trainer:
             self.tell("on_activity", "learning")
             batch = state.buffer.get(state.step)
             metrics = learn(batch, self.policy.learner, method, config)
+            self.reuse(batch, metrics)
             metrics |= {"sync_interval": auto.interval} if auto else {}
             metrics["seconds"] = time.perf_counter() - started
             parts = ("sampling", "reward", "tools") if config.has_turns else ("sampling", "reward")
@@ -86,6 +89,18 @@ class Trainer:
                 self.checkpoint(periodic=True)
             self.checkpointer.settle(wait=False)
         self.evaluate_if_due(last=True)
+
+    def reuse(self, batch: Batch, metrics: dict[str, Any]) -> None:
+        """Make a step's further updates under `schedule.reuse`, and add them to its metrics."""
+        config, method, replay = self.setup.config, self.setup.method, self.state.replay
+        if config.schedule.reuse > 1:
+            started, self._in_mid_step = time.perf_counter(), True
+            replay.add(batch, [group for group in batch.groups if method.learns_from(group)])
+            with self.stop.deferred():
+                batches = replay.batches(batch.step, config.rollout.prompts, config.schedule.reuse)
+                metrics["updates"] += learn_again(batches, self.policy.learner, method, config)
+            metrics["seconds/learning"] += time.perf_counter() - started
+            self._in_mid_step = False
 
     def reason_to_finish(self) -> str | None:
         patience, key = self.setup.config.eval.patience, best_key(self.setup.config, self.state.evals)
@@ -138,6 +153,8 @@ class Trainer:
         Training goes on while a periodic checkpoint is written, unless a listener is to hear of it at this step.
         """
         self.checkpointer.settle()
+        if self._in_mid_step:
+            return
         before = self.checkpointer.saved
         with self.checkpointer.tolerating_failure():
             if self._synced and self._synced[1] < self.state.step:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from offbeat.trainer.buffer import Buffer
+from offbeat.trainer.replay import Replay
 
 
 @dataclass
@@ -13,6 +14,7 @@ class TrainState:
     history: list[dict[str, Any]]  # each step's metrics
     evals: list[dict[str, Any]]
     method: dict[str, Any]  # what the method remembers
+    replay: Replay  # groups that were learned from, and wait to be used again
 
     @property
     def evaluated(self) -> bool:

@@ -1,10 +1,10 @@
-"""Turns one batch into one update and its metrics. docs/metrics.md defines every key."""
+"""Turns batches into updates and their metrics. docs/metrics.md defines every key."""
 
 import math
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from offbeat.config import Config
@@ -33,6 +33,15 @@ def learn(batch: Batch, learner: Learner, method: Method, config: Config) -> dic
     return metrics | own | {"seconds/learning": time.perf_counter() - started}
 
 
+def learn_again(batches: Iterable[Batch], learner: Learner, method: Method, config: Config) -> int:
+    """Make an update from each batch of groups that have been used before, and count the updates."""
+    updates = 0
+    for batch in batches:
+        learner.forward_backward(method.credit(batch, learner), method.objective.loss)
+        updates += not learner.optim_step(learning_rate(batch.step, config.steps, config.optim)).skipped
+    return updates
+
+
 def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
     """Draw the seeded share of a step's completions on which `kl` and `entropy` are measured."""
     everything = [one for group in batch.groups for one in group.trajectories]
@@ -54,6 +63,7 @@ def update_metrics(
         "lr": lr,
         "clip_fraction": update.clipped_tokens / max(with_advantage, 1),
         "skipped": int(step.skipped),
+        "updates": int(not step.skipped),
     }
 
 

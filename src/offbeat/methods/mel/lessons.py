@@ -36,7 +36,7 @@ class Lesson:
 
 
 def lessons_of(batch: Batch) -> list[Lesson]:
-    return msgspec.convert(batch.extras["lessons"], list[Lesson])
+    return msgspec.convert(batch.extras.get("lessons", []), list[Lesson])
 
 
 def draw_pairs(group: Group, count: int, seed: int) -> list[tuple[int, int]]:
