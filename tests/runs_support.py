@@ -115,7 +115,8 @@ def _measured(row):
 def assert_close_runs(found, expected):
     """The same draws, and numbers that differ only as sums do when they are taken in another order."""
     for ours, theirs in zip(found.rollouts(), expected.rollouts(), strict=True):
-        assert ours.pop("logprobs") == pytest.approx(theirs.pop("logprobs"), abs=1e-4)
+        for key in ("logprobs", "teacher_logprobs"):
+            assert ours.pop(key, []) == pytest.approx(theirs.pop(key, []), abs=1e-4)
         assert ours == theirs
     assert list(found.lessons()) == list(expected.lessons())
     assert found.evals == expected.evals

@@ -24,7 +24,7 @@ from offbeat.sweeps.sweep import _check_same_config
 from offbeat.trainer import launch
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
-    red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel trl-async"""
+    red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel trl-async distill"""
 RECIPES = (
     "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup lookup-bare guess shapes arithmetic"
 )
@@ -241,6 +241,12 @@ def test_a_sweep_takes_up_a_run_that_stored_the_gpus_fast_paths_as_off(v1):
     _check_same_config(types.SimpleNamespace(folder=Path("run"), config=now))
     with pytest.raises(InputError, match="other settings: seed"):
         _check_same_config(types.SimpleNamespace(folder=Path("run"), config=load_config(now, {"seed": 99})))
+
+
+def test_a_teacher_keeps_its_keys():
+    keys = {"model": "big", "weight": 0.5, "base_url": "http://127.0.0.1:8000/v1", "key_env": "KEY"}
+    assert vars(offbeat.Config(teacher=keys).teacher) == keys
+    assert load_config({"teacher": "big"}, {"teacher.weight": 2}).teacher.model == "big"
 
 
 def test_presets_and_recipes_keep_their_names():

@@ -53,6 +53,8 @@ class Segment:
     top_logprobs: list[TopLogprobs] | None = None
     images: tuple[Picture, ...] = ()  # for the placeholders among its ids
     grammars: Grammars = ()
+    teacher_logprobs: list[float] | None = None  # 0 on tokens that the model did not write
+    conversation: dict[str, Any] | None = None  # its `messages` and `tools`, where an agent chose them
 
     @property
     def ids(self) -> list[int]:
@@ -94,10 +96,8 @@ class Segment:
 
     def train_sample(self, **credit: Any) -> TrainSample:
         """Gives this to the learner, with its advantage, weight and the like."""
-        recorded = {
-            name: getattr(self, name)
-            for name in ("loss_mask", "images", "candidates", "top_logprobs", "grammars")
-        }
+        names = "loss_mask", "images", "candidates", "top_logprobs", "grammars", "teacher_logprobs"
+        recorded = {name: getattr(self, name) for name in names}
         return TrainSample(self.prompt_ids, self.token_ids, self.logprobs, **recorded | credit)
 
     def _extended(self, **more: Any) -> Self:
@@ -142,6 +142,7 @@ class Trajectory:
     spans: list[tuple[str, bool]] = field(
         default_factory=list
     )  # the first segment's text, and if the model's
+    token_texts: list[str] = field(default_factory=list)  # of the first segment, if a teacher has scored it
     tool_calls: int = 0
     tool_errors: int = 0  # calls that were answered with an error
     seed: int = 0  # of the state that it started from

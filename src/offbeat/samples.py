@@ -96,6 +96,7 @@ class TrainSample:
         None  # for each token, as the sampler saw them, for score centering
     )
     grammars: Grammars = ()  # a log-prob is normalised over the tokens that its grammar allowed
+    teacher_logprobs: list[float] | None = None  # for the loss's `teacher_weight`
 
     @property
     def input_ids(self) -> list[int]:

@@ -5,6 +5,7 @@ import signal
 import socket
 
 import pytest
+import tiny
 import torch
 import transformers
 from runs_support import assert_close_runs, relative_error, train, weights
@@ -18,9 +19,10 @@ MEL = {"max_tokens": 5, "control": True}
 
 def test_two_and_two_on_shared_cores_equal_one_process_on_policy(settings, watch, tmp_path):
     settings |= {"mel": MEL, "algorithm": {"name": "grpo", "kl_coef": 0.1}}
+    settings["teacher"] = {"model": tiny.save(tmp_path / "teacher", "qwen3"), "weight": 0.1}
     run = train(settings, watch, cluster={"samplers": 2, "learners": 2, "colocate": True})
     assert_close_runs(run, train(settings, output=tmp_path / "alone"))
-    assert any(row["mel/nll"] for row in run.metrics)
+    assert any(row["mel/nll"] for row in run.metrics) and all(row["teacher_kl"] for row in run.metrics)
     saved = transformers.AutoModelForCausalLM.from_pretrained(run.path / "model")
     assert relative_error(saved.state_dict(), weights(run)) == 0
     assert len(list(run.path.glob("checkpoints/step-000004/weights/shard-*"))) == 2

@@ -75,7 +75,7 @@ def test_every_preset_learns_and_no_two_take_the_same_steps(settings, tmp_path):
     settings |= {"steps": 10, "schedule": {"sync_interval": 2}, "optim": {"lr": 1e-2}, "log": {"kl_share": 0}}
     settings["rollout"] = {"prompts": 6, "group_size": 4, "max_tokens": 2, "stop": list("aeiou13579")}
     gains, norms = {}, {}
-    for name in [name for name in PRESETS if name != "sft"]:
+    for name in [name for name in PRESETS if name not in ("sft", "distill")]:
         mel = {"max_tokens": 4} if name == "mel" else None
         rows = train(settings, algorithm=name, mel=mel, output=tmp_path / name).metrics
         first, last = (statistics.fmean(row["reward"] for row in part) for part in (rows[:2], rows[-2:]))

@@ -2,11 +2,12 @@
 
 loss = Σ_tokens weight · [ −A · importance(r) · mask(r, A) · logp + regulariser ] − nll_weight · logp
 
+A teacher adds teacher_weight · (its log-prob − logp) to each token's A, with no gradient through that.
 Score centering takes from importance · mask · logp what the sampler would give it on average.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -40,6 +41,7 @@ class Tokens:
     reference: Tensor | None = None  # log-probs under the reference model, for `kl_coef`
     entropy: Tensor | None = None  # for `entropy_coef`
     top: Top | None = None  # for `score_centering`
+    teacher: Tensor | None = None  # its log-probs, or NaN where it gave none, for `teacher_weight`
 
 
 def ratio_of(tokens: Tokens) -> Tensor:
@@ -84,16 +86,20 @@ class Loss:
     kl_coef: float = 0.0
     entropy_coef: float = 0.0
     score_centering: int = 0
+    teacher_weight: float = 0.0
     function: Callable[..., Tensor] | None = None  # f(logp, old, advantage) takes the place of the first term
 
     @property
     def needs_advantage(self) -> bool:
         """This is true when a token with no advantage has no gradient, and so need not be computed."""
         terms = self.function, self.drift_coef, self.likelihood_coef, self.kl_coef, self.entropy_coef
-        return not any(terms)
+        return not (any(terms) or self.teacher_weight)
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         """Return the summed loss, and which of the tokens with an advantage the mask removed."""
+        if tokens.teacher is not None:
+            gap = (tokens.teacher - tokens.logp.detach()).masked_fill(tokens.teacher.isnan(), 0.0)
+            tokens = replace(tokens, advantage=tokens.advantage + self.teacher_weight * gap)
         ratio = ratio_of(tokens)
         kept = self.mask(ratio, tokens.advantage)
         if self.function:

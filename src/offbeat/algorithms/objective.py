@@ -74,6 +74,8 @@ class Objective:
 
     def _advantage(self, rewards: Tensor, seed: int, details: dict[str, Any]) -> Tensor:
         match self.algorithm.advantage:
+            case "none":
+                return torch.zeros_like(rewards)
             case "mean" | "batch-standardised":
                 return advantages.centred(rewards)
             case "standardised":

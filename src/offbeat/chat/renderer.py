@@ -61,6 +61,22 @@ class Renderer:
             token_ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
+    def token_texts(self, token_ids: list[int]) -> list[str]:
+        """Gives each token's text. A character that takes several tokens goes to the last of them."""
+        texts, pending = [], tuple[int, ...]()
+        for token in token_ids:
+            text = self._within_text(pending := (*pending, token))
+            is_whole = not text.endswith("\ufffd") or len(pending) > 8
+            texts.append(text * is_whole)
+            pending = () if is_whole else pending
+        return texts
+
+    @functools.lru_cache(2**17)  # noqa: B019
+    def _within_text(self, token_ids: tuple[int, ...]) -> str:
+        """Decodes after another token, since SentencePiece drops the space that a text begins with."""
+        before = self.tokenizer.encode("a", add_special_tokens=False)
+        return self.decode([*before, *token_ids], special=True)[len(self.decode(before, special=True)) :]
+
     def fits(self, tokens: int) -> bool:
         return self.context is None or tokens <= self.context
 

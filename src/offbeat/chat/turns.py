@@ -27,11 +27,16 @@ class Example(NamedTuple):
 
 
 def turns(
-    renderer: Renderer, problem: Problem, messages: list[Message], prompt_ids: list[int] | None = None
+    renderer: Renderer,
+    problem: Problem,
+    messages: list[Message],
+    prompt_ids: list[int] | None = None,
+    sampled: Iterable[list[int]] = (),
 ) -> list[Example]:
     """Gives an `Example` for each assistant message of those that follow a problem's prompt, which begin with one.
 
     A context is what the chat template gives at that turn, except that earlier thinking stays, as in an episode.
+    `sampled` has the ids of the learned turns, less their end tokens, if those are known.
     """
     template, asked = renderer.template, as_messages(problem.prompt)
     with refusing(problem):
@@ -39,21 +44,23 @@ def turns(
     starts = [at for at in range(len(asked), len(whole)) if whole[at]["role"] == "assistant"]
     context = prompt_ids or template.encode([problem])[0]
     found: list[Example] = []
+    bodies = iter(sampled)
     for start, end in zip(starts, [*starts[1:], None], strict=True):
         so_far = dataclasses.replace(problem, prompt=whole[:start]) if found else problem
         turn, following = whole[start], whole[start + 1 : end]
         continues = not found and (template.is_raw(problem) or asked[-1]["role"] == "assistant")
-        with refusing(problem):
-            target, stop = (
-                _continuation(renderer, so_far, turn) if continues else _body(renderer, so_far, turn)
-            )
+        learned = is_learned(turn, problem.origin)
+        target, stop = next(bodies, None) if learned else None, None
+        if target is None:
+            with refusing(problem):
+                target, stop = (_continuation if continues else _body)(renderer, so_far, turn)
         if end is not None or stop is None:
             # Some templates end a turn with the next role's token, or the last turn with a token of its own.
             answers = [{"role": "tool" if turn.get("tool_calls") else "user", "content": "Hello"}]
             gap = renderer.between(so_far, -1, following if end else following or answers)
             stop = gap[0] if gap and gap[0] in renderer.end_tokens else stop
         stop = renderer.tokenizer.eos_token_id if stop is None else stop
-        found.append(Example(context, target + [stop] * (stop is not None), is_learned(turn, problem.origin)))
+        found.append(Example(context, target + [stop] * (stop is not None), learned))
         if end is None:
             break
         if template.adapted.moves_preamble:

@@ -113,7 +113,7 @@ def _rehearse(config: Config) -> tuple[Config, datasets.Dataset, Callable[[Probl
             load_prompts(config.mel.prompts if config.mel else None)
             if not config.data.rollouts:
                 train = with_gold(dataset.train, scorer, config)
-                scorer.check([] if config.algorithm.is_supervised else train, config.has_turns)
+                scorer.check(train if config.algorithm.learns_from_rewards else [], config.has_turns)
             return config, dataset, functools.partial(needs_gold, scorer=scorer, config=config), None
     finally:
         log.setLevel(level)

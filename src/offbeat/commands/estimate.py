@@ -52,6 +52,10 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         )
         if config.cluster.colocate and rollout.engine != "vllm":  # vLLM's wait in main memory
             parts["sampler's weights"] = (weights - quantised) * dtype.itemsize
+    if config.teacher and not config.teacher.base_url:  # each learner holds it whole
+        parts["teacher"] = (
+            memory.count_unloaded(model.frozen(str(config.teacher.model))).total * dtype.itemsize
+        )
     total = sum(parts.values())
     if device.type == "cuda" and not config.cluster:  # the cache is gone before the learner starts
         total -= min(parts["sampler's cache"], parts["activations"] + 4 * trained)

@@ -18,7 +18,15 @@ from offbeat.config.kinds import (
 from offbeat.config.presets import PRESETS
 from offbeat.errors import InputError
 
-_ADVANTAGES = ("mean", "standardised", "leave-one-out", "batch-standardised", "red-weight", "red-drop")
+_ADVANTAGES = (
+    "mean",
+    "standardised",
+    "leave-one-out",
+    "batch-standardised",
+    "red-weight",
+    "red-drop",
+    "none",
+)
 
 
 @dataclass(frozen=True)
@@ -79,3 +87,8 @@ class Algorithm(Section):
     @property
     def is_supervised(self) -> bool:
         return self.name == "sft"
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """Where this is false, rewards are only measured, and a row needs no gold answer."""
+        return not self.is_supervised and self.advantage != "none"

@@ -1,11 +1,13 @@
 """These are the kinds of value that the keys of several sections take."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from offbeat.config.fields import setting, shown, suggest
+from offbeat.config.fields import convert, setting, shown, suggest
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.errors import InputError
 
@@ -15,6 +17,14 @@ NonNegativeInt = Annotated[int, Meta(ge=0)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
 NonNegativeFloat = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+def parse_model(value: Any, key: str) -> str | None:
+    """Lets a run's folder stand for its final model."""
+    name = None if value is None else convert(value, str, key)
+    if name and os.path.isfile(Path(os.path.expanduser(name), "run.json")):  # noqa: PTH111, PTH113
+        return str(Path(name, "model"))
+    return name
 
 
 def name_or_function(doc: str, *names: str) -> Any:

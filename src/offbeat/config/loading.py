@@ -20,6 +20,7 @@ from offbeat.config.limits import MAX_ALIASED, MAX_YAML_BYTES
 from offbeat.config.plugins import FROM_PYTHON, map_code
 from offbeat.config.schema import EPISODE_KEYS, Config, Schedule
 from offbeat.config.sources import is_split
+from offbeat.config.teacher import as_section
 from offbeat.config.tools import map_files
 from offbeat.errors import InputError
 
@@ -203,6 +204,7 @@ def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, A
                 value = {part: value}
             if first == "algorithm" and isinstance(value, str):
                 value = {"name": value}
+            value = as_section(value) if first == "teacher" else value
             on_named_rewards = first == "reward" and not isinstance(nested.get(first), Mapping)
             nested[first] = _merged(nested.get(first), value, first if on_named_rewards else None)
         if isinstance(nested.get("algorithm"), Mapping) and "name" in nested["algorithm"]:

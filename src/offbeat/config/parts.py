@@ -4,7 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from offbeat.config.schema import Config, Lora, Optim, Speed, _parse_model
+from offbeat.config.kinds import parse_model
+from offbeat.config.schema import Config, Lora, Optim, Speed
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class ModelSettings:
     keep_quantised: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "model", _parse_model(self.model, "model"))
+        object.__setattr__(self, "model", parse_model(self.model, "model"))
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -41,12 +42,20 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class FrozenModel:
+    """A method may need this beside the policy. It gets a sampler, or else it scores where the learner works."""
+
+    name: str
+    samples: bool
+
+
+@dataclass(frozen=True)
 class MemoryUse:
     """This is what else takes a GPU's memory. The automatic cache and micro-batch leave room for it."""
 
     optimiser: str = "adamw"
     reference: bool = False  # the starting weights
-    other_models: bool = False
+    other_models: bool = False  # frozen ones, which only a method knows of
     cluster: bool = False  # a learner then holds only a share of the weights
     colocated: bool = False  # a learner's process and a sampler's share the GPU
 
@@ -55,9 +64,8 @@ class MemoryUse:
         return cls(
             config.optim.name,
             config.needs_reference_model,
-            bool(other_models(config)),
-            bool(config.cluster),
-            bool(config.cluster and config.cluster.colocate),
+            cluster=bool(config.cluster),
+            colocated=bool(config.cluster and config.cluster.colocate),
         )
 
 
@@ -87,11 +95,6 @@ class LearnerSettings:
     @classmethod
     def of(cls, config: Config) -> Self:
         return cls(config.optim, config.speed, config.needs_reference_model, MemoryUse.of(config))
-
-
-def other_models(config: Config) -> dict[str, str]:
-    """Name, by role, the frozen models that sample beside the trained one."""
-    return {"analyst": config.mel.analyst} if config.mel and config.mel.analyst else {}
 
 
 def longest_sequence(config: Config, prompt_tokens: int) -> int:

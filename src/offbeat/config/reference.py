@@ -8,9 +8,10 @@ from offbeat.config.api import Api
 from offbeat.config.fields import walk
 from offbeat.config.limits import LIMITS
 from offbeat.config.rewards import Judge
+from offbeat.config.teacher import Teacher
 
 _OPTIONAL = ("lora", "mel", "cluster")
-_HOSTED = {"api": Api, "reward.judge": Judge}  # these have keys with no default
+_HOSTED = {"api": Api, "reward.judge": Judge, "teacher": Teacher}  # these have keys with no default
 
 
 def key_table() -> str:

@@ -1,10 +1,8 @@
 """This module declares the config and its smaller sections. The table in docs/config.md is generated from it."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -20,10 +18,12 @@ from offbeat.config.kinds import (
     PositiveFloat,
     PositiveInt,
     Share,
+    parse_model,
 )
 from offbeat.config.limits import MAX_COMPLETIONS, MAX_MADE_PROBLEMS, refuse_over
 from offbeat.config.plugins import FROM_PYTHON, split_plugin
 from offbeat.config.rewards import Reward, parse_rewards
+from offbeat.config.teacher import Teacher
 from offbeat.config.tools import parse_tools
 from offbeat.errors import InputError
 from offbeat.records import LARGEST_REWARD
@@ -284,20 +284,12 @@ def _parse_on_error(value: Any, key: str) -> Any:
     return number
 
 
-def _parse_model(value: Any, key: str) -> str | None:
-    """Lets a run's folder stand for its final model."""
-    name = None if value is None else convert(value, str, key)
-    if name and os.path.isfile(Path(os.path.expanduser(name), "run.json")):  # noqa: PTH111, PTH113
-        return str(Path(name, "model"))
-    return name
-
-
 @dataclass(frozen=True)
 class Config(Section):
     """A config holds all that defines a run. Sections may be given as dicts: `Config(rollout={"prompts": 4})`."""
 
     model: str | None = setting(
-        None, "The model is a hub id, or the folder of a model, an adapter or a run.", parse=_parse_model
+        None, "The model is a hub id, or the folder of a model, an adapter or a run.", parse=parse_model
     )
     trust_remote_code: bool = setting(False, "This lets the Python code that comes with the model run.")
     api: Api | None = setting(
@@ -337,6 +329,9 @@ class Config(Section):
     optim: Optim = setting(Optim, "These keys control the optimiser.")
     lora: Lora | None = setting(None, "When it is set, adapters are trained instead of every weight.")
     mel: Mel | None = setting(None, "When it is set, Meta-Experience Learning is added to the method.")
+    teacher: Teacher | None = setting(
+        None, "When it is set, [a teacher](teachers.md) scores each sampled token. A model's name will do."
+    )
     eval: Eval = setting(Eval, "These keys control evaluation.")
     checkpoint: Checkpoint = setting(Checkpoint, "These keys control checkpoints.")
     log: Log = setting(Log, "These keys control the metrics.")
@@ -379,7 +374,7 @@ class Config(Section):
             values["optim"] = dataclasses.replace(values["optim"], gradient_checkpointing=True)
         for name, value in values.items():
             object.__setattr__(self, name, value)
-        if not self.reward and not self.has_own_program:
+        if not self.reward and not self.has_own_program and self.algorithm.advantage != "none":
             raise InputError("reward is an empty list. Name at least one, such as math.")
         ways = [key for key in EPISODE_KEYS if getattr(self, key)]
         if len(ways) > 1 and ways != ["tools", "environment"]:
@@ -389,6 +384,13 @@ class Config(Section):
         if self.data.order == "signal" and (self.algorithm.is_supervised or self.data.rollouts):
             raise InputError(
                 "data.order=signal saves sampling, and neither sft nor data.rollouts samples. Set it to shuffled."
+            )
+        if self.algorithm.advantage == "none" and (
+            self.data.order == "signal" or self.algorithm.refill_tries
+        ):
+            raise InputError(
+                "data.order=signal and algorithm.refill_tries pass over groups with equal rewards, which teach "
+                f"{self.algorithm.name} as much as any. Remove them."
             )
         if self.eval.patience and not self.checkpoint.best:
             raise InputError("eval.patience needs a key to watch. Add checkpoint.best=auto.")

@@ -52,6 +52,10 @@ class LearnerWorker(Worker):
         path = "tuned" if self.learn("tune") else "plain"
         return self.model.hardware() | {"path": path}, self.learner.max_tokens
 
+    def add_frozen(self, role: str, settings: ModelSettings) -> None:
+        with self.opened(settings) as local:
+            self.learn("add_frozen", role, load_on_worker(local, trainable=False))
+
     def learn(self, method: str, *arguments: Any) -> Any:
         """Call one of the learner's own methods."""
         result = getattr(self.learner, method)(*arguments)

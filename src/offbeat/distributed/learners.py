@@ -59,6 +59,10 @@ class RemoteLearner:
         hardware, self.max_tokens = group.results(replies)[0]
         return hardware
 
+    def add_frozen(self, role: str, model: ModelSettings) -> None:
+        self.group.send_model(self.workers, str(model.model))
+        self.group.ask_all(self.workers, "add_frozen", role, model)
+
     def forward_backward(self, samples: Sequence[TrainSample], loss: Loss) -> LossOutput:
         if loss.function and loss is not self._loss:  # a slip shows here, before it can strand the workers
             loss.function(torch.full([2], -1.0, requires_grad=True), torch.full([2], -1.5), torch.ones(2))
@@ -77,6 +81,9 @@ class RemoteLearner:
 
     def logprobs(self, samples: Sequence[TrainSample], reference: bool = False) -> list[list[float]]:
         return in_order(*self._share(("learn", "logprobs"), samples, reference))
+
+    def frozen_logprobs(self, samples: Sequence[TrainSample], role: str) -> list[list[float]]:
+        return in_order(*self._share(("learn", "frozen_logprobs"), samples, role))
 
     def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
         return in_order(*self._share(("learn", "reference_stats"), samples))

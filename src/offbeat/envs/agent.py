@@ -121,7 +121,7 @@ class Agent(Env):
         undo, answered = context.mark(), None
         try:
             context.renderer = renderer_for(self._renderer, request)
-            self._show(request)
+            messages = self._show(request)
             answered = yield from answer(context, exchange)
         except NoRoom:
             self._refused_at = "max_tokens"
@@ -135,12 +135,25 @@ class Agent(Env):
         else:
             self._spent = answered.truncated and context.left < 1
             history = list(map(_gist, [*request.messages, self.trajectory.messages[-1]]))
+            if self.agents.config.teacher:
+                self._keep_conversation([*messages, self.trajectory.messages[-1]], request.tools)
             self._answered.append(
                 _Answered(history, request.tools, context.renderer, context.segment, context.at)
             )
         return answered is not None
 
-    def _show(self, request: ChatRequest) -> None:
+    def _keep_conversation(self, messages: list[Message], tools: Any) -> None:
+        """Notes what the present segment spells, for another template. Turns not sampled in it get weight 0."""
+        at = self.context.at
+        own = {len(one.history) - 1 for one in self._answered if one.at == at} | {len(messages) - 1}
+        marked = [
+            one | {"weight": int(index in own)} if one["role"] == "assistant" else one
+            for index, one in enumerate(messages)
+        ]
+        conversation = {"messages": marked, "tools": tools}
+        self.trajectory.segments[at] = dataclasses.replace(self.context.segment, conversation=conversation)
+
+    def _show(self, request: ChatRequest) -> list[Message]:
         """Continues the segment that these messages extend, with the ids that were sampled, or starts a new one."""
         trajectory, context, history = self.trajectory, self.context, list(map(_gist, request.messages))
         messages = [
@@ -160,12 +173,13 @@ class Agent(Env):
                 context.start(Segment(earlier.segment.ids))
             if not context.show(dataclasses.replace(problem, prompt=messages[: count - 1]), messages[count:]):
                 raise NoRoom
-            return
+            return messages
         context.open(problem)
         if trajectory.turns:
             trajectory.messages += messages
         else:
             trajectory.problem = problem
+        return messages
 
 
 def _with_draws(exchange: Exchange, program: Call) -> Exchange:

@@ -22,6 +22,8 @@ class Tokens(TypedDict):
     likeliest: NotRequired[list[TopLogprobs]]
     grammars: NotRequired[list[tuple[int, int, str]]]  # each constrained turn's start, end and grammar
     versions: NotRequired[list[int]]  # only if some token's differs from the line's `version`
+    teacher_logprobs: NotRequired[list[float]]
+    conversation: NotRequired[dict[str, Any]]
 
 
 class Graded(TypedDict):
@@ -50,6 +52,7 @@ class Rollout(Graded, Tokens):
     tool_calls: NotRequired[int]
     tool_errors: NotRequired[int]
     spans: NotRequired[list[tuple[str, bool]]]
+    token_texts: NotRequired[list[str]]
     other_rows: NotRequired[list[Tokens]]
     tools: NotRequired[list[dict[str, Any]]]
     tool_images: NotRequired[
@@ -96,6 +99,8 @@ def _tokens(segment: Segment, version: int, masked: bool) -> Tokens:
         likeliest=segment.top_logprobs,
         grammars=list(segment.grammars),
         versions=versions,
+        teacher_logprobs=segment.teacher_logprobs,
+        conversation=segment.conversation,
     )
 
 
@@ -104,7 +109,8 @@ def to_rollout(one: Trajectory, version: int) -> Rollout:
     if one.env:
         line |= {"tool_calls": one.tool_calls, "tool_errors": one.tool_errors, "spans": one.spans}
         line["other_rows"] = [_tokens(segment, version, True) for segment in one.segments[1:]]
-    return line | _present(tools=one.problem.tools, tool_images=one.first.images[len(one.problem.images) :])
+    pictures = one.first.images[len(one.problem.images) :]
+    return line | _present(tools=one.problem.tools, tool_images=pictures, token_texts=one.token_texts)
 
 
 def from_rollout(line: Rollout, problem: Problem, version: int | None = None) -> Trajectory:
@@ -119,14 +125,15 @@ def from_rollout(line: Rollout, problem: Problem, version: int | None = None) ->
         ids, mask = stored["token_ids"], list(map(bool, stored.get("loss_mask", ())))
         versions = stored.get("versions") or (None if version is None else [version] * len(ids))
         recorded = versions, stored.get("candidates"), stored.get("likeliest"), images
-        grammars = tuple(stored.get("grammars", ()))
+        more = tuple(stored.get("grammars", ())), stored.get("teacher_logprobs"), stored.get("conversation")
         return Segment(
-            stored["prompt_ids"], ids, stored["logprobs"], None if all(mask) else mask, *recorded, grammars
+            stored["prompt_ids"], ids, stored["logprobs"], None if all(mask) else mask, *recorded, *more
         )
 
     one = Trajectory.of_answer(problem, line["completion"], segment(line), line["truncated"])
     parts, extra = line.get("rewards", {}), line.get("extra", {})
     one.score = Score(line["reward"], bool(line["correct"]), parts, extra, line.get("error"))
+    one.token_texts = line.get("token_texts", [])
     if "messages" in line:
         one.problem, one.env = replace(problem, prompt=line["prompt"]), "episode"
         one.segments += map(segment, line["other_rows"])

@@ -58,7 +58,7 @@ def open_inputs(
             if left_out:
                 log.warning("%s", describe_left_out(left_out))
         train = with_gold(data.train, scorer, config) if for_training and not recorded else []
-        scored = [] if config.algorithm.is_supervised else train
+        scored = train if config.algorithm.learns_from_rewards else []
         scorer.check([*scored, *itertools.chain(*data.eval.values())], config.has_turns)
 
         if config.api:
@@ -220,7 +220,8 @@ def open_scorer(config: Config, envs: Envs) -> Scorer:
         device=config.device,
         on_error=config.on_error,
         reserved=["sync_interval", "sampler_drift"] * config.schedule.is_auto
-        + ["prompts_skipped"] * (config.data.order == "signal"),
+        + ["prompts_skipped"] * (config.data.order == "signal")
+        + ["teacher_kl"] * bool(config.teacher),
     )
 
 
@@ -266,7 +267,7 @@ def data_hash(config: Config) -> str:
 
 def needs_gold(problem: Problem, scorer: Scorer, config: Config) -> bool:
     # An agent may return the reward itself.
-    return scorer.needs_gold(problem) and not (config.agent or config.algorithm.is_supervised)
+    return scorer.needs_gold(problem) and config.algorithm.learns_from_rewards and not config.agent
 
 
 def with_gold(problems: list[Problem], scorer: Scorer, config: Config) -> list[Problem]:

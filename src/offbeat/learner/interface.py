@@ -56,6 +56,9 @@ class Learner(Protocol):
     def logprobs(self, samples: Sequence[TrainSample], reference: bool = False) -> list[list[float]]:
         """Score each sample's tokens under the present weights, or under the reference model."""
 
+    def frozen_logprobs(self, samples: Sequence[TrainSample], role: str) -> list[list[float]]:
+        """Score each sample's tokens under a frozen model that was loaded beside the policy."""
+
     def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
         """Measure the exact KL from the reference model, and the entropy, at each token."""
 

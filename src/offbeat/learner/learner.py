@@ -14,7 +14,7 @@ from torch import Tensor
 
 from offbeat.algorithms import Loss, Tokens, entropy, exact_kl
 from offbeat.config import LearnerSettings
-from offbeat.config.schema import Speed
+from offbeat.config.schema import Optim, Speed
 from offbeat.errors import RunError
 from offbeat.learner.interface import LossOutput, ReferenceStats, StepOutput
 from offbeat.learner.logprobs import MicroBatch, micro_batches
@@ -67,6 +67,14 @@ class LocalLearner:
         self._calls: list[_Call] = []  # since the last step
         self._loss = 0.0  # their sum
         self._writing: Writing | None = None
+        self.frozen: dict[str, LocalLearner] = {}  # by role; each has nothing to train, and only scores
+
+    def add_frozen(self, role: str, model: LanguageModel) -> None:
+        """Keep a model that is not trainable, for `frozen_logprobs`."""
+        optim = Optim(micro_batch_tokens=self.settings.optim.micro_batch_tokens)
+        settings = dataclasses.replace(self.settings, optim=optim, reference=False)
+        self.frozen[role] = LocalLearner(model, settings, self.on_pass)
+        self.frozen[role].tune()
 
     def tune(self, allowed: bool = True) -> bool:
         """Take the tuned path if it is allowed and passes the start-up check, and say whether it was taken."""
@@ -218,6 +226,9 @@ class LocalLearner:
                 samples, lambda batch: batch.by_sample(batch.logprobs(policy.forward(batch.samples)))
             )
 
+    def frozen_logprobs(self, samples: Sequence[TrainSample], role: str) -> list[list[float]]:
+        return self.frozen[role].logprobs(samples)
+
     def reference_stats(self, samples: Sequence[TrainSample]) -> list[ReferenceStats]:
         def measure(batch: MicroBatch) -> list[ReferenceStats]:
             models = self.policy, self.reference.policy
@@ -296,6 +307,8 @@ def _constants(
     if loss.sequence_ratio:  # it spans chunks, so the output layer runs once more
         log_ratios = (batch.logprobs(hidden) - constants["old"]).split(batch.lengths)
         constants["sequence_log_ratio"] = batch.by_token(torch.stack([x.mean() for x in log_ratios]).tolist())
+    if loss.teacher_weight:
+        constants["teacher"] = batch.by_token([one.teacher_logprobs or math.nan for one in samples])
     if reference:  # where there is no regulariser, exp(reference − logp) must not overflow into 0 · ∞
         constants["reference"] = batch.by_token(reference).masked_fill(constants["weight"] == 0, -1e4)
     return constants

@@ -75,6 +75,8 @@ def errors(found: Trial, expected: Trial) -> tuple[float, float]:
 
     The gradient through an attention sink is so ill-conditioned that in bf16 a few are mostly rounding.
     """
+    if not expected[1]:  # a frozen model has no gradient
+        return relative_error(found[0], expected[0]), 0.0
     sizes = torch.stack([gradient.norm() for gradient in expected[1]])
     gaps = torch.stack([(ours - theirs).norm() for ours, theirs in zip(found[1], expected[1], strict=True)])
     return relative_error(found[0], expected[0]), float((gaps / (sizes + 1e-3 * sizes.mean())).quantile(0.9))
@@ -89,6 +91,8 @@ def logits_and_gradient(policy: PolicyModel) -> Trial:
         hidden = policy.forward(samples)
         logits = hidden.logits(hidden.states)
         ids = torch.tensor([token for sample in samples for token in sample.token_ids], device=logits.device)
-        token_logprobs(logits, ids, policy.fused).mean().backward()
+        logprobs = token_logprobs(logits, ids, policy.fused)
+        if policy.parameters:
+            logprobs.mean().backward()
     gradients = (gathered(p.grad).flatten() for p in policy.parameters.values() if p.grad is not None)
     return logits.detach().float(), [values[:: len(values) // 4099 + 1].clone() for values in gradients]

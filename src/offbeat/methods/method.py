@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from offbeat.algorithms import Objective
+from offbeat.config.parts import FrozenModel
 from offbeat.envs import Episode
 from offbeat.inputs import Inputs
 from offbeat.learner import Learner
@@ -26,7 +27,9 @@ class Method(abc.ABC):
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.config, self.objective = inputs, inputs.config, Objective(inputs.config.algorithm)
-        self.models: Mapping[str, str] = {}  # frozen models that must be loaded beside the policy, by role
+        self.models: Mapping[
+            str, FrozenModel
+        ] = {}  # frozen models that must be loaded beside the policy, by role
 
     @abc.abstractmethod
     def collect(self, steps: range, version: int, state: State) -> Episode[list[Batch]]:

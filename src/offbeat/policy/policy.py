@@ -21,6 +21,7 @@ from offbeat.algorithms.own import OwnFunction
 from offbeat.config import Algorithm, Config, ModelSettings, load_config
 from offbeat.config.fields import convert, shown, suggest
 from offbeat.config.kinds import NonNegativeFloat, PositiveInt
+from offbeat.config.parts import FrozenModel
 from offbeat.config.presets import PRESETS
 from offbeat.envs import Sampling
 from offbeat.errors import InputError, RunError
@@ -64,7 +65,7 @@ class Policy:
         self,
         config: Config,
         tokenizer: Any,
-        others: Mapping[str, str] | None = None,
+        others: Mapping[str, FrozenModel] | None = None,
         on_tokens: Callable[[int], None] = lambda _: None,
         check: Callable[[], None] = lambda: None,
     ) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.config import Config, LearnerSettings, ModelSettings, SamplerSettings
+from offbeat.config.parts import FrozenModel
 from offbeat.inference import Sampler, load_sampler
 from offbeat.learner import Learner, LocalLearner
 from offbeat.models import adapters, hardware, load_model, load_tokenizer, loading, sources
@@ -42,21 +43,27 @@ def as_checkpointed(config: Config, checkpoint: Path | None) -> Config:
 def start(
     config: Config,
     tokenizer: Any,
-    others: Mapping[str, str],
+    others: Mapping[str, FrozenModel],
     on_tokens: Callable[[int], None],
     check: Callable[[], None],
 ) -> Iterator[tuple[dict[str, Sampler], Learner, dict[str, Any]]]:
     """Give the samplers by role, the learner, and a description of the hardware."""
     own, sampling, learning = ModelSettings.of(config), SamplerSettings.of(config), LearnerSettings.of(config)
+    memory = dataclasses.replace(sampling.memory, other_models=bool(others))
+    sampling, learning = (
+        dataclasses.replace(sampling, memory=memory),
+        dataclasses.replace(learning, memory=memory),
+    )
     ours = dataclasses.replace(sampling, engine="offbeat")  # a process has room for one vLLM
-    frozen = {role: (own.frozen(name), ours) for role, name in others.items()}
+    frozen = {role: (own.frozen(one.name), ours) for role, one in others.items() if one.samples}
+    scoring = {role: own.frozen(one.name) for role, one in others.items() if not one.samples}
     if config.cluster:
         from offbeat.distributed.cluster import start_cluster
 
         # A worker loads the processor only if it has options, even empty ones.
         options = (own.processor_kwargs or {}) if hasattr(tokenizer, "processor") else None
         roles = {"policy": (dataclasses.replace(own, processor_kwargs=options), sampling), **frozen}
-        with start_cluster(config.cluster, roles, learning, on_tokens, check) as parts:
+        with start_cluster(config.cluster, roles, learning, on_tokens, check, scoring) as parts:
             yield parts
         return
 
@@ -66,6 +73,8 @@ def start(
 
     model = load_model(own, tokenizer)
     learner = LocalLearner(model, learning, check)
+    for role, settings in scoring.items():
+        learner.add_frozen(role, load_model(settings, load_tokenizer(settings), trainable=False))
     with contextlib.closing(load_sampler(model, sampling, count_and_check)) as sampler:
         samplers, path = {"policy": sampler}, "tuned" if learner.tune(sampler.tuned) else "plain"
         for role, (settings, _) in frozen.items():

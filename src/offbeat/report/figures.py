@@ -24,6 +24,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (3, 1, 1, 1, 1, 1)))
 _TITLES = {
     "kl": "KL from start",
+    "teacher_kl": "KL to teacher",
     "reward": "Training reward",
     "lr": "Learning rate",
     "mel/nll": "MEL NLL",

@@ -57,6 +57,10 @@ def _describe_setting(config: Flat, key: str) -> str | None:
         return value
     if key == "model":
         return PurePath(str(value)).name
+    if key == "teacher.model" and value:  # a run is known by its own folder
+        return f"teacher={PurePath(value.removesuffix('/model')).name}"
+    if key in ("teacher", "teacher.base_url", "teacher.key_env") or (key, value) == ("teacher.weight", 1):
+        return None
     if key in ("mel", "lora"):  # the key itself is there only when the section is off
         return None if key in config or key == config["algorithm.name"] else key
     if key not in config or value == _implied_settings(config).get(key, ...):

@@ -33,10 +33,10 @@ from offbeat.runs import Run
 from offbeat.runs.files import write_file
 from offbeat.runs.health import review
 
-_ROWS_TO_COMPARE = ("accuracy", "reward", "kl", "clip_fraction")
+_ROWS_TO_COMPARE = ("accuracy", "reward", "teacher_kl", "kl", "clip_fraction")
 _ROWS_OF_ONE_RUN = (
     *("accuracy", "reward", "signal_fraction", "response_length", "truncated_fraction"),
-    *("entropy", "kl", "clip_fraction", "mel/kept_fraction", "mel/nll"),
+    *("teacher_kl", "entropy", "kl", "clip_fraction", "mel/kept_fraction", "mel/nll"),
 )
 
 
@@ -127,7 +127,7 @@ def _template() -> jinja2.Template:
     environment.filters.update(turns=transcripts.turns, spans=transcripts.spans, cells=transcripts.cells)
     environment.filters.update(explanations=transcripts.explanations, split_prompt=transcripts.split_prompt)
     environment.filters.update(stop_reason=failures.stop_reason, is_scored=failures.is_scored)
-    environment.filters.update(metric_title=figures.title)
+    environment.filters.update(metric_title=figures.title, surprises=transcripts.surprises)
     return environment.get_template("report.html.jinja")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from offbeat.report.excerpts import CHARACTERS, shortened
 
 PIECES = 40  # an episode shows its first and last ones, half each
+TOKENS = 200  # that are coloured in one rollout
 EPISODE_CHARACTERS = 2 * CHARACTERS
 
 
@@ -81,6 +82,24 @@ def _pieces(messages: Any, sampled: bool, label: str) -> list[Piece]:
 def spans(pairs: Sequence[Sequence[Any]]) -> list[Piece]:
     """Returns the text of an episode's tokens, split by who wrote them."""
     return _bounded([Piece(_text(text), by_model=bool(by_model)) for text, by_model in pairs])
+
+
+def surprises(line: dict[str, Any]) -> list[tuple[str, float | None]]:
+    """Returns the text of each of a rollout's tokens with the teacher's −log-prob, or None if it is not the model's.
+
+    The tokens of one character are joined, and a long row loses its middle.
+    """
+    values, found, carried = line.get("teacher_logprobs") or [], [], 0.0
+    mask = line.get("loss_mask") or [1] * len(values)
+    for text, logprob, own in zip(line.get("token_texts") or [], values, mask, strict=False):
+        carried -= logprob
+        if text:
+            found.append((text, carried if own else None))
+            carried = 0.0
+    if len(found) <= TOKENS:
+        return found
+    gap = f"\n[… {len(found) - TOKENS:,} tokens left out …]\n"
+    return [*found[: TOKENS // 2], (gap, None), *found[-TOKENS // 2 :]]
 
 
 def _parts(message: dict[str, Any]) -> list[tuple[str, str]]:

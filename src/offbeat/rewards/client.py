@@ -2,10 +2,12 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import os
 import re
 import urllib.parse
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -67,16 +69,13 @@ class Client:
     async def __aexit__(self, *exception: object) -> None:
         await self._openai.close()
 
-    async def ask(self, messages: list[Any], **fields: Any) -> Reply:
-        """Sends the fields that are not None, with the config's `extra_body` on top."""
-        url, fields = self.hosted.base_url, fields | (self.hosted.extra_body or {})
+    @contextlib.asynccontextmanager
+    async def asking(self) -> AsyncIterator[openai.AsyncOpenAI]:
+        """Gives the API for one request, within the limits, and turns its failures into `NoReply`."""
+        url = self.hosted.base_url
         try:
             async with self._places, asyncio.timeout(self.timeout):
-                response = await self._openai.chat.completions.with_raw_response.create(
-                    model=self.hosted.model,
-                    messages=messages,
-                    extra_body={name: value for name, value in fields.items() if value is not None},
-                )
+                yield self._openai
         except TimeoutError:
             raise NoReply(f"{url} gave no reply within {self.timeout:g} s ({self._limit})") from None
         except openai.APIStatusError as error:
@@ -84,6 +83,16 @@ class Client:
             raise kind(f"{url} answered {error.status_code}: {self.quote(error.body or '')}") from None
         except openai.OpenAIError as error:
             raise NoReply(f"{url} did not answer: {self.quote(error.__cause__ or error)}") from None
+
+    async def ask(self, messages: list[Any], **fields: Any) -> Reply:
+        """Sends the fields that are not None, with the config's `extra_body` on top."""
+        fields |= self.hosted.extra_body or {}
+        async with self.asking() as api:
+            response = await api.chat.completions.with_raw_response.create(
+                model=self.hosted.model,
+                messages=messages,
+                extra_body={name: value for name, value in fields.items() if value is not None},
+            )
         try:
             body = json.loads(response.content, object_hook=self._without_key)
             choice, tokens = body["choices"][0], (body.get("usage") or {}).get("completion_tokens")

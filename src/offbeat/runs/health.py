@@ -137,7 +137,7 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
     prompts = config.rollout.prompts
     width = max(10, math.ceil(160 / prompts))
     shares = _latest(metrics, "signal_fraction", width)
-    if not shares or config.algorithm.is_supervised:
+    if not shares or config.algorithm.is_supervised or config.teacher:
         return None
     waited = len(shares) * prompts >= 16 or len(metrics) >= config.steps or config.rollout.group_size == 1
     if not waited or fmean(shares) > (1 / 16 if len(shares) < width else 0.01):

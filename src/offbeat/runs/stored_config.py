@@ -45,6 +45,7 @@ def stored_form(config: Config) -> dict[str, Any]:
         one["source"] = copies.get(id(one["source"])) or absolute(one["source"])
     paths = [(plain, "model"), (data, "rollouts")]
     paths += [(plain["mel"], key) for key in ("prompts", "analyst") if config.mel]
+    paths += [(plain["teacher"], "model")] * bool(config.teacher)
     functions = [(reward, "fn") for one in (plain, *data["mix"].values()) for reward in one["reward"] or ()]
     paths += [(reward, key) for reward, _ in functions for key in ("model", "database")]
     functions += [(plain["algorithm"], key) for key in OWN_FUNCTIONS]
@@ -68,6 +69,7 @@ def write_config(config: Config, folder: Path) -> None:
 def model_names(config: Config) -> dict[str, str]:
     """Returns each model that a run computes with, by the config key that names it."""
     names = {"model": config.model, "mel.analyst": config.mel.analyst if config.mel else None}
+    names["teacher.model"] = config.teacher.model if config.teacher else None
     return {key: name for key, name in names.items() if name}
 
 

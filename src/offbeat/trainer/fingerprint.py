@@ -36,7 +36,7 @@ _MAY_CHANGE = (
     *("device", "cluster", "speed", "rollout.engine", "rollout.cache_gib"),
     *("epochs", "on_error", "eval.patience", *EPISODE_KEYS),
     *("rollout.tool_timeout", "rollout.tool_threads", "rollout.concurrency", "rollout.agent_host"),
-    *("optim.micro_batch_tokens", "optim.gradient_checkpointing"),
+    *("optim.micro_batch_tokens", "optim.gradient_checkpointing", "teacher.base_url", "teacher.key_env"),
 )
 _MOVABLE_IN_MIX = re.compile(r"data\.mix\..*\.(source(\.\w+)?|reward)")
 _MODEL_FILES = (

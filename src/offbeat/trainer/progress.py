@@ -30,8 +30,9 @@ class Progress(Listener):
         self.total_tokens += metrics["tokens"]
         self.total_seconds += metrics["seconds"]
         left = elapsed / (done - self.first_step) * (self.steps - done) + self.last_eval_seconds
-        # Supervised steps have no reward, and their loss is what there is to watch.
-        watched = "loss" if metrics["reward"] is None and metrics.get("loss") else "reward"
+        # Supervised steps have no reward, and distillation needs none.
+        other = "teacher_kl" if "teacher_kl" in metrics else "loss"
+        watched = other if metrics["reward"] is None and metrics.get(other) else "reward"
         value = "none" if metrics[watched] is None else f"{metrics[watched]:.3f}"
         return (
             f"{watched} {value}  {self.total_tokens / self.total_seconds:,.0f} tokens/s  {clock(left)} left"

@@ -62,11 +62,19 @@ def check_settings(config: Config) -> None:
         raise InputError(
             "Nothing to train on. Add data.train=FILE, or data.train=arithmetic to try things out."
         )
+    if config.algorithm.advantage == "none" and not config.teacher:
+        raise InputError(
+            f"{config.algorithm.name} has no advantage but a teacher's. Add teacher=MODEL_OR_RUN."
+        )
+    if config.algorithm.is_supervised and config.teacher:
+        raise InputError(
+            "A teacher scores what the model samples, and sft samples nothing. Set teacher=null."
+        )
     built_in = isinstance(config.algorithm.advantage, str) and ":" not in config.algorithm.advantage
     if (
         config.rollout.group_size == 1
         and built_in
-        and not (config.data.rollouts or config.algorithm.is_supervised)
+        and not (config.data.rollouts or config.algorithm.is_supervised or config.teacher)
     ):
         raise InputError(
             "rollout.group_size is 1, so each reward would be its own baseline and every advantage 0. Use 2 or more."

@@ -56,7 +56,9 @@ def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
 def update_metrics(
     update: LossOutput, step: StepOutput, lr: float, samples: Sequence[TrainSample]
 ) -> dict[str, Any]:
-    with_advantage = sum(len(written(s.token_ids, s.loss_mask)) for s in samples if s.advantage)
+    with_advantage = sum(
+        len(written(s.token_ids, s.loss_mask)) for s in samples if s.advantage or s.teacher_logprobs
+    )
     return {
         "loss": update.loss if math.isfinite(update.loss) else None,
         "grad_norm": step.grad_norm if math.isfinite(step.grad_norm) else None,

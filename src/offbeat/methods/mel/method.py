@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from offbeat.config import ModelSettings
-from offbeat.config.parts import other_models
+from offbeat.config.parts import FrozenModel
 from offbeat.envs import Episode
 from offbeat.errors import InputError
 from offbeat.inputs import Inputs
@@ -27,7 +27,7 @@ class MetaExperience(PolicyGradient):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         assert self.config.mel
-        self.mel, self.models, analyst = self.config.mel, other_models(self.config), None
+        self.mel, analyst = self.config.mel, None
         if self.mel.analyst:
             if shown := next((problem for problem in inputs.data.train if problem.images), None):
                 raise InputError(
@@ -36,6 +36,7 @@ class MetaExperience(PolicyGradient):
                 )
             frozen = ModelSettings.of(self.config).frozen(self.mel.analyst)
             analyst = load_renderer(frozen, self.config.data)
+            self.models = {"analyst": FrozenModel(self.mel.analyst, samples=True)}
         prompts = load_prompts(self.mel.prompts)
         self.generator = LessonGenerator(
             self.config, self.mel, prompts, inputs.renderer, inputs.envs, analyst
