@@ -1,0 +1,67 @@
+"""Trains until an evaluation reaches a score, and prints the episodes and seconds that it took.
+
+    python experiments/race.py quickstart 0.8 runs/race --seeds 0 1 2 --ways schedule.reuse=1 schedule.reuse=4
+
+A way is one or more settings, with spaces between them. Runs that have finished are not repeated, and keep no weights.
+"""
+
+import argparse
+import gc
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import offbeat
+
+
+class Until:
+    def __init__(self, target: float) -> None:
+        self.target = target
+
+    def on_eval(self, metrics: dict[str, Any]) -> bool:
+        return accuracy(metrics) >= self.target
+
+
+def accuracy(evaluation: dict[str, Any]) -> float:
+    return next(value for key, value in evaluation.items() if key.endswith("/accuracy"))
+
+
+def race(config: str, settings: list[str], target: float, folder: Path) -> offbeat.Run:
+    if not (folder / "run.json").exists() or offbeat.Run(folder).status != "finished":
+        shutil.rmtree(folder, ignore_errors=True)  # a resumed run's seconds would not be comparable
+        given = {key: yaml.safe_load(value) for key, value in (one.split("=", 1) for one in settings)}
+        fixed = {"checkpoint.every": 0, "checkpoint.best": False, "output": str(folder)}
+        offbeat.train(config, callbacks=Until(target), **given | fixed)
+        for weights in ("model", "checkpoints"):
+            shutil.rmtree(folder / weights)
+        gc.collect()
+    return offbeat.Run(folder)
+
+
+def describe(run: offbeat.Run, target: float) -> str:
+    """Seconds are those of training, without loading and evaluations."""
+    rollout, last = run.config.rollout, accuracy(run.evals[-1])
+    seconds, updates = (sum(row[key] for row in run.metrics) for key in ("seconds", "updates"))
+    return (
+        f"{'reached' if last >= target else 'ended at only'} {last:.0%} after "
+        f"{len(run.metrics) * rollout.prompts * rollout.group_size} episodes, {updates} updates and {seconds:.0f} s; "
+        f"on the way: {' '.join(f'{accuracy(row):.0%}' for row in run.evals)}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("config")
+    parser.add_argument("target", type=float)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--ways", nargs="+", required=True)
+    parser.add_argument("--all", nargs="*", default=[], help="settings for every way")
+    asked = parser.parse_args()
+    for seed in asked.seeds:
+        for way in asked.ways:
+            folder = asked.output / f"{way.replace(' ', ',')},seed={seed}"
+            run = race(asked.config, [*asked.all, *way.split(), f"seed={seed}"], asked.target, folder)
+            print(f"{folder.name}: {describe(run, asked.target)}", flush=True)
