@@ -63,6 +63,10 @@ class FakeSampler:
     def abort(self, key):
         del self.requests[key]
 
+    def interrupt(self):
+        self.requests = {}
+        return {}
+
     def sleep(self):
         """It has no cache to forget."""
 

@@ -97,7 +97,7 @@ class Segment:
     def train_sample(self, **credit: Any) -> TrainSample:
         """Gives this to the learner, with its advantage, weight and the like."""
         names = "loss_mask", "images", "candidates", "top_logprobs", "grammars", "teacher_logprobs"
-        recorded = {name: getattr(self, name) for name in names}
+        recorded = {name: getattr(self, name) for name in (*names, "versions")}
         return TrainSample(self.prompt_ids, self.token_ids, self.logprobs, **recorded | credit)
 
     def _extended(self, **more: Any) -> Self:
@@ -166,6 +166,11 @@ class Trajectory:
     def length(self) -> int:
         """This counts the tokens that the model wrote."""
         return sum(segment.length for segment in self.segments)
+
+    @property
+    def version(self) -> int | None:
+        """This is the version of its oldest token, if it has any whose version is known."""
+        return min((min(segment.versions) for segment in self.segments if segment.versions), default=None)
 
     @property
     def written(self) -> list[Segment]:
@@ -254,7 +259,7 @@ class Batch:
     """A batch is everything that one step learns from."""
 
     step: int
-    version: int  # of the weights that sampled it
+    version: int  # of the weights that sampled it, or its oldest token
     groups: list[Group]
     metrics: dict[str, Any] = field(default_factory=dict)  # measured while it was made
     extras: dict[str, Any] = field(default_factory=dict)  # plain JSON that its method needs again at its step

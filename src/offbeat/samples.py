@@ -1,8 +1,8 @@
 """Defines the records that go into and come out of a sampler and a learner. They hold ids, and never text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self, TypeVar
 
 T = TypeVar("T")
 # These are the ids and log-probs of the likeliest tokens at one position, in falling order.
@@ -60,6 +60,19 @@ class Request:
     truncation: Truncation | None = None
     top_logprobs: int = 0  # samples record this many of the likeliest tokens at each position
     grammar: str | None = None  # in llguidance's Lark; only the tokens that it allows are drawn
+    resumed: int = 0  # this many of the prompt's last tokens began the completion, before it was interrupted
+
+    @property
+    def start(self) -> int:
+        """This is where the completion begins, for its stop texts and its grammar."""
+        return len(self.prompt_ids) - self.resumed
+
+    def after(self, seed: int, drawn: list[int]) -> Self:
+        """Ask for the rest of one seed's completion, which goes on with that seed's next random numbers."""
+        left, resumed = self.max_tokens - len(drawn), self.resumed + len(drawn)
+        return replace(
+            self, prompt_ids=self.prompt_ids + drawn, seeds=[seed], max_tokens=left, resumed=resumed
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +85,11 @@ class Sample:
     candidates: list[list[int]] | None = None  # for each token, those over which its log-prob is normalised
     top_logprobs: list[TopLogprobs] | None = None  # for each token, as the sampler saw them
     versions: list[int] | None = None  # of the weights that drew each token, which the runner fills in
+
+    def followed_by(self, rest: Self) -> Self:
+        names = "token_ids", "logprobs", "candidates", "top_logprobs", "versions"
+        both = {name: (own, getattr(rest, name) or []) for name in names if (own := getattr(self, name))}
+        return replace(rest, **{name: own + more for name, (own, more) in both.items()})
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +115,7 @@ class TrainSample:
     )
     grammars: Grammars = ()  # a log-prob is normalised over the tokens that its grammar allowed
     teacher_logprobs: list[float] | None = None  # for the loss's `teacher_weight`
+    versions: list[int] | None = field(default=None, compare=False)  # of each token's sampler, for metrics
 
     @property
     def input_ids(self) -> list[int]:

@@ -39,6 +39,7 @@ KINDS = {
         "schedule": {"sync_interval": 4, "reuse": 2},
         "mel": {"max_tokens": 5, "control": True},
     },
+    "max_staleness": {"schedule": {"max_staleness": 2}},
     "offset, with LoRA": {"schedule": {"sync_offset": 2}, "lora": {"rank": 2}},
     "offline, with KL": {"schedule": {"offline": True}, "algorithm": {"name": "red-drop", "kl_coef": 0.1}},
     "interval and offset, refilled": {

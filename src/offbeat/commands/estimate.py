@@ -32,7 +32,7 @@ def estimate_memory(config: Config, architecture: Any, longest_prompt: int) -> d
         if schedule.sync_interval == "auto"
         else schedule.sync_interval
     )
-    together = config.steps if schedule.offline else interval + schedule.sync_offset
+    together = config.steps if schedule.offline else interval + schedule.offset
     sequences = together * rollout.prompts * rollout.group_size
     parts = {
         "libraries": 0.7 * GIB,

@@ -77,10 +77,12 @@ class SamplerSettings:
     cache_gib: float | None = None
     speed: Speed = field(default_factory=Speed)
     memory: MemoryUse = MemoryUse()
+    lockstep: bool = False  # a cluster's workers decode in step, so that an interrupted run repeats
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(config.rollout.engine, config.rollout.cache_gib, config.speed, MemoryUse.of(config))
+        rollout, lockstep = config.rollout, bool(config.schedule.max_staleness) and not config.has_turns
+        return cls(rollout.engine, rollout.cache_gib, config.speed, MemoryUse.of(config), lockstep)
 
 
 @dataclass(frozen=True)

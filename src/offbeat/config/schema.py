@@ -67,9 +67,28 @@ class Schedule(Section):
     )
     sync_offset: NonNegativeInt = setting(0, "Batches are used this many steps later still.")
     offline: bool = setting(False, "The reference model samples every batch.")
+    max_staleness: NonNegativeInt = setting(
+        0,
+        "[Episodes go on while the weights change](methods.md#not-waiting-for-the-slowest), and are learned from "
+        "within this many steps.",
+    )
     reuse: PositiveInt = setting(
         1, "A step makes up to this many updates, by [using groups again](methods.md#using-groups-again)."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, usual in (("sync_interval", 1), ("sync_offset", 0), ("offline", False)):
+            if self.max_staleness and getattr(self, key) != usual:
+                raise InputError(
+                    f"schedule.max_staleness gives the sampler new weights at every step, so it cannot go with "
+                    f"schedule.{key}. Remove one of them, or add schedule.{key}={str(usual).lower()}."
+                )
+
+    @property
+    def offset(self) -> int:
+        """A batch is started this many steps before its own, or more under a `sync_interval`."""
+        return self.max_staleness or self.sync_offset
 
     @property
     def is_auto(self) -> bool:
@@ -364,6 +383,11 @@ class Config(Section):
             derived["mel"] = Mel()
         if values["reward"] is None:
             derived["reward"] = () if self.gym or self.environment else (Reward(),)
+        if values["schedule"].max_staleness and (self.algorithm.is_supervised or self.data.rollouts):
+            raise InputError(
+                "schedule.max_staleness overlaps sampling with learning, and neither sft nor data.rollouts "
+                "samples. Set it to 0."
+            )
         if self.data.rollouts:
             derived["schedule"] = Schedule(offline=True)
         object.__setattr__(self, "_derived", {key: (values[key], made) for key, made in derived.items()})

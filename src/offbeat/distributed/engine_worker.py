@@ -1,5 +1,6 @@
 """An engine worker is the remote process around the policy's engine, and those of any frozen models."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -51,18 +52,22 @@ class EngineWorker(Worker):
         self.forget_cache(role)  # a replacement would lack the cached prefixes, and so round otherwise
         return dict(zip(requests, groups, strict=True)), {}
 
-    def advance(self, role: str, added: dict[int, Request], watched: set[int]) -> Progress:
-        """Add requests to those under way, and sample for a moment."""
+    def advance(self, role: str, added: dict[int, Request], watched: set[int], steps: int | None) -> Progress:
+        """Add requests to those under way, and sample for this many steps, or else for a moment."""
         engine, unfinished = self.engines[role], self._unfinished[role]
         finished: dict[int, list[Sample]] = {}
         for key, request in added.items():
             engine.add(key, request)
         unfinished.update(added)
-        deadline = time.monotonic() + _SLICE_SECONDS
-        while len(finished) < len(unfinished) and time.monotonic() < deadline:
+        deadline, left = (math.inf, steps) if steps else (time.monotonic() + _SLICE_SECONDS, math.inf)
+        while len(finished) < len(unfinished) and time.monotonic() < deadline and left:
             finished |= engine.step()
+            left -= 1
         unfinished.difference_update(finished)
         return finished, {key: engine.drawn(key) for key in watched & unfinished}
+
+    def interrupt(self, role: str) -> Progress:
+        return {key: [] for key in self._unfinished.pop(role, ())} | self.engines[role].interrupt(), {}
 
     def abort(self, role: str, key: int) -> None:
         if key in self._unfinished[role]:  # it may have finished meanwhile

@@ -2,6 +2,7 @@
 
 Single turns go out in shares, each of which runs alone on an empty cache, so that no result depends on a clock.
 Requests with a `cache_key` are streamed: each joins the worker that has its key, and comes back when it ends.
+Under `lockstep`, single turns are streamed too, and all workers take the same few decoding steps in each `step`.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from offbeat.samples import Request, Sample
 
 _WAIT_SECONDS = 0.004  # in a step with nothing ready, since the driver has tools to look after too
 _SLICES_AHEAD = 2  # so that a worker has its next call while the answer to the last one travels
+_LOCKED_STEPS = 4  # in a slice under `lockstep`
 
 
 @dataclass
@@ -44,6 +46,7 @@ class RemoteSampler:
 
     def __init__(self, pool: EnginePool, role: str, on_tokens: Callable[[int], None]) -> None:
         self.pool, self.role, self.on_tokens, self.tuned = pool, role, on_tokens, pool.tuned
+        self._lockstep = pool.roles[role][1].lockstep
         self._samplers = [_WorkerState(worker) for worker in pool.workers]
         # A key may be used again as soon as it is aborted, while its old answer is on the way. A ticket is not.
         self._tickets = itertools.count()
@@ -73,12 +76,22 @@ class RemoteSampler:
             if sampler.requests.pop(ticket, None):
                 self._call(sampler, "abort", ticket)
 
+    def interrupt(self) -> dict[int, list[Sample]]:
+        for ticket in list(self._waiting):
+            self.abort(self._keys[ticket])
+        found: dict[int, list[Sample]] = {}
+        while busy := [one for one in self._samplers if one.requests]:  # again, if a worker is replaced
+            for sampler in busy:
+                self._call(sampler, "interrupt")
+            found |= self._receive_all(lambda _: 0)
+        return self._counted(found)
+
     def sleep(self) -> None:
         if self.pool.cluster.colocate:  # the learners must not start before the memory is free
             for sampler in self._samplers:
                 self._call(sampler, "sleep")
             ray.wait([sampler.replies[-1] for sampler in self._samplers], num_returns=len(self._samplers))
-        elif self._homes:  # a share leaves no cache behind
+        elif self._homes or self._lockstep:  # a share leaves no cache behind
             for sampler in self._samplers:
                 self._call(sampler, "forget_cache")
         if not self._keys:
@@ -88,6 +101,8 @@ class RemoteSampler:
         """The workers serve every role, so the pool closes their engines."""
 
     def step(self) -> dict[int, list[Sample]]:
+        if self._lockstep:
+            return self._counted(self._step_in_lock())
         if self._homes or any(request.cache_key is not None for request in self._waiting.values()):
             self._stream()
         elif self._waiting and not any(sampler.requests for sampler in self._samplers):
@@ -100,6 +115,24 @@ class RemoteSampler:
                 break
             finished |= self._receive(oldest[ready[0]])
             patience = 0
+        return self._counted(finished)
+
+    def _step_in_lock(self) -> dict[int, list[Sample]]:
+        """Wait for one slice from every worker, so that no clock decides which request ends first."""
+        self._receive_all(lambda sampler: _SLICES_AHEAD if sampler.requests else 0)  # these hold no samples
+        for _ in range(_SLICES_AHEAD):
+            self._stream()
+        return self._receive_all(lambda _: _SLICES_AHEAD - 1)
+
+    def _receive_all(self, left: Callable[[_WorkerState], int]) -> dict[int, list[Sample]]:
+        """Wait for each worker's replies in turn, until only so many are `left`."""
+        finished: dict[int, list[Sample]] = {}
+        for index in range(len(self._samplers)):
+            while len(self._samplers[index].replies) > left(self._samplers[index]):
+                finished |= self._receive(index)
+        return finished
+
+    def _counted(self, finished: dict[int, list[Sample]]) -> dict[int, list[Sample]]:
         self.on_tokens(sum(len(sample.token_ids) for group in finished.values() for sample in group))
         return finished
 
@@ -131,7 +164,8 @@ class RemoteSampler:
         if in_share:
             self._call(sampler, "generate", requests)
         else:
-            self._call(sampler, "advance", requests, set(self._drawn))
+            steps = _LOCKED_STEPS if self._lockstep else None
+            self._call(sampler, "advance", requests, set(self._drawn), steps)
 
     def _call(self, sampler: _WorkerState, method: str, *arguments: Any) -> None:
         sampler.replies.append(sampler.worker.call.remote(method, self.role, *arguments))

@@ -3,7 +3,7 @@
 from offbeat.config import Config
 from offbeat.envs.agent import Agents
 from offbeat.envs.answer import Answers
-from offbeat.envs.episodes import Episode, Generate, Sampling
+from offbeat.envs.episodes import Episode, Generate, Race, Sampling
 from offbeat.envs.game import Games
 from offbeat.envs.rollout import Envs, Replay
 from offbeat.envs.tools import ToolEnvs

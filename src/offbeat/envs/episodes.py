@@ -5,6 +5,7 @@
     in_time = yield Wait(future, seconds)
     value = yield from call(caller, name, function)
     results = yield [episode, episode]
+    results = yield Race([episode, episode], pool)
 
 `runner.py` answers these for many episodes side by side.
 """
@@ -74,9 +75,22 @@ class Grade:
     step: int
     evaluating: bool = False
     ahead: bool = False  # only has the rewards that read environments called now, so that those can be closed
+    seed: int = 0  # of the group's first episode, which names the group
 
 
-Episode = Generator[Generate | Grade | Wait | list[Any], Any, T]
+@dataclass(frozen=True)
+class Race:
+    """Adds episodes to a pool, and asks for as many results: those of the pool's first episodes to end.
+
+    Those who ask in one pool are answered in turn, so each may get the results of others' episodes. That takes
+    `overlapping.py`. A runner that waits for every episode anyway gives each its own.
+    """
+
+    episodes: list[Any]
+    pool: int
+
+
+Episode = Generator[Generate | Grade | Wait | Race | list[Any], Any, T]
 
 
 def call(caller: Caller, name: str, function: Callable[[], Any]) -> Episode[Any]:

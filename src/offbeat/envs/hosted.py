@@ -33,7 +33,6 @@ from offbeat.errors import InputError, RunError
 from offbeat.records import Message, Problem, Trajectory
 from offbeat.rewards.client import Client, NoReply, PromptRefused, Reply
 from offbeat.samples import Picture, Request, Sample, Truncation
-from offbeat.usercode.loop import start_loop
 
 log = logging.getLogger("offbeat")
 
@@ -192,13 +191,6 @@ class HostedSampler:
     def abort(self, key: int) -> None:
         self.pending.pop(key).cancel()
 
-    async def close(self) -> None:
-        """Cancels the requests that are left, which would otherwise take a closed connection for a reason to retry."""
-        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await self.client.__aexit__()
-
     async def _ask(self, request: Request) -> Sample:
         stretches, rule = _stretches(request.prompt_ids), request.truncation or Truncation()
         try:
@@ -226,14 +218,8 @@ class HostedSampler:
 
 @contextlib.contextmanager
 def hosted_sampler(api: Api) -> Iterator[HostedSampler]:
-    client, loop = Client(api, api.timeout, api.concurrency, "api.timeout"), start_loop()
-    asyncio.run_coroutine_threadsafe(client.__aenter__(), loop).result()
-    sampler = HostedSampler(client, loop)
-    try:
-        yield sampler
-    finally:
-        asyncio.run_coroutine_threadsafe(sampler.close(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
+    with (client := Client(api, api.timeout, api.concurrency, "api.timeout")).on_own_loop() as loop:
+        yield (sampler := HostedSampler(client, loop))
     if refusals := sampler.refusals:
         if not sampler.answered:
             raise RunError(f"api: every request was refused. {refusals[0]}")

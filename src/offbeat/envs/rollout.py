@@ -84,7 +84,7 @@ class Envs:
 
         trajectories = yield from self.play(prompt, seeds, sampling, replay, make_room)
         yield from make_room(trajectories)
-        scores, logged = yield Grade(trajectories, step, evaluating)
+        scores, logged = yield Grade(trajectories, step, evaluating, seed=seeds[0])
         for trajectory, score in zip(trajectories, scores, strict=True):
             trajectory.score = score
         yield [self._close(one) for one in trajectories if id(one) in self._open]

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from offbeat.envs.episodes import Episode, Generate, Grade, Wait
+from offbeat.envs.episodes import Episode, Generate, Grade, Race, Wait
 from offbeat.inference import Sampler
 from offbeat.models.hardware import release_idle_threads
 from offbeat.rewards import Scorer
@@ -55,7 +55,7 @@ class RolloutRunner:
         """Run an episode to its end, and return its result."""
         results: list[T] = []
         self.start(episode, results.append)
-        self.finish(check)
+        self.finish(check, until=lambda: results)
         return results[0]
 
     def start(self, episode: Episode[Any], then: Resume = lambda _: None) -> None:
@@ -65,13 +65,14 @@ class RolloutRunner:
         self._waiting.all_quick |= not self._waiting
         self._advance(episode, None, (), then)
 
-    def finish(self, check: Callable[[], None] = lambda: None) -> None:
-        """Run all episodes to their end. `check` is called between steps, and may raise to pause them."""
-        with self._away or contextlib.nullcontext():
+    def finish(
+        self, check: Callable[[], None] = lambda: None, until: Callable[[], object] | None = None
+    ) -> None:
+        """Run the episodes to their end, or `until` that is true. `check` may raise between steps to pause them."""
+        until = until or (lambda: not (self._generating or self._waiting or self._grading or self._ahead))
+        with self._away or users_folder():
             try:
-                while self._failure is None and (
-                    self._generating or self._waiting or self._grading or self._ahead
-                ):
+                while self._failure is None and not until():
                     check()
                     self.poll()
             finally:
@@ -85,6 +86,10 @@ class RolloutRunner:
                 "time. If they mostly wait, make them async, or raise rollout.tool_threads if they are thread-safe."
             )
 
+    def clear_engines(self, check: Callable[[], None]) -> None:
+        """Leave no request in any engine, so that the weights can change."""
+        self.finish(check)
+
     def poll(self) -> None:
         """Make one step of progress. A failure waits for `finish`, since a learner may be in mid-update."""
         try:
@@ -94,24 +99,28 @@ class RolloutRunner:
                 self._make_calls()
             if self._ahead:
                 self._grade_ahead()
-            elif self._grading and not self._generating and self._waiting.is_idle:
-                self._grade()
-            elif len(self._grading) > self._graded_early and self.scorer.slow:
-                self._grade_early()
             else:
-                self._step()
+                self._grade_or_step()
         except Exception as error:
             self._failure = error
+
+    def _grade_or_step(self) -> None:
+        if self._grading and not self._generating and self._waiting.is_idle:
+            self._grade()
+        elif len(self._grading) > self._graded_early and self.scorer.slow:
+            self._grade_early()
+        else:
+            self._step()
 
     def _advance(self, episode: Episode[Any], answer: Any, place: Place, then: Resume) -> None:
         try:
             asked = episode.send(answer)
         except StopIteration as end:
             return then(end.value)
+        return self._take(asked, place, lambda answer: self._advance(episode, answer, place, then))
 
-        def resume(answer: Any) -> None:
-            self._advance(episode, answer, place, then)
-
+    def _take(self, asked: Any, place: Place, resume: Resume) -> None:
+        """Set about what an episode has asked for. `resume` is given the answer."""
         if isinstance(asked, Generate):
             if not self._generating:
                 self._busy_since = time.perf_counter()
@@ -124,8 +133,7 @@ class RolloutRunner:
         elif isinstance(asked, Grade):
             (self._ahead if asked.ahead else self._grading).append((place, asked, resume))
         else:
-            self._join(asked, place, resume)
-        return None
+            self._join(asked.episodes if isinstance(asked, Race) else asked, place, resume)
 
     def _join(self, episodes: list[Episode[Any]], place: Place, then: Resume) -> None:
         results: dict[int, Any] = {}
@@ -167,7 +175,10 @@ class RolloutRunner:
         self._watched.pop(key, None)
         if not self._generating:
             self.seconds["sampling"] += time.perf_counter() - self._busy_since
-        resume([replace(one, versions=[self.version] * len(one.token_ids)) for one in samples])
+        resume(self._stamped(samples))
+
+    def _stamped(self, samples: list[Sample]) -> list[Sample]:
+        return [replace(one, versions=[self.version] * len(one.token_ids)) for one in samples]
 
     @contextlib.contextmanager
     def _sampling_beside(self) -> Iterator[None]:
@@ -226,10 +237,13 @@ class RolloutRunner:
 
     def _grade(self) -> None:
         """Score what is waiting, in the order that the episodes began, so that finishing order cannot matter."""
-        calls = defaultdict(list)
-        for _, grade, resume in sorted(self._grading, key=lambda waiting: waiting[0]):
+        asked, self._grading, self._graded_early = sorted(self._grading, key=lambda one: one[0]), [], 0
+        self._score([(grade, resume) for _, grade, resume in asked])
+
+    def _score(self, asked: list[tuple[Grade, Resume]]) -> None:
+        calls, answers = defaultdict(list), []
+        for grade, resume in asked:
             calls[grade.step, grade.evaluating].append((grade.trajectories, resume))
-        self._grading, self._graded_early, answers = [], 0, []
         for (step, evaluating), parts in calls.items():
             started, scorer = time.perf_counter(), self.scorer.for_evaluation() if evaluating else self.scorer
             scores, logged = scorer.score([one for trajectories, _ in parts for one in trajectories], step)

@@ -147,9 +147,10 @@ def from_rollout(line: Rollout, problem: Problem, version: int | None = None) ->
 
 def rollout_lines(batch: Batch) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(batch.groups):
-        place = {"format_version": VERSION, "step": batch.step, "version": batch.version, "group": index}
         for one in group.trajectories:
-            yield {**place, **to_rollout(one, batch.version), **images_of(one.problem)}
+            version = batch.version if one.version is None else one.version
+            place = {"format_version": VERSION, "step": batch.step, "version": version, "group": index}
+            yield {**place, **to_rollout(one, version), **images_of(one.problem)}
 
 
 def answer_lines(groups: list[Group], greedy: bool) -> Iterator[dict[str, Any]]:

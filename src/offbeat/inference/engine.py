@@ -104,6 +104,14 @@ class PagedEngine:
         self._samples.pop(key, None)
         self._pictures.pop(key, None)
 
+    def interrupt(self) -> dict[int, list[Sample]]:
+        self.scheduler.forget_cache()  # after which every branch waits
+        found, self._samples, self._pictures = self._samples, {}, {}
+        for branch in self.scheduler.take_waiting():
+            for sequence in branch.sequences:
+                found[sequence.key][sequence.index] = branch.sample(truncated=True)
+        return {key: [sample for _, sample in sorted(samples.items())] for key, samples in found.items()}
+
     def step(self) -> dict[int, list[Sample]]:
         if not self._samples:
             return {}
@@ -181,7 +189,7 @@ class PagedEngine:
         table = self.scheduler.table
         branch = table.branches[row]
         branch.matcher = branch.matcher or Matcher(self.model, str(branch.request.grammar))
-        return branch.matcher.allowed(table.ids[row, len(branch.request.prompt_ids) : table.length[row]])
+        return branch.matcher.allowed(table.ids[row, branch.request.start : table.length[row]])
 
     def _with_pictures(self, vision: Vision, step: Step, rows: np.ndarray) -> Step:
         prompts = [
@@ -197,7 +205,7 @@ class PagedEngine:
         ended = (tokens[:, None] == self._ends).any(1)
         for index in np.flatnonzero(table.has_stop[rows] & ~ended):
             row, request = rows[index], table.branches[rows[index]].request
-            drawn = table.ids[row, len(request.prompt_ids) : table.length[row]]
+            drawn = table.ids[row, request.start : table.length[row]]
             ended[index] = reached_stop(self.model.tokenizer, drawn, request.stop)
         for index in np.flatnonzero(ended | (table.length[rows] == table.limit[rows])):
             branch = self.scheduler.retire(int(rows[index]))

@@ -26,6 +26,12 @@ class Sampler(Protocol):
     def abort(self, key: int) -> None:
         """Drop an unfinished request and free its cache. No step will return it."""
 
+    def interrupt(self) -> dict[int, list[Sample]]:
+        """End every request now, and give what each has drawn. Those that have drawn nothing may be left out.
+
+        A sample that is truncated short of its `max_tokens` is unfinished, and `Request.after` continues it.
+        """
+
     def sleep(self) -> None:
         """Forget the cache, and give back until the next step whatever memory a learner could use."""
 

@@ -53,6 +53,10 @@ class PlainEngine:
     def abort(self, key: int) -> None:
         self._waiting = deque(entry for entry in self._waiting if entry[0] != key)
 
+    def interrupt(self) -> dict[int, list[Sample]]:
+        self._waiting.clear()
+        return {}
+
     def sleep(self) -> None:
         """Nothing is kept between steps."""
 
@@ -83,19 +87,22 @@ class PlainEngine:
 
     def _generate(self, request: Request, seeds: list[int]) -> list[Sample]:
         model, prompt_length = self.model, len(request.prompt_ids)
-        uniforms = np.stack([uniforms_of(seed, request.max_tokens) for seed in seeds])
+        uniforms = np.stack([uniforms_of(seed, request.max_tokens, request.resumed) for seed in seeds])
         tokens, logprobs = np.zeros_like(uniforms, np.int64), np.zeros_like(uniforms)
         lengths, ended = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
         candidates: list[list[list[int]]] = [[] for _ in seeds]
         tops: list[list[TopLogprobs]] = [[] for _ in seeds]
         matchers = [Matcher(model, request.grammar) for _ in seeds] if request.grammar else []
 
+        def so_far(row: np.integer, count: int) -> list[int]:
+            return request.prompt_ids[request.start :] + tokens[row, :count].tolist()
+
         def force_our_draw(ids: Tensor, logits: Tensor) -> Tensor:
             live, at = np.flatnonzero(~ended), ids.shape[1] - prompt_length
             temperatures = np.full(len(live), request.temperature, np.float32)
             own, settings = logits[live].float(), (temperatures, uniforms[live, at])
             if matchers:
-                own = keep_allowed(own, [matchers[row].allowed(tokens[row, :at]) for row in live])
+                own = keep_allowed(own, [matchers[row].allowed(so_far(row, at)) for row in live])
             if count := request.top_logprobs:
                 for row, top in zip(
                     live, top_logprobs(own, temperatures, count, request.truncation), strict=True
@@ -111,7 +118,7 @@ class PlainEngine:
                 tokens[live, at], logprobs[live, at] = sample_tokens([own], *settings, fused=False)
             lengths[live] += 1
             for row in live:
-                stopped = reached_stop(model.tokenizer, tokens[row, : at + 1], request.stop)
+                stopped = request.stop and reached_stop(model.tokenizer, so_far(row, at + 1), request.stop)
                 ended[row] = stopped or tokens[row, at] in model.end_tokens
             self.on_tokens(len(live))
             return torch.zeros_like(logits).scatter_(1, ids.new_tensor(tokens[:, at, None]), 1.0)

@@ -31,9 +31,9 @@ def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor
     return tokens[:, 0], (scaled.gather(1, tokens) - total.log())[:, 0]
 
 
-def uniforms_of(seed: int, count: int) -> np.ndarray:
+def uniforms_of(seed: int, count: int, skipped: int = 0) -> np.ndarray:
     """Give the random number of each of a completion's tokens, so that no batch can change its draws."""
-    return (1.0 - np.random.default_rng(seed).random(count)).astype(np.float32)
+    return (1.0 - np.random.default_rng(seed).random(skipped + count)[skipped:]).astype(np.float32)
 
 
 def surely_drawn(logprobs: np.ndarray, temperature: float, uniforms: np.ndarray) -> np.ndarray:

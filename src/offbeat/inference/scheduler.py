@@ -114,6 +114,10 @@ class Scheduler:
         self.waiting = deque(branch for branch in self.waiting if branch.sequences)
         self._unstarted = {origin: branch for origin, branch in self._unstarted.items() if branch.sequences}
 
+    def take_waiting(self) -> deque[Branch]:
+        waiting, self.waiting, self._unstarted = self.waiting, deque(), {}
+        return waiting
+
     def schedule(self) -> tuple[Step, np.ndarray]:
         """Plan a step, and return it with its rows."""
         table, copies = self.table, self._extend_tables()

@@ -25,7 +25,7 @@ class Sequence:
 
     @functools.cached_property
     def uniforms(self) -> np.ndarray:
-        return uniforms_of(self.request.seeds[self.index], self.request.max_tokens)
+        return uniforms_of(self.request.seeds[self.index], self.request.max_tokens, self.request.resumed)
 
 
 @dataclass(eq=False)

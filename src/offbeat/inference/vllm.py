@@ -22,6 +22,7 @@ from offbeat.models.loading import load_end_tokens, load_published_config, skele
 from offbeat.models.memory import cache_bytes
 from offbeat.models.sources import opening
 from offbeat.samples import Request, Sample, TopLogprobs, Truncation
+from offbeat.seeds import derive_seed
 
 # On a CPU, vLLM would need a compiler, and it crashes if a seeded prompt is split across steps.
 _ON_A_CPU: dict[str, Any] = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
@@ -56,6 +57,11 @@ class _Sequence:
             )
         self.token_ids.append(token)
         self.logprobs.append(found[token].logprob - total)
+
+    def so_far(self, truncated: bool) -> Sample:
+        return Sample(
+            self.token_ids, self.logprobs, truncated, self.candidates or None, self.top_logprobs or None
+        )
 
 
 class VllmEngine:
@@ -120,7 +126,8 @@ class VllmEngine:
             min_p=rule.min_p or 0.0,
             temperature=request.temperature,
             max_tokens=request.max_tokens,
-            seed=seed,
+            # With the same seed, a completion that goes on would use its first random numbers again.
+            seed=derive_seed(seed, request.resumed) if request.resumed else seed,
             # These come besides the drawn token's.
             logprobs=min(rule.top_k or request.top_logprobs, self.core.model_config.get_vocab_size()),
             ignore_eos=True,  # our end tokens take the place of its own
@@ -141,12 +148,12 @@ class VllmEngine:
         """Add a step's tokens to their sequence, and return how many it took."""
         sequence = self._running[name]
         request, ids, before = sequence.request, sequence.token_ids, len(sequence.token_ids)
+        earlier = request.prompt_ids[request.start :]
         for token, found in zip(output.token_ids, output.logprobs or (), strict=True):
             sequence.add(token, found)
-            ended = token in self._ends or reached_stop(self._tokenizer, ids, request.stop)
-            if ended or len(ids) == request.max_tokens:
-                recorded = sequence.candidates or None, sequence.top_logprobs or None
-                self._retire(name, Sample(ids, sequence.logprobs, not ended, *recorded))
+            stopped = request.stop and reached_stop(self._tokenizer, earlier + ids, request.stop)
+            if (ended := token in self._ends or stopped) or len(ids) == request.max_tokens:
+                self._retire(name, sequence.so_far(truncated=not ended))
                 break
         if output.finish_reason and sequence.sample is None:
             raise RunError(f"vLLM gave up a completion ({output.finish_reason}). Use rollout.engine=offbeat.")
@@ -169,6 +176,15 @@ class VllmEngine:
         self.core.abort_request(
             [name for name in self._requests.pop(key, ()) if self._running.pop(name, None)]
         )
+
+    def interrupt(self) -> dict[int, list[Sample]]:
+        found = self._finished | {
+            key: [one.sample or one.so_far(truncated=True) for one in group.values()]
+            for key, group in self._requests.items()
+        }
+        for key in found:
+            self.abort(key)
+        return found
 
     def sleep(self) -> None:
         """Drop the cache, and beside a learner move the weights to main memory. A busy engine stays as it is."""

@@ -212,6 +212,8 @@ def allow_pictures(tokenizer: Any, config: Config, problems: Iterable[Problem]) 
 
 def open_scorer(config: Config, envs: Envs) -> Scorer:
     own = {name: one.reward for name, one in config.data.mix.items() if one.reward}
+    # Groups are then scored one by one, and those that fail may be the first to end of all that have begun.
+    begun = min(config.schedule.max_staleness + 1, config.steps) * config.rollout.prompts
     return Scorer(
         envs.rewards(),
         config.correct_at,
@@ -219,6 +221,7 @@ def open_scorer(config: Config, envs: Envs) -> Scorer:
         max_tokens=config.rollout.max_tokens,
         device=config.device,
         on_error=config.on_error,
+        judged_together=begun if config.schedule.max_staleness else 1,
         reserved=["sync_interval", "sampler_drift"] * config.schedule.is_auto
         + ["prompts_skipped"] * (config.data.order == "signal")
         + ["teacher_kl"] * bool(config.teacher),

@@ -33,7 +33,13 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def collect(self, steps: range, version: int, state: State) -> Episode[list[Batch]]:
-        """Make one batch for each step. The sampler holds the weights of `version`."""
+        """Make one batch for each step. The sampler holds the weights of `version`.
+
+        Under `schedule.max_staleness` it moves on from those, and many calls are under way on the one state.
+        """
+
+    def remember(self, batch: Batch, state: State) -> None:  # noqa: B027
+        """Note in the state that a batch is whole. Until then, a resumed run may ask `collect` for its step again."""
 
     @abc.abstractmethod
     def credit(self, batch: Batch, learner: Learner) -> list[TrainSample]:
@@ -68,5 +74,6 @@ class Method(abc.ABC):
             # A checkpoint may come at any moment, so the state changes only as the batches are put.
             draft = copy.deepcopy(state)
             for batch in (yield from self.collect(steps[start : start + size], version, draft)):
+                self.remember(batch, draft)
                 put(batch)
             state.update(draft)

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import urllib.parse
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ import openai
 from offbeat.config.api import Hosted
 from offbeat.errors import InputError
 from offbeat.records import Message
+from offbeat.usercode.loop import start_loop
 
 RETRIES = 5
 QUOTED_CHARACTERS = 200  # of a server's text, in an error
@@ -68,6 +69,24 @@ class Client:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._openai.close()
+
+    @contextlib.contextmanager
+    def on_own_loop(self) -> Iterator[asyncio.AbstractEventLoop]:
+        """Gives a loop on which any thread may have this client ask."""
+
+        async def close() -> None:
+            # The requests that are left would take a closed connection for a reason to retry.
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+            await self.__aexit__()
+
+        asyncio.run_coroutine_threadsafe(self.__aenter__(), loop := start_loop()).result()
+        try:
+            yield loop
+        finally:
+            asyncio.run_coroutine_threadsafe(close(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
 
     @contextlib.asynccontextmanager
     async def asking(self) -> AsyncIterator[openai.AsyncOpenAI]:

@@ -48,12 +48,19 @@ def _finished(scores: Sequence[Score]) -> list[Score]:
 class BreakageWatch:
     """This tells code that has broken from code that fails on many answers, and so at times on a whole batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, parts: int = 1) -> None:
+        """A batch comes in this many `parts`, and is judged whole."""
+        self._parts, self._so_far = parts, list[Sequence[bool]]()
         self._worst_share = 0.0  # of failures, in any batch that partly worked
         self._in_a_row: int | None = None  # the failures since the last such batch
 
     def is_broken(self, failed: Sequence[bool], one_problem: bool) -> bool:
         """After a batch in which 80% failed, 61 more failures in a row may be chance, and 62 are not."""
+        self._so_far.append(failed)
+        if len(self._so_far) < self._parts:
+            return False
+        failed, self._so_far = [one for part in self._so_far for one in part], []
+        one_problem &= self._parts == 1
         if not all(failed):
             self._worst_share, self._in_a_row = max(self._worst_share, sum(failed) / len(failed)), 0
             return False

@@ -1,6 +1,8 @@
 """This reward asks a model behind an OpenAI-style endpoint for a verdict."""
 
 import asyncio
+import contextlib
+import threading
 from collections.abc import Sequence
 
 from offbeat.config.api import DEFAULT_CONCURRENCY
@@ -19,6 +21,9 @@ class JudgeReward(RewardFn):
     def __init__(self, judge: Judge, timeout: float, concurrency: int | None) -> None:
         self.judge = judge
         self.client = Client(judge, timeout, concurrency or DEFAULT_CONCURRENCY, "the reward's `timeout`")
+        # Several groups may be scored at once. On one loop they share the client's limit and its connections.
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting, self._held = threading.Lock(), contextlib.ExitStack()
 
     def check(self, problems: Sequence[Problem], has_turns: bool) -> None:
         refuse_unknown_fields(self.judge.prompt, problems)
@@ -26,11 +31,15 @@ class JudgeReward(RewardFn):
     def __call__(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
         prompts = [judge_prompt(self.judge.prompt, trajectory) for trajectory in trajectories]
 
-        async def grade_all() -> list[RewardResult]:
-            async with self.client:
-                return await asyncio.gather(*map(self._grade, prompts, trajectories))
+        with self._starting:
+            loop = self._loop = self._loop or self._held.enter_context(self.client.on_own_loop())
+        asked = [
+            asyncio.run_coroutine_threadsafe(one, loop) for one in map(self._grade, prompts, trajectories)
+        ]
+        return [one.result() for one in asked]
 
-        return asyncio.run(grade_all())
+    def close(self) -> None:
+        self._held.close()
 
     async def _grade(self, prompt: str, trajectory: Trajectory) -> RewardResult:
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]

@@ -1,6 +1,7 @@
 """This module holds what the `code` and `sql` rewards share: finding a response's code, and grading side by side."""
 
 import re
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,7 @@ class SandboxedReward(RewardFn):
     def __init__(self, reward: Reward) -> None:
         self.sandbox = Sandbox(f"reward: {self.name}", reward.timeout, reward.memory)
         self.workers = reward.concurrency or default_workers()
+        self._places = threading.Semaphore(self.workers)  # several groups may be scored at once
 
     @abstractmethod
     def fault(self, problem: Problem, response: str) -> str | None:
@@ -56,7 +58,8 @@ class SandboxedReward(RewardFn):
 
     def _result(self, problem: Problem, response: str) -> RewardResult:
         try:
-            reason = self.fault(problem, response)
+            with self._places:
+                reason = self.fault(problem, response)
         except NoGold:
             return RewardResult(None)
         except BadGold as error:

@@ -6,7 +6,8 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple, Self
@@ -50,6 +51,9 @@ class _Call(NamedTuple):
     waited: float
 
 
+Calls = dict[str, _Call]  # by reward
+
+
 class Scorer:
     """A scorer scores trajectories with a weighted list of rewards. It loads and checks users' functions at once."""
 
@@ -64,10 +68,12 @@ class Scorer:
         device: str = "auto",
         reserved: Sequence[str] = (),
         on_error: float | str = "lowest",
+        judged_together: int = 1,
     ) -> None:
         """`by_source` has the rewards that take the place of `rewards` on problems from those sources.
 
-        `reserved` names the metrics that are ours only under this run's settings.
+        `reserved` names the metrics that are ours only under this run's settings. Code counts as broken if it fails
+        throughout `judged_together` calls of `score`.
         """
         self._ours = (*_OUR_METRICS, *reserved)
         lists: dict[str | None, Sequence[Reward]] = {None: rewards, **(by_source or {})}  # type: ignore[dict-item]
@@ -77,7 +83,7 @@ class Scorer:
         self.total_steps, self.steps_per_epoch = total_steps, math.inf
         self.on_error, self._errors = on_error, ErrorLog()
         self._own_graders: set[str] = set()  # the agents that have returned a reward themselves
-        self._watches: dict[str, BreakageWatch] = defaultdict(BreakageWatch)
+        self._watches: dict[str, BreakageWatch] = defaultdict(lambda: BreakageWatch(judged_together))
         self._evaluating = False
         self._renamed: set[str] = set()
         self.tokenizer = tokenizer
@@ -89,6 +95,9 @@ class Scorer:
         self._built_in = {
             name for name, one in zip(self.names, rewards, strict=True) if one.fn in BUILT_IN_REWARDS
         }
+        self.overlapping = [
+            name for name, fn in zip(self.names, self._reward_fns, strict=True) if fn.overlaps
+        ]
         self.reads_environments = [
             name
             for name, fn in zip(self.names, self._reward_fns, strict=True)
@@ -191,8 +200,17 @@ class Scorer:
     def score_early(self, names: Sequence[str], trajectories: Sequence[Trajectory], step: int) -> None:
         """Gives some rewards these trajectories now, and keeps the results for the step's `score`."""
         with users_code():
-            for name, call in self._call_each(names, trajectories, step).items():
-                self._early[name, step].append(call)
+            self.keep(self._call_each(names, trajectories, step), step)
+
+    def begin(self, trajectories: Sequence[Trajectory], step: int) -> Future[Calls]:
+        """Starts the rewards that can wait on other threads. Give the result to `keep`."""
+        calls = self._calls(self.overlapping, trajectories, step)
+        waiting = {name: in_background(call) for name, call in calls.items()}
+        return in_background(lambda: {name: future.result() for name, future in waiting.items()})
+
+    def keep(self, calls: Calls, step: int) -> None:
+        for name, call in calls.items():
+            self._early[name, step].append(call)
 
     def check(self, problems: Sequence[Problem], has_turns: bool) -> None:
         """Refuses a reward that could not score these problems, before any model loads."""
@@ -200,18 +218,23 @@ class Scorer:
             with users_code():
                 reward_fn.check([one for one in problems if name in self._names_for(one)], has_turns)
 
-    def _call_each(
+    def _call_each(self, names: Sequence[str], trajectories: Sequence[Trajectory], step: int) -> Calls:
+        """Calls these rewards. Those that wait do so side by side."""
+        calls = self._calls(names, trajectories, step)
+        waiting = {name: in_background(call) for name, call in calls.items() if name in self.overlapping}
+        done = {name: call() for name, call in calls.items() if name not in waiting}
+        return done | {name: future.result() for name, future in waiting.items()}
+
+    def _calls(
         self, names: Sequence[str], trajectories: Sequence[Trajectory], step: int
-    ) -> dict[str, _Call]:
-        """Gives each reward those of its trajectories that it has not had. Those that wait do so side by side."""
-        reward_fns, calls = dict(zip(self.names, self._reward_fns, strict=True)), {}
+    ) -> dict[str, Callable[[], _Call]]:
+        """Prepares a call of each reward, on those of its trajectories that it has not had."""
+        reward_fns, calls = dict(zip(self.names, self._reward_fns, strict=True)), dict[str, Any]()
         for name in names:
             had = {key for call in self._early.get((name, step), ()) for key in call.results}
             if own := [one for one in self._open(trajectories, name) if id(one) not in had]:
                 calls[name] = functools.partial(self._call, reward_fns[name], own, step)
-        waiting = {name: in_background(call) for name, call in calls.items() if reward_fns[name].overlaps}
-        done = {name: call() for name, call in calls.items() if name not in waiting}
-        return done | {name: future.result() for name, future in waiting.items()}
+        return calls
 
     def _call(self, reward_fn: RewardFn, trajectories: Sequence[Trajectory], step: int) -> _Call:
         context = RewardContext(

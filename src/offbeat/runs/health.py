@@ -16,7 +16,7 @@ Rows = list[dict[str, Any]]
 
 _MANY_FAILURES = 0.25  # as a share of completions
 _COLLAPSE_ADVICE = (
-    "Lower optim.lr, bring schedule.sync_interval and schedule.sync_offset down, "
+    "Lower optim.lr, bring schedule.sync_interval, sync_offset or max_staleness down, "
     "or choose an algorithm with a mask, such as rec-oneside-nois."
 )
 

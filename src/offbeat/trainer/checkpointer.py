@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 from safetensors import SafetensorError
 
 from offbeat.config import Config, ModelSettings
@@ -23,7 +24,7 @@ from offbeat.runs.run import adapts_template
 from offbeat.runs.writer import RunWriter
 from offbeat.trainer.buffer import Buffer
 from offbeat.trainer.replay import Replay
-from offbeat.trainer.state import TrainState
+from offbeat.trainer.state import TrainState, UnderWay
 
 log = logging.getLogger("offbeat")
 
@@ -59,7 +60,8 @@ class Checkpointer:
         self._warn_of_small_disk(step)
         buffer = Buffer(self.run.path / "queue", step, waiting)
         replay = Replay.from_lines(remembered.pop("replay", []), buffer.pictures)
-        return TrainState(step, buffer, self.run.metrics, self.run.evals, remembered, replay)
+        under_way = msgspec.convert(remembered.pop("under_way", None), UnderWay | None, str_keys=True)
+        return TrainState(step, buffer, self.run.metrics, self.run.evals, remembered, replay, under_way)
 
     def _warn_of_small_disk(self, step: int) -> None:
         every, keep = self.config.checkpoint.every, self.config.checkpoint.keep
@@ -91,6 +93,7 @@ class Checkpointer:
             if leave_room_for_model:
                 self._leave_room_for_model(self.checkpoint_bytes)
             remembered = state.method | ({"replay": state.replay.to_lines()} if state.replay.kept else {})
+            remembered |= {"under_way": msgspec.to_builtins(state.under_way)} if state.under_way else {}
             self._unfinished = self.checkpoints.save(
                 state.step, self.learner.save, state.buffer.files(), self.config.checkpoint.keep, remembered
             )

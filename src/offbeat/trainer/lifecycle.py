@@ -9,7 +9,6 @@ from safetensors import SafetensorError
 
 from offbeat.config import load_config
 from offbeat.console.signals import Stop
-from offbeat.envs.runner import RolloutRunner
 from offbeat.errors import InputError, Interrupted, LearnerLost, RunError
 from offbeat.policy import Policy
 from offbeat.runs import Run
@@ -17,6 +16,7 @@ from offbeat.runs.checkpoints import Checkpoints
 from offbeat.runs.files import remove
 from offbeat.runs.writer import RunWriter
 from offbeat.trainer.checkpointer import Checkpointer
+from offbeat.trainer.feeder import Feeder, OverlappingFeeder
 from offbeat.trainer.listeners import HealthMonitor, Listener, MetricsLogger
 from offbeat.trainer.loop import Trainer
 from offbeat.trainer.progress import Progress
@@ -71,14 +71,15 @@ def build_trainer(
     stop: Stop,
     others: Sequence[Listener],
 ) -> Trainer:
-    runner = RolloutRunner(policy.samplers, setup.inputs.scorer)
-    policy.learner.on_wait = runner.poll  # a remote learner leaves the driver free to run episodes
     checkpointer = Checkpointer(run, setup.config, policy.learner, checkpoint)
     state = checkpointer.restore()
     count = sum(weight.shape.numel() for weight in checkpointer.tensors["weights"].values())
     progress.say(f"Training {count:,} weights{' in LoRA adapters' if setup.config.lora else ''}.")
     listeners = [MetricsLogger(run.path, setup.config, state), progress, HealthMonitor(setup.config, state)]
-    return Trainer(setup, policy, runner, state, checkpointer, [*listeners, *others], stop)
+    feeder = (OverlappingFeeder if setup.config.schedule.max_staleness else Feeder)(
+        setup, policy, state, stop
+    )
+    return Trainer(setup, policy, feeder, state, checkpointer, [*listeners, *others], stop)
 
 
 def run_to_end(trainer: Trainer, run: Run) -> None:

@@ -1,5 +1,6 @@
 """The training loop is the same for every method and schedule."""
 
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from offbeat.console.signals import Stop
-from offbeat.envs.runner import RolloutRunner
 from offbeat.errors import RunError
 from offbeat.evals.episodes import evaluate_sets
 from offbeat.formats.lines import rollout_lines
@@ -16,8 +16,8 @@ from offbeat.policy import Policy
 from offbeat.records import Batch
 from offbeat.runs.best import best_key, evaluations_without_gain
 from offbeat.trainer.checkpointer import Checkpointer
+from offbeat.trainer.feeder import Feeder
 from offbeat.trainer.listeners import Listener
-from offbeat.trainer.schedule import AutoSchedule, steps_to_sample
 from offbeat.trainer.setup import Setup
 from offbeat.trainer.state import TrainState
 from offbeat.trainer.update import learn, learn_again
@@ -31,55 +31,33 @@ _SKIPS_IN_A_ROW = 3
 class Trainer:
     """A trainer takes a run from its state to its last step.
 
-    At each step it gives the sampler new weights if the schedule says so, has the method fill the buffer, and
-    learns from the step's batch. Between steps it evaluates, writes checkpoints and tells its listeners.
+    At each step it takes a batch from its feeder, which follows the schedule, and learns from it. Between steps it
+    evaluates, writes checkpoints and tells its listeners.
     """
 
     setup: Setup
     policy: Policy
-    runner: RolloutRunner
+    feeder: Feeder
     state: TrainState
     checkpointer: Checkpointer
     listeners: Sequence[Listener]
     stop: Stop
-    _synced: tuple[int, int] | None = None  # the version that the engine holds, and the step of its last use
     _in_mid_step: bool = False  # the weights have had some of a step's updates, so they must not be saved
 
     def train(self) -> None:
-        config, method, state, runner = self.setup.config, self.setup.method, self.state, self.runner
-        assigned = state.buffer.first_unsampled  # every step before this one is sampled, or on its way
-        auto = AutoSchedule(config.schedule.sync_offset) if config.schedule.is_auto else None
+        config, method, state, feeder = self.setup.config, self.setup.method, self.state, self.feeder
         while state.step < config.steps:
             self.evaluate_if_due()
             if reason := self.reason_to_finish():
                 log.info("Finishing after %d of %d steps, since %s.", state.step, config.steps, reason)
                 break
+
             started = time.perf_counter()
-
-            # No old weights are kept: each version is given all of its batches before the learner moves on.
-            where = state.step, assigned, config.steps
-            if (
-                steps := auto.steps_to_sample(*where, state.history)
-                if auto
-                else steps_to_sample(*where, config.schedule)
-            ):
-                version, assigned = 0 if config.schedule.offline else state.step, steps.stop
-                self.sync(version, f"sampling {len(steps)} batches" if len(steps) > 1 else "sampling")
-                runner.start(method.fill(steps, version, state.method, self.enqueue))
-            # A cluster learns while later batches are sampled. On shared devices, they take turns.
-            if not config.cluster or config.cluster.colocate or state.step >= state.buffer.first_unsampled:
-                runner.finish(self.stop.check)
-
+            batch = feeder.next_batch(functools.partial(self.tell, "on_activity"))
             self.tell("on_activity", "learning")
-            batch = state.buffer.get(state.step)
-            metrics = learn(batch, self.policy.learner, method, config)
-            self.reuse(batch, metrics)
-            metrics |= {"sync_interval": auto.interval} if auto else {}
+            metrics = feeder.beside(functools.partial(self.learn, batch)) | feeder.end_step()
             metrics["seconds"] = time.perf_counter() - started
-            parts = ("sampling", "reward", "tools") if config.has_turns else ("sampling", "reward")
-            metrics |= {f"seconds/{part}": runner.seconds.pop(part, 0.0) for part in parts}
 
-            state.buffer.done(state.step)
             state.history.append(metrics)
             state.step += 1
             self.tell("on_logs", {"rollouts": rollout_lines(batch), **method.logs(batch)})
@@ -90,9 +68,10 @@ class Trainer:
             self.checkpointer.settle(wait=False)
         self.evaluate_if_due(last=True)
 
-    def reuse(self, batch: Batch, metrics: dict[str, Any]) -> None:
-        """Make a step's further updates under `schedule.reuse`, and add them to its metrics."""
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        """Make a step's update, and any further ones under `schedule.reuse`, and give their metrics."""
         config, method, replay = self.setup.config, self.setup.method, self.state.replay
+        metrics = learn(batch, self.policy.learner, method, config)
         if config.schedule.reuse > 1:
             started, self._in_mid_step = time.perf_counter(), True
             replay.add(batch, [group for group in batch.groups if method.learns_from(group)])
@@ -101,6 +80,7 @@ class Trainer:
                 metrics["updates"] += learn_again(batches, self.policy.learner, method, config)
             metrics["seconds/learning"] += time.perf_counter() - started
             self._in_mid_step = False
+        return metrics
 
     def reason_to_finish(self) -> str | None:
         patience, key = self.setup.config.eval.patience, best_key(self.setup.config, self.state.evals)
@@ -112,12 +92,10 @@ class Trainer:
         config, state, sets = self.setup.config, self.state, self.setup.inputs.eval
         due = last or state.step == 0 or (config.eval.every and state.step % config.eval.every == 0)
         if due and sets and not state.evaluated:
-            self.sync(state.step, "evaluating")
-            seconds = self.runner.seconds.copy()
-            episode = evaluate_sets(sets, self.setup.inputs.envs, config, state.step, state.evals)
-            result = self.runner.run(episode, self.stop.check)
-            self.runner.seconds = seconds  # an evaluation is no part of a step
-            self.policy.rest_samplers()
+            self.tell("on_activity", "evaluating")
+            result = self.feeder.run(
+                evaluate_sets(sets, self.setup.inputs.envs, config, state.step, state.evals)
+            )
             own = self.setup.method.evaluate(self.policy.learner)
             marks = training_data_marks(self.setup.inputs.data.on_training_data)
             state.evals.append({"version": state.step} | marks | result.metrics | own)
@@ -125,18 +103,6 @@ class Trainer:
             self.tell("on_eval", state.evals[-1])
         if state.evaluated:  # also when a run resumes between an evaluation and this
             self.checkpointer.keep_if_best(state.evals)
-
-    def sync(self, version: int, activity: str) -> None:
-        """Give the engine the learner's present weights or, for an older version, the reference model's."""
-        self.tell("on_activity", activity)
-        self.runner.finish(self.stop.check)
-        if self._synced is None or self._synced[0] != version:
-            self.policy.sync(reference=version != self.state.step)
-        self._synced, self.runner.version = (version, self.state.step), version
-
-    def enqueue(self, batch: Batch) -> None:
-        self.state.buffer.put(batch)
-        self.policy.rest_samplers()
 
     def stop_if_diverged(self) -> None:
         latest = self.state.history[-_SKIPS_IN_A_ROW:]
@@ -157,8 +123,7 @@ class Trainer:
             return
         before = self.checkpointer.saved
         with self.checkpointer.tolerating_failure():
-            if self._synced and self._synced[1] < self.state.step:
-                self.runner.finish()  # the sampler's weights are gone after a resume, so its batches are needed now
+            self.feeder.before_checkpoint()
             self.tell("on_activity", "saving")
             self.tell("flush")
             self.checkpointer.start_saving(self.state, leave_room_for_model=periodic)

@@ -16,10 +16,10 @@ DRIFT_BOUND = 0.1  # in mean |logp − old|. docs/results.md has the experiment 
 
 def version_for(step: int, schedule: Schedule) -> int:
     """Name the version that samples a step. Interval 2 and offset 1 give 0 0 0 2 2 4 4 for steps 0 to 6."""
-    if schedule.offline or step < schedule.sync_offset:
+    if schedule.offline or step < schedule.offset:
         return 0
     assert schedule.sync_interval != "auto"
-    return schedule.sync_interval * ((step - schedule.sync_offset) // schedule.sync_interval)
+    return schedule.sync_interval * ((step - schedule.offset) // schedule.sync_interval)
 
 
 def steps_to_sample(version: int, first_unsampled: int, steps: int, schedule: Schedule) -> range:

@@ -1,5 +1,7 @@
 """Turns batches into updates and their metrics. docs/metrics.md defines every key."""
 
+import dataclasses
+import itertools
 import math
 import random
 import statistics
@@ -25,9 +27,12 @@ def learn(batch: Batch, learner: Learner, method: Method, config: Config) -> dic
 
     metrics = {"step": batch.step} | batch.metrics | update_metrics(update, step, lr, samples)
     metrics |= {"staleness": batch.step - batch.version} | reference_metrics(subset, stats)
+    logprobs = update.logprobs + [one.logprobs for one in stats]
     if batch.step == batch.version:
-        logprobs = update.logprobs + [one.logprobs for one in stats]
         metrics["sampler_gap"] = sampler_gap(samples + subset, logprobs)
+    elif config.schedule.max_staleness:
+        gap = sampler_gap([_drawn_by(batch.step, one) for one in samples + subset], logprobs)
+        metrics |= {} if gap is None else {"sampler_gap": gap}
     if config.schedule.is_auto:
         metrics["sampler_drift"] = None if step.skipped else sampler_gap(samples, update.logprobs)
     return metrics | own | {"seconds/learning": time.perf_counter() - started}
@@ -79,6 +84,12 @@ def sampler_gap(samples: Sequence[TrainSample], logprobs: Sequence[Sequence[floa
     pairs = [(sample, new) for sample, new in zip(samples, logprobs, strict=True) if sample.old_logprobs]
     gaps = [[abs(a - b) for a, b in zip(new, s.old_logprobs or (), strict=True)] for s, new in pairs]
     return _mean([sample for sample, _ in pairs], gaps)
+
+
+def _drawn_by(version: int, sample: TrainSample) -> TrainSample:
+    """Mask out the tokens that other weights drew."""
+    pairs = zip(sample.versions or (), sample.loss_mask or itertools.repeat(True), strict=False)
+    return dataclasses.replace(sample, loss_mask=[own and drawn == version for drawn, own in pairs])
 
 
 def _mean(samples: Sequence[TrainSample], per_token: Sequence[Sequence[float]]) -> float | None:

@@ -59,12 +59,15 @@ def after_job(undo: Callable[[], object]) -> None:
 
 
 @contextlib.contextmanager
-def users_code() -> Iterator[None]:
-    """Runs users' code on this thread, and then restores the folder, torch's settings and the output streams."""
+def users_code(watched: bool = True) -> Iterator[None]:
+    """Runs users' code on this thread, and then restores the folder, torch's settings and the output streams.
+
+    It must not be `watched` beside a learner, whose own passing changes to torch would be taken for the user's.
+    """
     streams = contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr)
     with users_folder(), _restoring_torch() as changes, streams[0], streams[1]:
         is_untouched = torch_watch()  # a function may also change a setting and put it back
-        stop = every(TICK_SECONDS, lambda: not is_untouched())
+        stop = every(TICK_SECONDS, lambda: not (watched and is_untouched()))
         try:
             _write_torch(job_state.get("torch", {}))
             job_state["torch"] = changes

@@ -41,6 +41,7 @@ class UserReward(RewardFn):
         self._timeout = timeout
         self._concurrency = concurrency or (DEFAULT_CONCURRENCY if is_async(function) else 1)
         self.overlaps = is_async(function) or self._concurrency > 1  # any other keeps the main thread
+        self._places = threading.Semaphore(self._concurrency)  # several groups may be scored at once
         self._warned_of_retry = False
         self._tokenizer: Any = None  # a copy, since the function may change it
 
@@ -157,7 +158,7 @@ class UserReward(RewardFn):
     def _run(self, offered: dict[str, Any]) -> Any:
         call = partial(self._function, **self._signature.select(offered))
         threads = threading.Semaphore() if self.overlaps else None
-        with contextlib.closing(Caller(self._timeout, threads=threads)) as caller:
+        with self._places, contextlib.closing(Caller(self._timeout, threads=threads)) as caller:
             return caller.call(f"The reward {self.name}", call)
 
     def _describe(self, error: BaseException) -> str:
