@@ -256,6 +256,11 @@ def test_presets_and_recipes_keep_their_names():
         assert read_config(name)["model"]
 
 
+def test_schedules_keep_their_keys():
+    for key in ("sync_interval", "sync_offset", "max_staleness", "reuse"):
+        assert getattr(offbeat.Config(schedule={key: 3}).schedule, key) == 3
+
+
 @pytest.mark.parametrize("command", FLAGS)
 def test_commands_keep_their_flags(command, capsys):
     with pytest.raises(SystemExit, match="0"):
