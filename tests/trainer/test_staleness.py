@@ -234,6 +234,19 @@ def test_a_judge_works_while_the_model_learns_and_gets_each_group_alone(settings
     assert statistics.fmean(row["call"] for row in run.metrics) == pytest.approx(5)
 
 
+@pytest.mark.usefixtures("fakes")
+def test_a_reward_reads_the_environments_of_groups_that_make_room_for_others(settings):
+    def last_digit(environments, **_):
+        return [int(game.seed[-1]) for game in environments]
+
+    del settings["data"]
+    run = train(settings, gym=Games(), reward=last_digit, steps=3, **{"rollout.concurrency": 6})
+    lines = list(run.rollouts())
+    assert len(lines) == 18 and all(
+        line["rewards"]["last_digit"] == int(line["prompt"][-1]) for line in lines
+    )
+
+
 def test_a_slow_plain_tool_keeps_the_main_thread_while_the_model_learns(monkeypatch):
     monkeypatch.setattr("offbeat.envs.runner.QUICK_SECONDS", -1)  # so every call counts as slow
     runner, both, threads = OverlappingRunner({}, None, repeats=False), threading.Barrier(2), []

@@ -170,6 +170,10 @@ class OverlappingRunner(RolloutRunner):
         else:
             queue()
 
+    def _score_early(self, names: list[str], grades: list[Grade]) -> None:
+        for grade in grades:  # a call is of use only to a `score` of all its episodes
+            super()._score_early(names, [grade])
+
     def _grade_or_step(self) -> None:
         if not (self.repeats and self.scorer.overlapping):
             if not self._whole:
