@@ -53,7 +53,10 @@ def untimed(run):
 
 def assert_same_run(first, second, evals=True):
     assert untimed(first) == untimed(second)
-    assert list(first.rollouts()) == list(second.rollouts())
+    ours, theirs = (
+        [line | {"model": ""} for line in run.rollouts()] for run in (first, second)
+    )  # it may move
+    assert ours == theirs
     assert list(first.lessons()) == list(second.lessons())
     assert not evals or first.evals == second.evals
     torch.testing.assert_close(weights(first), weights(second), atol=0, rtol=0)

@@ -24,7 +24,7 @@ from offbeat.sweeps.sweep import _check_same_config
 from offbeat.trainer import launch
 
 PRESETS = """reinforce grpo rec-oneside-is rec-oneside-nois rec-twoside-is rec-twoside-nois rec-ring-is rec-ring-nois
-    red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel trl-async distill"""
+    red-weight red-drop opmd asymre rloo reinforce++ dr-grpo dapo gspo cispo mel trl-async distill gigpo"""
 RECIPES = (
     "quickstart rec-gsm8k rec-math rec-tools mel-4b mel-8b mel-14b lookup lookup-bare guess shapes arithmetic"
 )
@@ -243,7 +243,9 @@ def test_a_sweep_takes_up_a_run_that_stored_the_gpus_fast_paths_as_off(v1):
         _check_same_config(types.SimpleNamespace(folder=Path("run"), config=load_config(now, {"seed": 99})))
 
 
-def test_a_teacher_keeps_its_keys():
+def test_teachers_logs_and_turns_keep_their_keys():
+    config = offbeat.Config(data={"min_reward": 1}, algorithm={"name": "gigpo", "discount": 0.5})
+    assert (config.data.min_reward, config.algorithm.discount) == (1, 0.5)
     keys = {"model": "big", "weight": 0.5, "base_url": "http://127.0.0.1:8000/v1", "key_env": "KEY"}
     assert vars(offbeat.Config(teacher=keys).teacher) == keys
     assert load_config({"teacher": "big"}, {"teacher.weight": 2}).teacher.model == "big"

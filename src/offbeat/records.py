@@ -137,6 +137,7 @@ class Trajectory:
     stop_reason: str = "answered"
     score: Score = field(default_factory=lambda: Score(None))
 
+    model: str | None = None  # the name of the one that sampled it, before any training
     env: str | None = None  # the name under which `env_reward` is logged: "gym", "agent" or the user's class
     messages: list[Message] = field(default_factory=list)  # those after the prompt
     spans: list[tuple[str, bool]] = field(
@@ -147,6 +148,7 @@ class Trajectory:
     tool_errors: int = 0  # calls that were answered with an error
     seed: int = 0  # of the state that it started from
     env_reward: float | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)  # what an agent returned beside its reward
     reward_is_final: bool = False  # no other reward is asked
     text_is_returned: bool = False
     failure: str | None = None  # why it broke or was cut off, so that no reward is asked
@@ -208,16 +210,25 @@ class Trajectory:
         return [*self.messages, {"role": "assistant", "content": self.text}]
 
 
-def turns_of(segments: Sequence[Segment], rewards: Sequence[float | None] = ()) -> list[Turn]:
-    """Finds the turns of segments that were not sampled here: each is a run of the model's own tokens."""
-    turns, remaining = [], iter(rewards)
+def turns_of(
+    segments: Sequence[Segment], rewards: Sequence[float | None] = (), order: Sequence[int] = ()
+) -> list[Turn]:
+    """Finds the turns of segments that were not sampled here: each is a run of the model's own tokens.
+
+    `order` has each turn's segment, if they were not written one segment after another.
+    """
+    turns = []
     for index, segment in enumerate(segments):
         end = 0
         for own, run in itertools.groupby(segment.mask):
             start, end = end, end + len(list(run))
             if own:
-                turns.append(Turn(index, start, end, next(remaining, None)))
-    return turns
+                turns.append(Turn(index, start, end))
+    if len(order) == len(turns):
+        times = sorted(range(len(order)), key=order.__getitem__)
+        turns = [turn for _, turn in sorted(zip(times, turns, strict=True))]
+    remaining = iter(rewards)
+    return [replace(turn, reward=next(remaining, None)) for turn in turns]
 
 
 def as_text(trajectory: Trajectory) -> str:
@@ -244,6 +255,7 @@ class Group:
 
     problem: Problem
     trajectories: list[Trajectory]
+    pooled: bool = False  # each answers a problem of its own, and has the others' mean as its baseline
 
     @property
     def rewards(self) -> list[float | None]:

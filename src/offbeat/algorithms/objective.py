@@ -1,17 +1,17 @@
 """Turns the `algorithm` section into its two halves: the advantages of rewards, and the loss of tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from offbeat.algorithms import advantages, masks
+from offbeat.algorithms import advantages, masks, turns
 from offbeat.algorithms.loss import Loss
-from offbeat.algorithms.own import bind, own_functions
+from offbeat.algorithms.own import bind, own_advantages, own_functions
 from offbeat.config import Algorithm
-from offbeat.records import Group
-from offbeat.samples import TrainSample
+from offbeat.records import Group, Trajectory
+from offbeat.samples import PerToken, TrainSample
 from offbeat.seeds import derive_seed
 
 _MASKS: dict[str, Callable[..., Tensor]] = {
@@ -27,7 +27,9 @@ _WEIGHTS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-Parts = Mapping[str, float | None]  # one completion's rewards by name
+Advantage = (
+    float | list[float]
+)  # of a whole episode, or of each of its turns, or of each token that the model wrote
 
 
 class Objective:
@@ -50,34 +52,33 @@ class Objective:
         )
 
     def advantages(
-        self,
-        rewards: Sequence[Sequence[float | None]],
-        seed: int = 0,
-        lengths: Sequence[Sequence[int]] = (),
-        parts: Sequence[Sequence[Parts]] = (),
-    ) -> list[list[float]]:
-        """Compute a step's advantages. A reward of None gets 0 and stays out of the baseline.
+        self, rewards: Sequence[Sequence[float | None]], seed: int = 0, groups: Sequence[Group] = ()
+    ) -> list[list[Advantage]]:
+        """Compute a step's advantages, as [groups][completions]. A reward of None gets 0, and is in no baseline.
 
-        All are [groups][completions]. `lengths` and `parts` come together, for a user's own advantage.
+        `groups` has the episodes that earned the rewards, for the advantages that look into them.
         """
-        by_group = []
-        for index, group in enumerate(rewards):
-            scored = [place for place, reward in enumerate(group) if reward is not None]
-            values = torch.tensor([group[place] for place in scored], dtype=torch.float64)
-            details = _details(lengths[index], parts[index], scored) if lengths and self._own else {}
-            by_group.append(self._advantage(values, derive_seed(seed, index), details) if scored else values)
-        flat = torch.cat(by_group)
+        flat: list[Any] = []
+        for index, own in enumerate(rewards):
+            scored = [place for place, reward in enumerate(own) if reward is not None]
+            values = torch.tensor([own[place] for place in scored], dtype=torch.float64)
+            episodes = [groups[index].trajectories[place] for place in scored] if groups else []
+            if scored and "advantage" in self._own:
+                flat += own_advantages(self._own["advantage"], values, episodes)
+            elif scored:
+                found = self._advantage(
+                    values, derive_seed(seed, index), bool(groups) and groups[index].pooled
+                )
+                flat += self._with_turns(found.tolist(), episodes)
         if self.algorithm.advantage == "batch-standardised":
-            flat = self._over_std(flat)
-        found = iter(flat.tolist())
-        return [[0.0 if reward is None else next(found) for reward in group] for group in rewards]
+            flat = self._over_std(torch.tensor(flat, dtype=torch.float64)).tolist()
+        in_turn = iter(flat)
+        return [[0.0 if reward is None else next(in_turn) for reward in own] for own in rewards]
 
-    def _advantage(self, rewards: Tensor, seed: int, details: dict[str, Any]) -> Tensor:
+    def _advantage(self, rewards: Tensor, seed: int, pooled: bool) -> Tensor:
         match self.algorithm.advantage:
             case "none":
                 return torch.zeros_like(rewards)
-            case "mean" | "batch-standardised":
-                return advantages.centred(rewards)
             case "standardised":
                 return self._over_std(advantages.centred(rewards))
             case "leave-one-out":
@@ -87,7 +88,13 @@ class Objective:
             case "red-drop":
                 return advantages.red_drop(rewards, seed)
             case _:
-                return self._own["advantage"](rewards, **details).double()
+                return advantages.leave_one_out(rewards) if pooled else advantages.centred(rewards)
+
+    def _with_turns(self, found: list[float], episodes: Sequence[Trajectory]) -> Sequence[Advantage]:
+        if self.algorithm.advantage != "gigpo" or not episodes:
+            return found
+        pairs = zip(found, turns.turn_advantages(episodes, self.algorithm.discount), strict=True)
+        return [[whole + turn for turn in own] for whole, own in pairs]
 
     def _over_std(self, values: Tensor) -> Tensor:
         return advantages.over_std(values, self.algorithm.std == "sample", self.algorithm.std_eps)
@@ -96,12 +103,7 @@ class Objective:
         self, groups: Sequence[Group], max_tokens: int, temperature: float, seed: int
     ) -> list[TrainSample]:
         """List what the learner must compute for a step. N also counts the completions that it can skip."""
-        found = self.advantages(
-            [group.rewards for group in groups],
-            seed,
-            [[one.length for one in group.trajectories] for group in groups],
-            [[one.score.parts for one in group.trajectories] for group in groups],
-        )
+        found = self.advantages([group.rewards for group in groups], seed, groups)
         counted = [
             (trajectory, advantage)
             for group, values in zip(groups, found, strict=True)
@@ -110,23 +112,17 @@ class Objective:
         ]
         divisors = normalisers(self.algorithm.normaliser, [one.length for one, _ in counted], max_tokens)
         return [
-            segment.train_sample(advantage=advantage, weight=1 / max(divisor, 1), temperature=temperature)
+            segment.train_sample(advantage=own, weight=1 / max(divisor, 1), temperature=temperature)
             for (trajectory, advantage), divisor in zip(counted, divisors, strict=True)
-            if advantage != 0 or not self.loss.needs_advantage
-            for segment in trajectory.written
+            for segment, own in zip(trajectory.segments, _by_segment(trajectory, advantage), strict=True)
+            if segment.length and (own or not self.loss.needs_advantage)
         ]
 
 
-def _details(lengths: Sequence[int], parts: Sequence[Parts], scored: list[int]) -> dict[str, Any]:
-    """Give what a user's advantage may ask for beside a group's rewards. A part that does not apply is NaN."""
-
-    def column(values: Sequence[float | None]) -> Tensor:
-        return torch.tensor(
-            [torch.nan if values[i] is None else values[i] for i in scored], dtype=torch.float64
-        )
-
-    names = dict.fromkeys(name for place in scored for name in parts[place])
-    return {"lengths": column(lengths), "parts": {n: column([one.get(n) for one in parts]) for n in names}}
+def _by_segment(one: Trajectory, advantage: Advantage) -> list[PerToken]:
+    if not isinstance(advantage, list):
+        return [advantage] * len(one.segments)
+    return [row if any(row) else 0.0 for row in turns.by_segment(one, advantage)]
 
 
 def normalisers(kind: str, lengths: Sequence[int], max_tokens: int) -> list[int]:

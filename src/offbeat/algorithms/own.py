@@ -2,16 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from offbeat.algorithms.turns import observations, turn_rewards
 from offbeat.config import Algorithm
 from offbeat.config.plugins import split_plugin
 from offbeat.errors import InputError
+from offbeat.records import Trajectory
 from offbeat.usercode import load_plugin
+
+T = TypeVar("T")
 
 
 class OwnFunction:
@@ -27,13 +31,16 @@ class OwnFunction:
         self.function, self.key, self.differentiable = bind(function, options or {}), key, differentiable
         self.parameters = inspect.signature(function).parameters.keys() - self.function.keywords.keys()
 
-    def __call__(self, *tensors: Tensor, **details: Any) -> Tensor:
-        """`details` are passed on only if the function names them."""
+    def call(self, read: Callable[[Any], T], *tensors: Tensor, **details: Any) -> T:
+        """Give what `read` makes of the result. `details` are passed on only if the function names them."""
         try:
             asked = {name: value for name, value in details.items() if name in self.parameters}
-            result = torch.as_tensor(self.function(*tensors, **asked), device=tensors[0].device)
+            return read(self.function(*tensors, **asked))
         except (Exception, SystemExit) as error:
             raise InputError(f"{self.key} failed with {type(error).__name__}: {error}") from error
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        result = self.call(functools.partial(torch.as_tensor, device=tensors[0].device), *tensors)
         if result.shape != tensors[0].shape:
             raise InputError(
                 f"{self.key} must return {len(tensors[0])} values, but gave shape {list(result.shape)}."
@@ -41,6 +48,53 @@ class OwnFunction:
         if self.differentiable and not result.requires_grad:
             raise InputError(f"{self.key} has no gradient. Compute it from logp, with torch's operations.")
         return result
+
+
+def own_advantages(function: OwnFunction, rewards: Tensor, episodes: Sequence[Trajectory]) -> list[Any]:
+    """Give each episode's advantage: a number, or a list with one for each turn or each of the model's tokens."""
+    details = {name: make(episodes) for name, make in _DETAILS.items() if name in function.parameters}
+    found = _one_each(function, rewards, **details)
+    for value, one in zip(found, episodes, strict=False):
+        if value.ndim and value.shape not in ((len(one.turns),), (one.length,)):
+            raise InputError(
+                f"{function.key} gave shape {list(value.shape)} for an episode of {len(one.turns)} turns and "
+                f"{one.length} tokens. Give a number, or one for each turn, or one for each token."
+            )
+    return [value.tolist() for value in found]
+
+
+def _one_each(function: OwnFunction, rewards: Tensor, **details: Any) -> list[Tensor]:
+    def read(result: Any) -> Tensor | list[Tensor]:
+        return list(map(_doubles, result)) if isinstance(result, list | tuple) else _doubles(result)
+
+    found = function.call(read, rewards, **details)
+    if (shape := [len(found)] if isinstance(found, list) else list(found.shape))[:1] != [len(rewards)]:
+        raise InputError(f"{function.key} must return {len(rewards)} values, but gave shape {shape}.")
+    return list(found)
+
+
+def _doubles(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64)
+
+
+def _parts(episodes: Sequence[Trajectory]) -> dict[str, Tensor]:
+    """Give each reward's values by its name, with NaN where it does not apply."""
+    names = dict.fromkeys(name for one in episodes for name in one.score.parts)
+    columns = {name: [one.score.parts.get(name) for one in episodes] for name in names}
+    return {name: _doubles([torch.nan if x is None else x for x in own]) for name, own in columns.items()}
+
+
+# A user's advantage may name any of these beside a group's rewards.
+_DETAILS: dict[str, Callable[[Sequence[Trajectory]], Any]] = {
+    "lengths": lambda episodes: _doubles([one.length for one in episodes]),
+    "parts": _parts,
+    "turn_rewards": lambda episodes: [_doubles(turn_rewards(one)) for one in episodes],
+    "observations": lambda episodes: list(map(observations, episodes)),
+    "token_ids": lambda episodes: [
+        [x for turn in one.turns for x in one.segments[turn.segment].token_ids[turn.start : turn.end]]
+        for one in episodes
+    ],
+}
 
 
 def bind(function: Callable[..., Any], options: dict[str, Any]) -> functools.partial[Any]:
@@ -69,6 +123,6 @@ def own_functions(algorithm: Algorithm) -> dict[str, OwnFunction]:
     for role, function in own.items():
         if role != "advantage":
             function(trial, trial - 1)
-        elif "parts" not in function.parameters:  # whose names are not known here
-            function(trial.double(), lengths=2 * trial.double())
+        elif function.parameters & _DETAILS.keys() <= {"lengths"}:  # the others need real episodes
+            _one_each(function, trial.double(), lengths=2 * trial.double())
     return own

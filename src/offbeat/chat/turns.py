@@ -8,11 +8,11 @@ from typing import NamedTuple
 from offbeat.chat.calls import parse_reply
 from offbeat.chat.control_tokens import encode
 from offbeat.chat.dialects import is_learned
-from offbeat.chat.messages import as_messages, paired
+from offbeat.chat.messages import as_messages, paired, thought_of
 from offbeat.chat.renderer import Renderer
 from offbeat.chat.template import refusing
 from offbeat.chat.turn_text import turn_text
-from offbeat.records import Message, Picture, Problem, Segment
+from offbeat.records import Message, Picture, Problem, Segment, Trajectory, turns_of
 from offbeat.samples import Sample
 
 log = logging.getLogger("offbeat")
@@ -69,6 +69,26 @@ def turns(
             keeps_stop = not template.has_template and gap[:1] != [stop]
             context = context + (found[-1].target if keeps_stop else target) + gap
     return found
+
+
+def as_trajectory(
+    renderer: Renderer,
+    problem: Problem,
+    messages: list[Message],
+    prompt_ids: list[int] | None = None,
+    truncated: bool = False,
+) -> Trajectory:
+    """Gives the episode in which a model would have written these messages. One that was cut off has no last stop."""
+    found = turns(renderer, problem, messages, prompt_ids)
+    if truncated and messages[-1]["role"] == "assistant" and renderer.end_tokens & {*found[-1].target[-1:]}:
+        found[-1] = found[-1]._replace(target=found[-1].target[:-1])
+    segments, said = as_segments(found, problem.images), [x for x in messages if x["role"] == "assistant"]
+    one = Trajectory(problem, said[-1]["content"], segments, turns_of(segments))
+    one.stop_reason = "max_tokens" if truncated else "answered"
+    if messages[1:] or said[0].get("tool_calls") or thought_of(said[0]):  # its text alone would not tell it
+        one.env, one.messages = "transcript", messages
+        one.tool_calls = sum(len(x.get("tool_calls", ())) for x in said)
+    return one
 
 
 def as_segments(examples: Iterable[Example], images: tuple[Picture, ...] = ()) -> list[Segment]:

@@ -245,7 +245,12 @@ def _bad_golds(name: str, problems: Sequence[Problem], config: Config) -> Iterat
 
 def _rollout_warnings(groups: Sequence[datasets.RecordedGroup]) -> Iterator[str]:
     completions = [completion for group in groups for completion in group.completions]
-    flat = [group for group in groups if len({done["reward"] for done in group.completions} - {None}) < 2]
+
+    def differ(some: Sequence[dict[str, Any]]) -> bool:
+        return len({done["reward"] for done in some} - {None}) > 1
+
+    lone_differ = differ([group.completions[0] for group in groups if len(group.completions) == 1])
+    flat = [one for one in groups if not (differ(one.completions) if one.completions[1:] else lone_differ)]
     if flat:
         yield (
             f"{ROLLOUTS}: {len(flat):,} of {len(groups):,} groups have no two different rewards, and so no "

@@ -128,7 +128,9 @@ def _answer(line: Line, change: str) -> str:
     reward, stop = line.get("reward"), failures.stop_reason(line)
     verdict = "right" if line.get("correct") else "wrong" if failures.is_scored(line) else "not scored"
     tags = [verdict, "" if reward is None else f"reward {reward:g}", stop * (stop != "answered"), change]
-    said = transcripts.turns(line.get("messages") or line.get("completion"), label="model")
+    said = transcripts.turns(
+        line.get("messages") or line.get("completion"), True, "model", line.get("turn_rewards")
+    )
     error = transcripts.turns(line["error"], label="error") if line.get("error") else []
     return (
         f"── {', '.join(filter(None, tags))}\n{_laid_out([*said, *transcripts.explanations(line), *error])}\n"

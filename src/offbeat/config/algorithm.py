@@ -13,6 +13,7 @@ from offbeat.config.kinds import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    Share,
     name_or_function,
 )
 from offbeat.config.presets import PRESETS
@@ -25,6 +26,7 @@ _ADVANTAGES = (
     "batch-standardised",
     "red-weight",
     "red-drop",
+    "gigpo",
     "none",
 )
 
@@ -51,6 +53,9 @@ class Algorithm(Section):
     outer_low: NonNegativeFloat = setting(0.6, "The ring lets A > 0 back in below 1 − `outer_low`.")
     outer_high: NonNegativeFloat = setting(2.0, "The ring lets A < 0 back in above 1 + `outer_high`.")
     tau: PositiveFloat = setting(1.0, "This is RED-Weight's temperature.")
+    discount: Share = setting(
+        0.95, "Under `gigpo`, a turn's return is its reward plus this times the next turn's return."
+    )
     std: Literal["population", "sample"] = setting("population", "Advantages use this standard deviation.")
     std_eps: NonNegativeFloat = setting(1e-6, "This is added to the standard deviation.")
     drift_coef: NonNegativeFloat = setting(0.0, "This weights (logp − old)², OPMD's regulariser.")

@@ -58,7 +58,10 @@ class Data(Section):
         "Instead of `train`, it is `{name: {source, weight, reward, template, prompt_key, answer_key}}`.",
         parse=_parse_mix,
     )
-    rollouts: str | None = setting(None, "The run trains offline on this rollout file, not on `train`.")
+    rollouts: str | None = setting(
+        None, "The run trains offline on this rollout file or [log](teachers.md#logs), not on `train`."
+    )
+    min_reward: float | None = setting(None, "With `sft`, rows whose `reward` is lower or null are left out.")
     holdout: Annotated[float, Meta(ge=0, lt=1)] = setting(
         0.0, "About this share of `train` is set aside as the eval set `holdout`, by each row's content."
     )

@@ -25,6 +25,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"advantage": "standardised", "weight": "capped-ratio", "eps_high": 4.0},
     "trl-async": _GRPO
     | {"mask": "two-side", "eps_low": 0.5, "eps_high": 4.0, "std_eps": 1e-8, "score_centering": 8},
+    "gigpo": _GRPO | {"advantage": "gigpo"},
     "distill": _GRPO | {"advantage": "none"},  # so that only the `teacher` gives one
     "sft": {},  # samples nothing: see methods/sft.py
     "mel": _GRPO | {"normaliser": "completions"},  # and `Config` turns the `mel` section on

@@ -41,6 +41,7 @@ OUR_NAME = {
     "importance_sampling_level": "algorithm.ratio",
     "mask_truncated_completions": "algorithm.skip_truncated",
     "num_sampler_logprobs": "algorithm.score_centering",
+    "gamma": "algorithm.discount, with algorithm=gigpo",
     "lora_alpha": "lora.alpha",
     "learning_rate": "optim.lr",
     "lr_scheduler_type": "optim.decay",

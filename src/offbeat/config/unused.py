@@ -52,6 +52,8 @@ def _unread(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
 
     if method.is_supervised:
         yield "sft samples no batches", (*_SYNC, "schedule.offline", "schedule.reuse", *_DRAWS)
+    else:
+        yield "algorithm is not sft", ("data.min_reward",)
     if config.data.rollouts:
         yield (
             "the batches come from data.rollouts",
@@ -73,6 +75,8 @@ def _unread(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "algorithm.mask is not ring", of("algorithm", "outer_low", "outer_high")
     if (mask, weight) == ("none", "one"):
         yield "the method has no mask or weight", of("algorithm", "ratio")
+    if method.advantage != "gigpo":
+        yield "algorithm.advantage is not gigpo", of("algorithm", "discount")
     if method.advantage != "red-weight":
         yield "algorithm.advantage is not red-weight", of("algorithm", "tau")
     if method.advantage not in ("standardised", "batch-standardised"):

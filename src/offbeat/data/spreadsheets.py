@@ -23,13 +23,26 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3}|\.\d\d0)")
 _DECIMAL_POINT = re.compile(r"[-+]?(0\.\d+|\d+\.(\d\d?|\d{4,})|\d+(,\d{3})+\.\d+|\d+(,\d{3}){2,})")
 
 
+def refuse_totals(last: Problem) -> None:
+    is_label = isinstance(last.prompt, str) and re.fullmatch(
+        r"(grand )?totals?:?", last.prompt, re.IGNORECASE
+    )
+    if is_label and _FROM_SPREADSHEET.search(last.origin):
+        raise InputError(f"{last.origin} is a row of totals, not a problem. Remove it.")
+
+
+def with_decimal_point(number: str) -> str:
+    """Rewrites a cell that holds one number: "−0,5" gives "-0.5". "1,000" could be either, and stays."""
+    number = number.replace("−", "-")
+    is_decimal = re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", number)
+    return number.replace(",", ".") if is_decimal and not _THOUSANDS_OR_DECIMALS.fullmatch(number) else number
+
+
 def refuse_spreadsheet_damage(problems: Sequence[Problem]) -> None:
     """Refuses a row of totals, and ambiguous golds among numbers. Among formulas, 2,5 is a list."""
     if not _FROM_SPREADSHEET.search(problems[0].origin):
         return
-    last = problems[-1]
-    if isinstance(last.prompt, str) and re.fullmatch(r"(grand )?totals?:?", last.prompt, re.IGNORECASE):
-        raise InputError(f"{last.origin} is a row of totals, not a problem. Remove it.")
+    refuse_totals(problems[-1])
     golds = [(problem, problem.answer) for problem in problems if problem.answer]
     amounts = [(problem, amount) for problem, gold in golds if (amount := _amount(problem, gold))]
     dates = sum(bool(_DATE.fullmatch(amount)) for _, amount in amounts)

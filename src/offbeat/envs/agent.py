@@ -6,11 +6,12 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from offbeat.chat.renderer import Renderer
 from offbeat.config import Config
+from offbeat.config.fields import shown
 from offbeat.envs.context import Context, NoRoom
 from offbeat.envs.env import Env, as_reward, load_callable, row_of
 from offbeat.envs.episodes import Episode, Wait
@@ -103,12 +104,36 @@ class Agent(Env):
         # A program that lets our refusal through has not broken: it has hit a limit with no verdict.
         value = None if self._refused_at and trajectory.turns and program.exception() else program.value()
         trajectory.stop_reason = self._refused_at or ("max_tokens" if self._spent else "done")
+        if isinstance(value, Mapping):
+            value = self._verdict_in(value)
         if value is None:
             self.note_limit()
         elif isinstance(value, str):
             trajectory.text, trajectory.text_is_returned = value, True
         else:
             trajectory.env_reward, trajectory.reward_is_final = as_reward(value, "the agent"), True
+
+    def _verdict_in(self, returned: Mapping[str, Any]) -> Any:
+        """Keeps a dict's rewards for each turn and its other entries, and gives its reward or else its text."""
+        trajectory, rest = self.trajectory, dict(returned)
+        reward, text = rest.pop("reward", None), rest.pop("text", None)
+        reward = rest.pop("score", None) if reward is None else reward
+        if (given := rest.pop("turn_rewards", None)) is not None:
+            if not isinstance(given, list | tuple) or len(given) != len(trajectory.turns):
+                raise CallFailed(
+                    f"the agent gave the turn_rewards {shown(given)}, not a list with one for each of its "
+                    f"{len(trajectory.turns)} turns"
+                )
+            given = [None if one is None else as_reward(one, "the agent") for one in given]
+            pairs = zip(trajectory.turns, given, strict=True)
+            trajectory.turns = [dataclasses.replace(turn, reward=one) for turn, one in pairs]
+            trajectory.env_reward = math.fsum(filter(None, given))
+        if not isinstance(text, str | None):
+            raise CallFailed(f"the agent gave the text {shown(text)}, which is no string")
+        if text is not None:
+            trajectory.text, trajectory.text_is_returned = text, True
+        trajectory.extra = rest
+        return text if reward is None else as_reward(reward, "the agent")
 
     def _answer(self, exchange: Exchange) -> Episode[bool]:
         request, context, most = exchange.request, self.context, self.context.limits.max_turns

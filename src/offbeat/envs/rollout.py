@@ -16,6 +16,7 @@ from offbeat.envs.env import Env
 from offbeat.envs.episodes import Episode, Grade, Sampling, Wait
 from offbeat.errors import InputError
 from offbeat.records import Group, Problem, Prompt, Trajectory
+from offbeat.runs.stored_config import absolute
 from offbeat.seeds import derive_seed
 from offbeat.usercode import Caller, CallFailed, users_code
 
@@ -40,7 +41,7 @@ class Envs:
         self._threads = threading.Semaphore(n) if (n := self.limits.tool_threads) > 1 else None
         self._open: dict[int, Env] = {}  # by the identity of their trajectories
         self._free, self._queue = self.limits.concurrency, deque[Future[None]]()
-        self._warned = False
+        self._warned, self._model = False, config.api.model if config.api else absolute(config.model)
 
     def make(self, context: Context, caller: Caller) -> Env:
         return Env(context, caller)
@@ -86,7 +87,7 @@ class Envs:
         yield from make_room(trajectories)
         scores, logged = yield Grade(trajectories, step, evaluating, seed=seeds[0])
         for trajectory, score in zip(trajectories, scores, strict=True):
-            trajectory.score = score
+            trajectory.score, trajectory.model = score, self._model
         yield [self._close(one) for one in trajectories if id(one) in self._open]
         return Group(prompt.problem, trajectories), logged
 

@@ -49,11 +49,13 @@ class Graded(TypedDict):
 class Rollout(Graded, Tokens):
     """A rollout is all that is needed to learn from a completion. An episode's first sequence is in its own columns."""
 
+    model: NotRequired[str]  # whose weights after `version` steps sampled it
     tool_calls: NotRequired[int]
     tool_errors: NotRequired[int]
     spans: NotRequired[list[tuple[str, bool]]]
     token_texts: NotRequired[list[str]]
     other_rows: NotRequired[list[Tokens]]
+    turn_rows: NotRequired[list[int]]  # each turn's sequence, if an agent went back and forth between them
     tools: NotRequired[list[dict[str, Any]]]
     tool_images: NotRequired[
         list[Any]
@@ -109,8 +111,12 @@ def to_rollout(one: Trajectory, version: int) -> Rollout:
     if one.env:
         line |= {"tool_calls": one.tool_calls, "tool_errors": one.tool_errors, "spans": one.spans}
         line["other_rows"] = [_tokens(segment, version, True) for segment in one.segments[1:]]
+        if (rows := [turn.segment for turn in one.turns]) != sorted(rows):
+            line["turn_rows"] = rows
     pictures = one.first.images[len(one.problem.images) :]
-    return line | _present(tools=one.problem.tools, tool_images=pictures, token_texts=one.token_texts)
+    return line | _present(
+        model=one.model, tools=one.problem.tools, tool_images=pictures, token_texts=one.token_texts
+    )
 
 
 def from_rollout(line: Rollout, problem: Problem, version: int | None = None) -> Trajectory:
@@ -133,11 +139,11 @@ def from_rollout(line: Rollout, problem: Problem, version: int | None = None) ->
     one = Trajectory.of_answer(problem, line["completion"], segment(line), line["truncated"])
     parts, extra = line.get("rewards", {}), line.get("extra", {})
     one.score = Score(line["reward"], bool(line["correct"]), parts, extra, line.get("error"))
-    one.token_texts = line.get("token_texts", [])
+    one.model, one.token_texts = line.get("model"), line.get("token_texts", [])
     if "messages" in line:
         one.problem, one.env = replace(problem, prompt=line["prompt"]), "episode"
         one.segments += map(segment, line["other_rows"])
-        one.turns = turns_of(one.segments, line.get("turn_rewards", ()))
+        one.turns = turns_of(one.segments, line.get("turn_rewards", ()), line.get("turn_rows", ()))
         one.messages, one.spans = line["messages"], line["spans"]
         one.tool_calls, one.tool_errors = line["tool_calls"], line["tool_errors"]
         if line["stop_reason"] != "answered":  # another program's line may say only `truncated`

@@ -18,6 +18,7 @@ from offbeat.config.sources import is_generator
 from offbeat.data import Dataset, RecordedGroup, encode_prompts, load_data, read_rollouts
 from offbeat.data.duplicates import overlap
 from offbeat.data.prompts import Prompts
+from offbeat.data.recorded import with_min_reward
 from offbeat.envs import Envs, load_envs
 from offbeat.errors import InputError
 from offbeat.formats.upgrades import as_released, hashed_episode
@@ -239,6 +240,8 @@ def read_data(config: Config, envs: Envs, posed_as: Config | None = None) -> Dat
     """
     data = _load(config, config.steps * config.rollout.prompts)
     train, sets = data.train, data.eval
+    if train and config.algorithm.is_supervised and config.data.min_reward is not None:
+        train = with_min_reward(train, config.data.min_reward)
     if config.makes_own_problems:
         train = [Problem("", origin="a new episode")]  # each group starts it from another seed
         if config.eval.limit and not sets:
@@ -307,4 +310,10 @@ def _with_rollouts(config: Config, fingerprint: str, recorded: list[RecordedGrou
         digest.update(
             "".join(hashed_episode(line) for line in group.completions if "messages" in line).encode()
         )
+        # No ids stand for a log's turns. A single reply is covered by its completion.
+        for line in group.completions if config.data.version > 1 else ():
+            if line["token_ids"] is None and line["replies"] != [
+                {"role": "assistant", "content": line["completion"]}
+            ]:
+                digest.update(repr((line["replies"], line["turn_rewards"])).encode())
     return digest.hexdigest()

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from offbeat.chat.messages import as_messages
-from offbeat.chat.turns import as_segments, turns
+from offbeat.chat.turns import as_trajectory
 from offbeat.data import answer_text
 from offbeat.data.messages import as_prompt, decoded
 from offbeat.data.picture_cells import count_marks
+from offbeat.data.recorded import rewarded
 from offbeat.data.rows import column_name, is_blank
 from offbeat.envs import Episode
 from offbeat.envs.metrics import rollout_metrics
@@ -20,7 +21,7 @@ from offbeat.inputs import Inputs
 from offbeat.learner import Learner
 from offbeat.methods.method import Method, State
 from offbeat.methods.order import Order
-from offbeat.records import Batch, Group, Message, Problem, Prompt, Trajectory, turns_of
+from offbeat.records import Batch, Group, Message, Problem, Prompt
 from offbeat.samples import TrainSample, written
 
 log = logging.getLogger("offbeat")
@@ -72,7 +73,11 @@ class Supervised(Method):
         self.held_out = {
             name: supervised_samples(groups)
             for name, prompts in inputs.eval.items()
-            if (groups := [group for group in map(self._group, prompts) if group and self._fits(group)])
+            if (
+                groups := [
+                    group for group in map(self._group, self._good(prompts)) if group and self._fits(group)
+                ]
+            )
         }
 
     def collect(self, steps: range, version: int, state: State) -> Episode[list[Batch]]:
@@ -89,24 +94,28 @@ class Supervised(Method):
             for name, samples in self.held_out.items()
         }
 
+    def _good(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        """Apply `data.min_reward` to held-out rows too, since a bad answer's likelihood is no measure."""
+        if (least := self.config.data.min_reward) is None:
+            return prompts
+        kept = set(map(id, rewarded([prompt.problem for prompt in prompts], least)))
+        return [prompt for prompt in prompts if id(prompt.problem) in kept]
+
     def _fits(self, group: Group) -> bool:
         return all(self.renderer.fits(len(segment.ids)) for segment in group.trajectories[0].segments)
 
     def _group(self, prompt: Prompt) -> Group | None:
         problem, messages = _prompt_and_replies(prompt.problem, self.config.data.answer_key)
-        replies = [message for message in messages if message["role"] == "assistant"]
-        if not problem.prompt or not replies:
+        if not problem.prompt or not any(message["role"] == "assistant" for message in messages):
             return None
         if (problem.images or problem.columns.get("tool_images")) and count_marks(messages):
             raise InputError(
                 f"{problem.origin} shows a picture after the first answer, but sft takes them only before it."
             )
-        found = turns(self.renderer, problem, messages, prompt.ids if problem is prompt.problem else None)
-        segments = as_segments(found, problem.images)
-        trajectory = Trajectory(problem, replies[-1]["content"], segments, turns_of(segments))
-        if len(found) > 1:
-            trajectory.env, trajectory.messages = "transcript", messages
-        return Group(problem, [trajectory]) if segments else None
+        one = as_trajectory(
+            self.renderer, problem, messages, prompt.ids if problem is prompt.problem else None
+        )
+        return Group(problem, [one]) if one.segments else None
 
 
 def _prompt_and_replies(problem: Problem, answer_key: str | None) -> tuple[Problem, list[Message]]:

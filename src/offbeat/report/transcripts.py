@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from offbeat.report.excerpts import CHARACTERS, shortened
@@ -22,12 +22,12 @@ class Piece:
     gap: bool = False
 
 
-def turns(messages: Any, sampled: bool = True, label: str = "") -> list[Piece]:
+def turns(messages: Any, sampled: bool = True, label: str = "", rewards: Any = None) -> list[Piece]:
     """Returns a piece for each message, thought and call, or one with `label` for a plain text.
 
-    In a prompt, the model wrote none of them.
+    In a prompt, the model wrote none of them. `rewards` has one for each of its turns.
     """
-    return _bounded(_pieces(messages, sampled, label))
+    return _bounded(_pieces(messages, sampled, label, rewards or ()))
 
 
 def texts(messages: Any) -> list[str]:
@@ -65,10 +65,11 @@ def _named(values: dict[str, Any]) -> list[Piece]:
     return _bounded([Piece(text, name[:60]) for name, value in values.items() if (text := _text(value))])
 
 
-def _pieces(messages: Any, sampled: bool, label: str) -> list[Piece]:
+def _pieces(messages: Any, sampled: bool, label: str, rewards: Sequence[Any] = ()) -> list[Piece]:
     if not isinstance(messages, list):
         return [Piece(_text(messages), label)]
     pieces, turn = [], 0
+    count = sum(isinstance(one, dict) and one.get("role") == "assistant" for one in messages)
     for message in messages:
         fields = message if isinstance(message, dict) else {"content": message}
         by_model = sampled and fields.get("role") == "assistant"
@@ -76,6 +77,8 @@ def _pieces(messages: Any, sampled: bool, label: str) -> list[Piece]:
         speaker = f"turn {turn}" if by_model else _text(fields.get("role"))
         for kind, text in _parts(fields):
             pieces.append(Piece(text, " · ".join(filter(None, (speaker, kind)))[:60], by_model))
+        if by_model and len(rewards) == count and isinstance(reward := rewards[turn - 1], int | float):
+            pieces[-1] = replace(pieces[-1], label=f"{pieces[-1].label} · reward {reward:g}")
     return pieces
 
 

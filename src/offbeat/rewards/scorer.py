@@ -19,7 +19,7 @@ from offbeat.rewards.base import RewardContext, RewardFn, RewardResult
 from offbeat.rewards.builtin import BUILT_IN, SANDBOXED, OverlongReward
 from offbeat.rewards.failures import BreakageWatch, ErrorLog
 from offbeat.rewards.parallel import in_background
-from offbeat.rewards.user.conventions import as_result
+from offbeat.rewards.user.conventions import as_result, numbers_in
 from offbeat.rewards.user.reward import UserReward
 from offbeat.usercode import load_plugin, users_code
 
@@ -142,7 +142,10 @@ class Scorer:
         for source in dict.fromkeys(str(one.env) for one in episodes):
             results = [own.get(source, RewardResult(None)) for own in named]
             self._warn_of_errors(source, trajectories, results, "An episode of")
-        return list(map(self._combine, named)), logged
+        returned, numbers = [as_result(None, one.extra).extra for one in trajectories], defaultdict(list)
+        for name, value in (pair for extra in returned for pair in numbers_in(extra)):
+            numbers[self._metric_key(name, True)].append(value)
+        return list(map(self._combine, named, returned)), {k: fmean(v) for k, v in numbers.items()} | logged
 
     def _with_own(self, named: dict[str, RewardResult], episode: Trajectory) -> dict[str, RewardResult]:
         """Adds the reward that an environment, game or agent gave, or its failure, to the rewards' results."""
@@ -282,7 +285,7 @@ class Scorer:
             )
         return f"user/{name}"
 
-    def _combine(self, named: Mapping[str, RewardResult]) -> Score:
+    def _combine(self, named: Mapping[str, RewardResult], from_agent: Mapping[str, Any]) -> Score:
         results = named.values()
         terms = [
             self._weights.get(name, 1.0) * one.value for name, one in named.items() if one.value is not None
@@ -291,7 +294,7 @@ class Scorer:
         whole = bool(terms) and not any(one.failed for one in results)
         first = next((one.value for one in results if one.value is not None), -math.inf)
         failed = tuple(name for name, one in named.items() if one.blamed)
-        extra: dict[str, Any] = {}
+        extra = dict(from_agent)
         for name, one in named.items():  # two judges, say, log under one key
             extra |= {f"{name}/{key}" if key in extra else key: value for key, value in one.extra.items()}
         return Score(

@@ -42,7 +42,7 @@ def diagnose(metrics: Rows, config: Config) -> dict[str, str]:
         "no_signal": _no_signal(metrics, config),
         "one_answer": _one_answer(metrics, config),
         "truncation": _truncation(metrics, config),
-        "sampler_gap": _sampler_gap(metrics),
+        "sampler_gap": _sampler_gap(metrics, config),
     }
     return {kind: message for kind, message in warnings.items() if message}
 
@@ -142,7 +142,9 @@ def _no_signal(metrics: Rows, config: Config) -> str | None:
     waited = len(shares) * prompts >= 16 or len(metrics) >= config.steps or config.rollout.group_size == 1
     if not waited or fmean(shares) > (1 / 16 if len(shares) < width else 0.01):
         return None
-    if config.rollout.group_size == 1:
+    if config.data.rollouts:
+        advice = "data.rollouts needs better and worse completions, of one prompt or of prompts that have only one."
+    elif config.rollout.group_size == 1:
         advice = "A group of one has nothing to compare with: raise rollout.group_size."
     elif _failed_share(metrics, config) >= _MANY_FAILURES:
         advice = "Many completions fail: read `error` in the run's rollouts, and mend that first."
@@ -190,10 +192,16 @@ def _truncation(metrics: Rows, config: Config) -> str | None:
     )
 
 
-def _sampler_gap(metrics: Rows) -> str | None:
+def _sampler_gap(metrics: Rows, config: Config) -> str | None:
     gaps = _latest(metrics, "sampler_gap", 5)
     if not gaps or fmean(gaps) < 0.1:  # bfloat16 rounding alone gives 0.01 to 0.03
         return None
+    if config.data.rollouts:
+        return (
+            f"The log-probs in data.rollouts differ from the starting model's by {fmean(gaps):.2g} per token, so other "
+            "weights or another temperature sampled them. Set rollout.temperature to theirs, or remove logprobs "
+            "from the file, and they are taken from the starting model."
+        )
     return (
         f"Large sampler gap: with the same weights, the sampler's and the learner's log-probs differ by "
         f"{fmean(gaps):.2g} per token, which distorts ratios and masks. "

@@ -61,9 +61,7 @@ def kl_subset(batch: Batch, config: Config) -> list[TrainSample]:
 def update_metrics(
     update: LossOutput, step: StepOutput, lr: float, samples: Sequence[TrainSample]
 ) -> dict[str, Any]:
-    with_advantage = sum(
-        len(written(s.token_ids, s.loss_mask)) for s in samples if s.advantage or s.teacher_logprobs
-    )
+    with_advantage = sum(map(_tokens_with_advantage, samples))
     return {
         "loss": update.loss if math.isfinite(update.loss) else None,
         "grad_norm": step.grad_norm if math.isfinite(step.grad_norm) else None,
@@ -72,6 +70,12 @@ def update_metrics(
         "skipped": int(step.skipped),
         "updates": int(not step.skipped),
     }
+
+
+def _tokens_with_advantage(one: TrainSample) -> int:
+    if isinstance(one.advantage, list) and not one.teacher_logprobs:
+        return sum(map(bool, written(one.advantage, one.loss_mask)))
+    return len(written(one.token_ids, one.loss_mask)) if one.advantage or one.teacher_logprobs else 0
 
 
 def reference_metrics(samples: Sequence[TrainSample], stats: Sequence[ReferenceStats]) -> dict[str, float]:

@@ -13,6 +13,8 @@ from offbeat.pictures import row_for_users
 from offbeat.records import LARGEST_REWARD, Problem, Trajectory, as_text
 from offbeat.rewards.base import RewardContext, RewardResult
 
+LARGEST_METRIC = 1e100  # in size, so that sums and squares stay finite
+
 
 class ConventionError(Exception):
     """The function cannot be called on these rows, or what it returned cannot be matched to them."""
@@ -205,6 +207,12 @@ def read_verl_result(result: Any) -> RewardResult:
     if result is None:  # verl has no "does not apply", so this is a forgotten `return`
         return RewardResult(None, "it returned None, not a number")
     return as_result(result, {})
+
+
+def numbers_in(extra: Mapping[str, Any]) -> list[tuple[str, float]]:
+    """Picks the entries that can be metrics: {"acc": True, "pred": "7"} gives [("acc", 1.0)]."""
+    numbers = ((name, value) for name, value in extra.items() if isinstance(value, int | float))
+    return [(name, float(value)) for name, value in numbers if abs(value) <= LARGEST_METRIC]
 
 
 def as_result(value: Any, extra: Mapping[str, Any]) -> RewardResult:

@@ -23,7 +23,6 @@ from offbeat.usercode import Caller, TimedOut, is_async, name_of
 logger = logging.getLogger("offbeat")
 
 MOST_HANGS_IN_A_ROW = 4  # each costs a whole timeout, so the search for the bad rows must end somewhere
-LARGEST_METRIC = 1e100  # in size, so that sums and squares stay finite
 EVALUATION_PATIENCE = 1200  # seconds of hangs in a row; a row that is never tried would count as wrong
 
 
@@ -127,17 +126,21 @@ class UserReward(RewardFn):
     def _call(self, trajectories: Sequence[Trajectory], context: RewardContext) -> list[RewardResult]:
         if self._signature.form == "verl":
             returned = self._run(conventions.verl_keywords(trajectories[0], context.tokenizer))
-            return [conventions.read_verl_result(returned)]
-        if self._signature.form == "verl_batch":
+            results = [conventions.read_verl_result(returned)]
+            metrics = conventions.numbers_in(results[0].extra)
+        elif self._signature.form == "verl_batch":
             returned = self._run(conventions.verl_batch_keywords(trajectories, context.tokenizer))
-            return list(map(conventions.read_verl_result, conventions.one_each(returned, len(trajectories))))
-        if self._signature.form == "openrlhf":
+            results = list(
+                map(conventions.read_verl_result, conventions.one_each(returned, len(trajectories)))
+            )
+            metrics = [pair for result in results for pair in conventions.numbers_in(result.extra)]
+        elif self._signature.form == "openrlhf":
             returned = self._run(conventions.openrlhf_keywords(trajectories, context.tokenizer))
             results, metrics = conventions.read_openrlhf_result(returned, len(trajectories))
         else:
             results, metrics = self._call_as_trl(trajectories, context)
         for name, value in metrics:  # only now, so that a call that failed logs nothing
-            if abs(value) <= LARGEST_METRIC:
+            if abs(value) <= conventions.LARGEST_METRIC:
                 context.metrics.setdefault(name, []).append(value)
         return results
 
