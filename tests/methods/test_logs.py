@@ -78,7 +78,7 @@ def test_every_shape_of_log_gives_the_same_turns(log, row, prompt):
     ("row", "message"),
     [
         ({"messages": "Hi"}, "messages is 'Hi'"),
-        ({"messages": [user("Hi"), *TURNS], "turn_rewards": [1]}, "for each of its 2 turns"),
+        ({"messages": [user("Hi"), *TURNS], "turn_rewards": [1]}, "for each of its 2 assistant turns"),
         ({"messages": [assistant("3")]}, "empty prompt"),
         ({"prompt": "Hi", "completion": [user("3")]}, "begin with the assistant's"),
         ({"prompt": "Hi", "completion": "3", "reward": "1,000"}, "reward is '1,000'"),
@@ -95,6 +95,11 @@ def test_a_spreadsheets_decimal_comma_is_read_and_its_totals_are_refused(tmp_pat
     file.write_text("prompt,completion,reward\na,b,1\nTotal,,1\n")
     with pytest.raises(InputError, match="line 3 is a row of totals"):
         read_rollouts(str(file))
+
+
+def test_the_order_of_a_messages_keys_does_not_part_a_group(log):
+    openings = user("Hi"), {"content": "Hi", "role": "user"}
+    assert len(read_rollouts(log(*({"messages": [one, *TURNS], "reward": 1} for one in openings)))) == 1
 
 
 def test_episodes_that_open_alike_make_small_groups_even_from_a_sorted_log(log):

@@ -65,7 +65,12 @@ def read_rollouts(path: str) -> list[RecordedGroup]:
         )
         ours = not is_blank(row.get("format_version"))
         asked = problem.prompt, problem.tools, [picture.digest for picture in problem.images]
-        key = repr((row.get("step"), row.get("group")) if ours else asked)
+        # A logger may write a message's keys in any order.
+        key = json.dumps(
+            (row.get("step"), row.get("group")) if ours else asked,
+            sort_keys=not reading_as_released.get(),
+            default=repr,
+        )
         group = groups.setdefault(key, RecordedGroup(problem, prompt_ids, []))
         logs.update([key] * ("prompt" not in row))
         completion = _completion(row, problem, replies)
@@ -226,11 +231,13 @@ def _turn_rewards(row: Row, replies: list[Message], origin: str) -> list[float |
         return []
     count = sum(one["role"] == "assistant" and is_learned(one, origin) for one in replies)
     with contextlib.suppress(ValueError, RecursionError):
-        rewards = msgspec.convert(json.loads(cell) if isinstance(cell, str) else cell, list[_Reward | None])
+        rewards = msgspec.convert(
+            json.loads(cell) if isinstance(cell, str) else cell, list[_Reward | None], strict=False
+        )
         if len(rewards) in (0, count) or row.get("format_version"):
             return rewards
     raise _cell_error(
-        row, "turn_rewards", origin, f"a list with a number or null for each of its {count} turns"
+        row, "turn_rewards", origin, f"a list with a number or null for each of its {count} assistant turns"
     )
 
 
