@@ -108,6 +108,10 @@ def test_any_value_is_refused_clearly_or_survives_being_stored(key, value):
         assert yaml.safe_dump(to_plain(load_config(yaml.safe_load(stored)))) == stored
 
 
+def test_a_command_line_can_turn_the_best_weights_off():
+    assert load_config({}, *parse_overrides(["checkpoint.best=false"])).checkpoint.best is None
+
+
 def test_the_reference_is_up_to_date(pytestconfig):
     assert key_table() in (pytestconfig.rootpath / "docs" / "config.md").read_text()
 

@@ -226,6 +226,7 @@ class Eval(Section):
 
 
 def _parse_best(value: Any, key: str) -> str | None:
+    value = {"true": True, "false": False}.get(str(value).lower(), value)  # a command line gives it as text
     return "auto" if value is True else None if value is None or value is False else convert(value, str, key)
 
 
