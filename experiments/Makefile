@@ -102,6 +102,73 @@ $(WORDS)/data/math500.jsonl:
 lessons entropy:
 	$(SWEEP) experiments/mel/$@.yaml
 
+# Teachers, logs and credit for each turn. Each `tune-` target tries rates on seed 99, and its variable takes the best.
+TAUGHT := runs/teachers
+LESSONS := experiments/teachers
+TUNING := 'seeds=[99]'
+.PHONY: student-demo student-sql tune-student-demo tune-student-sql bigger-teacher tune-bigger-teacher
+.PHONY: from-log tune-from-log doors tune-doors
+
+# A finished run of the recipe, with its weights, can take the place of either teacher.
+TEACHER_demo ?= $(TAUGHT)/teacher-demo
+TEACHER_sql ?= $(TAUGHT)/teacher-sql
+STUDENT_LR_demo ?= 3e-5
+STUDENT_LR_sql ?= 1e-5
+STUDENT = $(SWEEP) $(LESSONS)/student.yaml $$(.venv/bin/python $(LESSONS)/quarter.py $(TEACHER_$*))
+
+$(TAUGHT)/teacher-demo/model: RECIPE = quickstart
+$(TAUGHT)/teacher-sql/model: RECIPE = sql $(GEOQUERY)
+$(TAUGHT)/teacher-%/model:
+	if [ -d $(@D) ]; then $(OFFBEAT) resume $(@D); else $(OFFBEAT) train $(RECIPE) output=$(@D); fi
+
+student-demo tune-student-demo: | $(TEACHER_demo)/model
+student-sql tune-student-sql: | $(TEACHER_sql)/model
+tune-student-demo tune-student-sql: tune-student-%:
+	$(STUDENT) $(TUNING) 'grid.optim.lr=[1e-5,3e-5]' output=$(TAUGHT)/tune-student-$*
+	$(TABLE) $(TAUGHT)/tune-student-$* 1
+student-demo student-sql: student-%:
+	$(STUDENT) optim.lr=$(STUDENT_LR_$*) output=$(TAUGHT)/student-$*
+	$(REPORT) $(TEACHER_$*) $(TAUGHT)/student-$* -o $(FIGURES)/student-$*.html --rows accuracy,reward,teacher_kl
+	$(TABLE) $(TAUGHT)/student-$* 1
+
+BIGGER ?= HuggingFaceTB/SmolLM2-360M-Instruct
+WAYS ?= rl=3e-6 distill=1e-5 sft=1e-5
+EQUAL_TIME = OMP_NUM_THREADS=1 .venv/bin/python $(LESSONS)/equal_time.py $(LESSONS)/words.yaml $(BIGGER) \
+	$(TAUGHT)/$(notdir $(BIGGER))
+
+tune-bigger-teacher: | $(WORDS)/data/math500.jsonl
+	$(EQUAL_TIME) --seeds 99 --ways rl=3e-6 rl=1e-5 distill=1e-5 distill=3e-5 sft=1e-5 sft=3e-5
+bigger-teacher: | $(WORDS)/data/math500.jsonl
+	$(EQUAL_TIME) --ways $(WAYS)
+	test -d $(TAUGHT)/$(notdir $(BIGGER))/itself || $(OFFBEAT) eval $(BIGGER) data.eval=$(WORDS)/data/svamp.jsonl \
+		eval.limit=300 eval.max_tokens=20 output=$(TAUGHT)/$(notdir $(BIGGER))/itself
+
+LOG_LR ?= 1e-5
+FROM_LOG = $(SWEEP) $(LESSONS)/log.yaml data.rollouts=$| eval.samples=1 log.kl_share=0 checkpoint.best=false
+
+$(TAUGHT)/log.jsonl:
+	.venv/bin/python $(LESSONS)/log.py $@
+
+tune-from-log: | $(TAUGHT)/log.jsonl
+	$(FROM_LOG) $(TUNING) 'grid.optim.lr=[1e-5,3e-5]' output=$(TAUGHT)/$@
+	$(TABLE) $(TAUGHT)/$@ 0.8
+from-log: | $(TAUGHT)/log.jsonl
+	$(FROM_LOG) optim.lr=$(LOG_LR) output=$(TAUGHT)/$@
+	$(TABLE) $(TAUGHT)/$@ 0.8
+
+DOORS_LR ?= 1e-5
+
+$(TAUGHT)/doors/mazes.jsonl:
+	.venv/bin/python $(LESSONS)/doors.py $(@D)
+
+tune-doors: | $(TAUGHT)/doors/mazes.jsonl
+	$(SWEEP) $(LESSONS)/doors.yaml $(TUNING) 'grid.optim.lr=[1e-5,3e-5]' output=$(TAUGHT)/doors/tuning
+	$(TABLE) $(TAUGHT)/doors/tuning 0.8
+doors: | $(TAUGHT)/doors/mazes.jsonl
+	$(SWEEP) $(LESSONS)/doors.yaml optim.lr=$(DOORS_LR) output=$(TAUGHT)/doors/runs
+	$(REPORT) $(TAUGHT)/doors/runs -o $(FIGURES)/doors.html --rows accuracy,reward,turns
+	$(TABLE) $(TAUGHT)/doors/runs 0.8
+
 # Granite 4.0 350M, untrained and on the recipes of docs/sandbox.md.
 GRANITE := runs/granite
 UNTRAINED := ibm-granite/granite-4.0-350m

@@ -1,0 +1,14 @@
+# `gigpo` beside `grpo`, on a game that pays along the way. An episode is right if it leaves all four rooms in five turns.
+base:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  gym: experiments/teachers/doors.py:Doors
+  data: {train: runs/teachers/doors/mazes.jsonl, eval: runs/teachers/doors/mazes.jsonl}
+  rollout: {prompts: 2, group_size: 8, max_tokens: 160, turn_tokens: 3, max_turns: 5}
+  eval: {every: 5}
+  log: {kl_share: 0}
+  checkpoint: {every: 0, best: false}
+  steps: 15
+grid:
+  algorithm: [grpo, gigpo]
+seeds: [0, 1, 2]
+keep_weights: false

@@ -1,0 +1,10 @@
+# The word problems of experiments/word_problems, for equal_time.py, which stops each run long before `steps`.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: runs/word-problems/data/mawps.jsonl
+  eval: {svamp: runs/word-problems/data/svamp.jsonl}
+rollout: {prompts: 4, group_size: 8, max_tokens: 20, temperature: 0.8}
+eval: {every: 0, limit: 300}
+log: {kl_share: 0}
+checkpoint: {every: 0, best: false}
+steps: 10000
