@@ -5,6 +5,11 @@ import gc
 import importlib.util
 import itertools
 import logging
+import os
+import socket
+import subprocess
+import sys
+import time
 import weakref
 
 import psutil
@@ -311,6 +316,50 @@ def test_the_likeliest_tokens_are_recorded_so_that_centering_changes_nothing_on_
     )
     assert centred.metrics[0]["loss"] == pytest.approx(plain.metrics[0]["loss"], abs=1e-4)
     assert centred.metrics[0]["grad_norm"] == pytest.approx(plain.metrics[0]["grad_norm"], rel=1e-4)
+
+
+@contextlib.contextmanager
+def vllm_server(model, log):
+    """Starts vLLM's own server on this machine's loopback, and gives its address."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    # The first line is that of `_numba_does_not_trip_the_cpu_build`.
+    # The second is what `vllm serve` runs, which that build cannot, since its package has another name.
+    code = "from llvmlite.binding import ffi; ffi.lib._fntab['__dict__'] = {}\n"
+    code += "from vllm.entrypoints.launchers.api_server.entry import main; main()"
+    options = f"--host 127.0.0.1 --port {port} --served-model-name big --dtype float32 --enforce-eager"
+    options += " --max-model-len 256 --kv-cache-memory-bytes 20000000 --gpu-memory-utilization 0.1"
+    command = [sys.executable, "-c", code, "--model", model, *options.split()]
+    environment = os.environ | {"VLLM_API_KEY": "a-key-for-this-test", "HF_HUB_OFFLINE": "1"}
+    with log.open("w") as output:
+        server = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
+    try:
+        while "startup complete" not in log.read_text():
+            assert server.poll() is None, log.read_text()[-4000:]
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        for process in [*server.children(recursive=True), server] if server.poll() is None else []:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()
+
+
+def test_a_served_teacher_scores_as_its_own_forward_pass_does(settings, tmp_path, monkeypatch):
+    teacher, model = tiny.save(tmp_path / "teacher", "qwen3", **SHAPE), tiny.model("qwen3", **SHAPE)
+    settings |= {"algorithm": "distill", "steps": 2}
+    settings["rollout"] = settings["rollout"] | {"engine": "offbeat", "temperature": 1}
+    with vllm_server(teacher, tmp_path / "server.log") as url:
+        settings["teacher"] = {"model": teacher, "base_url": url}
+        with pytest.raises(InputError, match="answered 401"):
+            train(settings)
+        monkeypatch.setenv("VLLM_API_KEY", "a-key-for-this-test")
+        run = train(settings)
+    for row in run.rollouts():
+        expected = tiny.reference_logprobs(model, row["prompt_ids"], row["token_ids"]).tolist()
+        assert row["teacher_logprobs"] == pytest.approx(expected, abs=10 * GAP["float32"])
+    assert all(row["teacher_kl"] > 0 and row["grad_norm"] > 0 for row in run.metrics)
 
 
 def test_a_real_model_in_bfloat16(settings):

@@ -135,9 +135,12 @@ def test_the_learner_adds_a_frozen_teachers_advantage_to_the_given_one(dtype, ga
 def test_a_student_nears_its_teacher_with_no_gold_and_no_group_and_the_report_shows_how(settings, teacher):
     settings |= {"data": {"train": [{"prompt": f"what is {n}?"} for n in range(8)]}, "reward": None}
     settings |= {"rollout": {"prompts": 32, "group_size": 1, "max_tokens": 3}, "optim": {"lr": 5e-3}}
-    run = offbeat.train(settings, algorithm="distill", teacher=teacher, steps=16)
+    run = offbeat.train(
+        settings, algorithm="distill", teacher=teacher, steps=16, schedule={"max_staleness": 1}
+    )
     kls = [row["teacher_kl"] for row in run.metrics]
     assert statistics.fmean(kls[-4:]) < 0.7 * statistics.fmean(kls[:4])
+    assert max(row["staleness"] for row in run.metrics) == 1
     line = next(run.rollouts(0))
     expected = tiny.reference_logprobs(tiny.model("qwen3"), line["prompt_ids"], line["token_ids"]).tolist()
     assert line["teacher_logprobs"] == pytest.approx(expected, abs=1e-4)

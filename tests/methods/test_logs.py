@@ -170,6 +170,20 @@ def test_another_models_logprobs_are_never_taken_for_ours(log, caller, tiny_mode
     assert (unlike.token_ids, unlike.logprobs) == ([*tiny.tokenizer().encode("ok"), tiny.END], None)
 
 
+def test_a_teacher_scores_a_log_too(log, settings):
+    file = log({"messages": [user("say"), assistant("yes")], "reward": None})
+    run = train(
+        settings,
+        data={"train": None, "rollouts": file},
+        algorithm="distill",
+        teacher=settings["model"],
+        steps=1,
+    )
+    line = next(run.rollouts())
+    expected = tiny.reference_logprobs(tiny.model(), line["prompt_ids"], line["token_ids"]).tolist()
+    assert line["teacher_logprobs"] == pytest.approx(expected, abs=1e-4) and line["token_ids"][-1] == tiny.END
+
+
 def test_sft_leaves_out_the_rows_under_min_reward(log, tiny_model):
     rewards = {"a": 1, "b": 0.5, "c": 0.49, "d": None}
     file = log(*({"prompt": "say", "completion": text, "reward": x} for text, x in rewards.items()))
