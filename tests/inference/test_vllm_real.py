@@ -269,6 +269,16 @@ def test_a_run_and_then_its_evaluation_in_one_process(settings, lora):
     assert not gc.get_freeze_count()
 
 
+def test_answers_go_on_under_new_weights(settings):
+    settings["rollout"] |= {"group_size": 2, "max_tokens": 30, "stop": ["a", "b"]}
+    run = train(settings, schedule={"max_staleness": 2}, steps=5, log={"kl_share": 1})
+    lines = list(run.rollouts())
+    assert len(lines) == 30 and any("versions" in line for line in lines)
+    gaps = [row["sampler_gap"] for row in run.metrics if row["staleness"] and "sampler_gap" in row]
+    assert gaps and max(gaps) < GAP["float32"]
+    assert not any(set(line["completion"][:-1]) & {"a", "b"} for line in lines)
+
+
 def calls_twice(completions):
     return [float(sum(message["role"] == "tool" for message in messages) > 1) for messages in completions]
 

@@ -31,6 +31,7 @@ OUR_NAME = {
     **dict.fromkeys(("metric_for_best_model", "load_best_model_at_end"), "checkpoint.best"),
     **dict.fromkeys(("use_vllm", "vllm_mode"), "rollout.engine"),
     **dict.fromkeys(("warmup_ratio", "lr_warmup_steps"), "optim.warmup_steps"),
+    **dict.fromkeys(("async_training", "staleness_threshold", "partial_rollout"), "schedule.max_staleness"),
     "steps_per_generation": "schedule.sync_interval",
     **dict.fromkeys(("teacher_model", "teacher_model_name_or_path"), "teacher"),
     "teacher_model_server_url": "teacher.base_url",
