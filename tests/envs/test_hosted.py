@@ -182,6 +182,16 @@ def test_a_server_that_fails_gives_no_score_and_its_echo_of_the_key_is_hidden(se
     assert "1 requests were refused" in caplog.text
 
 
+def test_what_was_sampled_before_a_server_failed_is_kept(server, caplog):
+    server.reply = lambda body: adder(body) if len(server.heard) <= 20 else (401, "No credit")
+    sizes = {"steps": 4, "rollout": {"prompts": 4, "group_size": 2}, "api.concurrency": 1}
+    with pytest.raises(RunError, match="No credit"):
+        sample(load_config({"api": server.api, "data.train": "rows.jsonl"}, sizes), Path("taught.jsonl"))
+    kept = list(read_lines(Path("taught-unfinished-1.jsonl")))
+    assert [line["step"] for line in kept] == [0] * 8 + [1] * 8 and "taught-unfinished-1" in caplog.text
+    assert not Path("taught.jsonl").exists()
+
+
 def test_nothing_else_takes_it(server, settings):
     for start in (lambda: train(settings, api=server.api), lambda: offbeat.load("./absent", api=server.api)):
         with pytest.raises(InputError, match="only `offbeat eval`"):

@@ -1,5 +1,7 @@
 """`offbeat sample` writes scored rollouts to a file, for training on later."""
 
+import itertools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,10 @@ from offbeat.records import Batch
 from offbeat.runs import picture_files
 from offbeat.runs.files import replacing, to_json
 
+log = logging.getLogger("offbeat")
+
+_ROUNDS = 8  # of requests to a hosted model, after which its answers are written down
+
 
 def sample(config: Config, file: Path) -> None:
     """Write the `steps` batches that an offline run with this config would train on."""
@@ -23,8 +29,10 @@ def sample(config: Config, file: Path) -> None:
     config = load_config(config, {"data.rollouts": None})
     with open_inputs(config) as inputs:
         from offbeat.methods import PolicyGradient
+        from offbeat.methods.method import WAVE
 
         config, method = inputs.config, PolicyGradient(inputs)
+        wave = _ROUNDS * config.api.concurrency if config.api else WAVE
         with (
             replacing(file) as partial,
             partial.open("w", encoding="utf-8") as lines,
@@ -38,7 +46,19 @@ def sample(config: Config, file: Path) -> None:
                 )
                 lines.writelines(to_json(row) + "\n" for row in rows)
 
-            runner.run(method.fill(range(config.steps), 0, {}, write))
+            try:
+                runner.run(method.fill(range(config.steps), 0, {}, write, wave))
+            except BaseException:
+                if lines.tell():  # what a hosted model has answered is paid for
+                    lines.close()
+                    kept = partial.rename(_unfinished(file))
+                    log.warning("The batches that were whole by then are in %s.", kept)
+                raise
+
+
+def _unfinished(file: Path) -> Path:
+    names = (file.with_stem(f"{file.stem}-unfinished-{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def _hosted_lines(batch: Batch) -> Iterator[dict[str, Any]]:

@@ -27,9 +27,7 @@ class Method(abc.ABC):
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.config, self.objective = inputs, inputs.config, Objective(inputs.config.algorithm)
-        self.models: Mapping[
-            str, FrozenModel
-        ] = {}  # frozen models that must be loaded beside the policy, by role
+        self.models: Mapping[str, FrozenModel] = {}  # those to load beside the policy, by role
 
     @abc.abstractmethod
     def collect(self, steps: range, version: int, state: State) -> Episode[list[Batch]]:
@@ -67,9 +65,11 @@ class Method(abc.ABC):
         """Give the lines that a step stores beside its rollouts, by the name of their folder."""
         return {}
 
-    def fill(self, steps: range, version: int, state: State, put: Callable[[Batch], None]) -> Episode[None]:
+    def fill(
+        self, steps: range, version: int, state: State, put: Callable[[Batch], None], wave: int = WAVE
+    ) -> Episode[None]:
         """Hand `put` the steps' batches in order. Many are collected together, so staleness buys batch size."""
-        size = max(WAVE // (self.config.rollout.prompts * self.config.rollout.group_size), 1)
+        size = max(wave // (self.config.rollout.prompts * self.config.rollout.group_size), 1)
         for start in range(0, len(steps), size):
             # A checkpoint may come at any moment, so the state changes only as the batches are put.
             draft = copy.deepcopy(state)
