@@ -173,7 +173,7 @@ doors: | $(TAUGHT)/doors/mazes.jsonl
 GRANITE := runs/granite
 UNTRAINED := ibm-granite/granite-4.0-350m
 GEOQUERY := data.train=$(DATA)/geoquery/train.jsonl reward.database=$(DATA)/geoquery/geography.sqlite
-.PHONY: granite-card granite-sql
+.PHONY: granite-card granite-sql granite-calls granite-code
 
 $(GRANITE)/geoquery.jsonl:
 	.venv/bin/python experiments/granite/prepare.py $(DATA) $(GRANITE)
@@ -184,9 +184,20 @@ granite-card: | $(GRANITE)/geoquery.jsonl
 		'data.template=Output only Python code, with no comments, docstring or tests.\n{text}' \
 		'rollout.stop=["\n```\n"]'
 
+TRAIN = if [ -d $(@D) ]; then $(OFFBEAT) resume $(@D); else $(OFFBEAT) train $(1) seed=$* output=$(@D); fi
 $(GRANITE)/sql-%/model:
-	if [ -d $(@D) ]; then $(OFFBEAT) resume $(@D); else $(OFFBEAT) train sql $(GEOQUERY) seed=$* output=$(@D); fi
+	$(call TRAIN,sql $(GEOQUERY))
+$(GRANITE)/calls-%/model:
+	$(call TRAIN,calls data.train=$(DATA)/bfcl/BFCL_v4_parallel.json)
+$(GRANITE)/code-%/model:
+	$(call TRAIN,code data.train=$(DATA)/mbpp/train.jsonl)
 
 granite-sql: $(GRANITE)/sql-0/model $(GRANITE)/sql-1/model | $(GRANITE)/geoquery.jsonl
 	$(OFFBEAT) eval $(<D) model=$(UNTRAINED) data.eval=$|
 	for run in $(^D); do $(OFFBEAT) eval $$run data.eval=$|; done
+	.venv/bin/python experiments/granite/partial_groups.py $(^D)
+
+granite-calls: $(GRANITE)/calls-0/model $(GRANITE)/calls-1/model
+
+granite-code: $(GRANITE)/code-0/model
+	$(OFFBEAT) eval $(<D) data.eval=$(DATA)/mbpp/test.jsonl eval.limit=200

@@ -6,9 +6,9 @@ data:
   holdout: 0.1
   template: "Output only Python code, with no comments, docstring or tests.\n{prompt}"
 reward: code
-rollout: {prompts: 6, group_size: 4, max_tokens: 160, temperature: 0.8, stop: ["\n```\n"]}
-optim: {lr: 3.0e-6, micro_batch_tokens: 2048}
+rollout: {prompts: 16, group_size: 4, max_tokens: 160, temperature: 0.8, stop: ["\n```\n"]}
+optim: {lr: 2.0e-6, micro_batch_tokens: 2048}
 eval: {every: 0}
 log: {kl_share: 0}
-checkpoint: {every: 8, keep: 1}
-steps: 16
+checkpoint: {every: 2, keep: 1}
+steps: 5
