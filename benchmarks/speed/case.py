@@ -36,7 +36,7 @@ class Case:
     prompt_ids: list[list[int]] | None = None  # With these, only the decoding steps are timed.
     kernels: bool = True
     recipe: str | None = None  # It takes the place of the data, the reward, the method and the sizes.
-    paths: dict[str, str] = field(default_factory=dict)  # the recipe's keys that name files
+    changes: dict[str, Any] = field(default_factory=dict)  # to the recipe's keys
 
     def but(self, **changes: Any) -> "Case":
         return dataclasses.replace(self, **changes)
@@ -45,7 +45,7 @@ class Case:
         """Build our config. TRL's side takes its prompts, their order and its sizes from here too."""
         if self.recipe:
             fixed = {"dtype": self.dtype, "steps": self.steps, "schedule.sync_interval": self.sync_interval}
-            return load_config(self.recipe, fixed, self.paths, {"data.eval": {}, "data.holdout": 0})
+            return load_config(self.recipe, fixed, self.changes, {"data.eval": {}, "data.holdout": 0})
         rewards = {"hash": text_hash, "constant": constant, "waiting": waiting}
         settings = {
             "model": self.model,

@@ -189,7 +189,7 @@ def _recipe(bench: Bench, case: Case) -> None:
 
 
 def lookup(bench: Bench, base: Case) -> None:
-    _recipe(bench, base.but(recipe="lookup", data="", steps=2, sync_interval=2))  # TRL has no `auto`
+    _recipe(bench, base.but(recipe="lookup", data=""))
 
 
 def sql(bench: Bench, base: Case) -> None:
@@ -198,7 +198,8 @@ def sql(bench: Bench, base: Case) -> None:
         return
     files = {"data.train": "train.jsonl", "reward.database": "geography.sqlite"}
     paths = {key: str(bench.geoquery.resolve() / name) for key, name in files.items()}
-    _recipe(bench, base.but(recipe="sql", data="", steps=2, paths=paths))
+    # TRL takes very long over a whole batch. A quarter favours it, since we read the schema only once a step.
+    _recipe(bench, base.but(recipe="sql", data="", changes=paths | {"rollout.prompts": 8}))
 
 
 def quick(bench: Bench, base: Case) -> None:
