@@ -27,9 +27,7 @@ _WEIGHTS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-Advantage = (
-    float | list[float]
-)  # of a whole episode, or of each of its turns, or of each token that the model wrote
+Advantage = float | list[float]  # of an episode, or of each turn, or of each token that the model wrote
 
 
 class Objective:

@@ -139,9 +139,7 @@ class OverlappingFeeder(Feeder):
         finally:
             self._samples_beside = False
         if self.runner.repeats:
-            with contextlib.suppress(
-                Exception
-            ):  # the step must be recorded, and the next one raises it again
+            with contextlib.suppress(Exception):  # so that the step is recorded. The next raises it again.
                 self.runner.finish(until=self._has_enough)
         self._rest()
         return result
