@@ -32,6 +32,7 @@ _OUR_METRICS = (
     *("step", "version", "format_version", "reward", "reward_std", "reward_errors", "response_length"),
     *("tokens", "truncated_fraction", "signal_fraction", "clip_fraction", "kl", "entropy", "sampler_gap"),
     *("staleness", "loss", "grad_norm", "lr", "skipped", "seconds", "same_answer_fraction"),
+    *("updates", "teacher_kl"),
 )
 # These are ours only in runs of several turns.
 _EPISODE_METRICS = (
