@@ -102,6 +102,33 @@ $(WORDS)/data/math500.jsonl:
 lessons entropy:
 	$(SWEEP) experiments/mel/$@.yaml
 
+# Races to a score. Those that are about seconds need an idle machine.
+RACES := runs/races
+RACE := .venv/bin/python experiments/race.py
+EACH_STEP := eval.every=1 log.kl_share=0 schedule.sync_interval=1
+REUSE := --ways schedule.reuse=1 schedule.reuse=4
+SLOW_TOOL := experiments/slow_tool/lookup.yaml
+OVERLAPPED := 'schedule.max_staleness=1 schedule.reuse=2'
+.PHONY: reuse reuse-sql slow-tool race-trl
+
+reuse:
+	$(RACE) quickstart 0.8 $(RACES)/demo $(REUSE) --all $(EACH_STEP) eval.limit=100 steps=30
+	$(RACE) lookup 0.8 $(RACES)/lookup $(REUSE) --all $(EACH_STEP) eval.limit=32
+
+reuse-sql: | runs/granite/geoquery.jsonl
+	$(RACE) sql 1 $(RACES)/sql $(REUSE) --all $(EACH_STEP) $(GEOQUERY) data.holdout=0 data.eval=$| eval.limit=100 steps=5
+
+# Episodes go on during an evaluation, so the first race counts the steps, and the second times them.
+slow-tool:
+	$(RACE) $(SLOW_TOOL) 0.85 $(RACES)/slow-tool --ways schedule.max_staleness=0 $(OVERLAPPED)
+	$(RACE) $(SLOW_TOOL) 1 $(RACES)/slow-tool-timed --ways schedule.max_staleness=0 $(OVERLAPPED) --seeds 0 \
+		--all eval.every=0 eval.limit=1 steps=11
+
+race-trl:
+	$(RACE) quickstart 0.8 $(RACES)/ours --ways schedule.reuse=1 --all $(EACH_STEP) eval.limit=100 steps=30
+	.venv/bin/python -m experiments.race_trl quickstart 0.8 $(RACES)/trl --ways num_iterations=1 \
+		--all schedule.sync_interval=1 eval.limit=100 steps=30
+
 # Teachers, logs and credit for each turn. Each `tune-` target tries rates on seed 99, and its variable takes the best.
 TAUGHT := runs/teachers
 LESSONS := experiments/teachers

@@ -7,13 +7,14 @@ A way is one or more settings, with spaces between them. Runs that have finished
 
 import argparse
 import gc
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 import offbeat
+from offbeat.config import parse_overrides
 
 
 class Until:
@@ -25,15 +26,22 @@ class Until:
 
 
 def accuracy(evaluation: dict[str, Any]) -> float:
-    return next(value for key, value in evaluation.items() if key.endswith("/accuracy"))
+    """Take the accuracy of sampled answers where the recipe asks for them, and otherwise that of greedy ones."""
+    sampled, greedy = (
+        [key for key in evaluation if re.search(end, key)] for end in (r"/avg@\d+$", "/accuracy$")
+    )
+    return evaluation[(sampled or greedy)[0]]
+
+
+def parse(settings: list[str]) -> dict[str, Any]:
+    return {key: value for override in parse_overrides(settings) for key, value in override.items()}
 
 
 def race(config: str, settings: list[str], target: float, folder: Path) -> offbeat.Run:
     if not (folder / "run.json").exists() or offbeat.Run(folder).status != "finished":
         shutil.rmtree(folder, ignore_errors=True)  # a resumed run's seconds would not be comparable
-        given = {key: yaml.safe_load(value) for key, value in (one.split("=", 1) for one in settings)}
         fixed = {"checkpoint.every": 0, "checkpoint.best": False, "output": str(folder)}
-        offbeat.train(config, callbacks=Until(target), **given | fixed)
+        offbeat.train(config, callbacks=Until(target), **parse(settings) | fixed)
         for weights in ("model", "checkpoints"):
             shutil.rmtree(folder / weights)
         gc.collect()
@@ -51,17 +59,22 @@ def describe(run: offbeat.Run, target: float) -> str:
     )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def races(usage: str) -> Iterator[tuple[argparse.Namespace, int, list[str], Path]]:
+    """Yield the command line, with the seed, the settings and the folder of each run that it asks for."""
+    parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("config")
     parser.add_argument("target", type=float)
     parser.add_argument("output", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--ways", nargs="+", required=True)
-    parser.add_argument("--all", nargs="*", default=[], help="settings for every way")
+    parser.add_argument("--all", nargs="*", default=[], help="offbeat's settings for every way")
     asked = parser.parse_args()
     for seed in asked.seeds:
         for way in asked.ways:
-            folder = asked.output / f"{way.replace(' ', ',')},seed={seed}"
-            run = race(asked.config, [*asked.all, *way.split(), f"seed={seed}"], asked.target, folder)
-            print(f"{folder.name}: {describe(run, asked.target)}", flush=True)
+            yield asked, seed, way.split(), asked.output / f"{way.replace(' ', ',')},seed={seed}"
+
+
+if __name__ == "__main__":
+    for asked, seed, way, folder in races(__doc__):
+        run = race(asked.config, [*asked.all, *way, f"seed={seed}"], asked.target, folder)
+        print(f"{folder.name}: {describe(run, asked.target)}", flush=True)

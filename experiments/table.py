@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 from statistics import fmean, median
 
+from race import accuracy
+
 import offbeat
 
 
 def accuracies(run: offbeat.Run) -> dict[int, float]:
-    key = next(key for key in run.evals[0] if key.endswith("/accuracy"))
-    return {row["version"]: row[key] for row in run.evals}
+    return {row["version"]: accuracy(row) for row in run.evals}
 
 
 def spent(run: offbeat.Run, key: str, target: float) -> float:

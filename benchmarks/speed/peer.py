@@ -28,9 +28,9 @@ class Timer(transformers.TrainerCallback):
 
     def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
-        def call(*arguments: Any, **options: Any) -> Any:
+        def call(*given: Any, **options: Any) -> Any:
             started = time.monotonic()
-            result = function(*arguments, **options)
+            result = function(*given, **options)
             self.steps[-1][part] += time.monotonic() - started
             return result
 
@@ -48,7 +48,7 @@ class Timer(transformers.TrainerCallback):
         step["learning"] = step["seconds"] - step["sampling"] - step["reward"]
 
 
-def _dataset(config: Config, problems: list[Problem]) -> datasets.Dataset:
+def dataset(config: Config, problems: list[Problem]) -> datasets.Dataset:
     per_step, system = config.rollout.prompts, config.data.system_prompt
     order = [
         i for step in range(config.steps) for i in problems_for(step, per_step, len(problems), config.seed)
@@ -58,7 +58,7 @@ def _dataset(config: Config, problems: list[Problem]) -> datasets.Dataset:
     )
 
 
-def _arguments(case: Case, config: Config, folder: str) -> trl.GRPOConfig:
+def arguments(case: Case, config: Config, folder: str) -> trl.GRPOConfig:
     options = {
         "per_device_train_batch_size": 4,
         "gradient_checkpointing": False,
@@ -133,8 +133,8 @@ def train(case: Case) -> Result:
         trainer = trl.GRPOTrainer(
             config.model,
             reward_funcs=timer.timed("reward", reward),
-            args=_arguments(case, config, folder),
-            train_dataset=_dataset(config, problems),
+            args=arguments(case, config, folder),
+            train_dataset=dataset(config, problems),
             callbacks=[timer],
             **(_with_tools(config) if config.tools else {}),
         )

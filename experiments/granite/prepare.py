@@ -4,6 +4,7 @@ python experiments/granite/prepare.py DATA OUT
 """
 
 import json
+import random
 import re
 import sqlite3
 import sys
@@ -42,7 +43,11 @@ def main(data: Path, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     gsm8k, geoquery = data / "gsm8k", data / "geoquery"
     write(out / "gsm8k.jsonl", with_shots(read(gsm8k / "train.jsonl"), read(gsm8k / "test.jsonl")))
-    write(out / "geoquery.jsonl", with_rows(read(geoquery / "test.jsonl"), geoquery / "geography.sqlite"))
+    questions = with_rows(read(geoquery / "test.jsonl"), geoquery / "geography.sqlite")
+    random.Random(0).shuffle(
+        questions
+    )  # they are published by kind of query, so the first hundred are no sample
+    write(out / "geoquery.jsonl", questions)
 
 
 if __name__ == "__main__":

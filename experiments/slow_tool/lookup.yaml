@@ -1,10 +1,4 @@
 # The `lookup` recipe, with a tool that takes 2 s a call and four calls at a time.
-#
-#   python experiments/race.py experiments/slow_tool/lookup.yaml 0.85 runs/slow-tool \
-#       --ways schedule.max_staleness=0 schedule.max_staleness=2 'schedule.max_staleness=2 schedule.reuse=4'
-#
-# Under max_staleness, episodes go on during an evaluation, in time that no step counts. So take from that race only
-# the number of steps N, and the seconds from a second one, in another folder, with `--all eval.every=0 steps=N`.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: lookup, eval: lookup}
 tools: [lookup.py:lookup]
@@ -12,6 +6,6 @@ reward: math
 algorithm: {name: rec-oneside-nois, eps_low: 0.6, eps_high: 2.0}
 rollout: {prompts: 4, group_size: 8, max_tokens: 80, max_turns: 2, cache_gib: 0.75, tool_threads: 4}
 optim: {lr: 1.0e-5, micro_batch_tokens: 440}
-eval: {every: 2}
+eval: {every: 1, limit: 32, samples: 2}
 log: {kl_share: 0}
 steps: 30
