@@ -14,8 +14,8 @@ import offbeat
 from offbeat.config import load_config
 from offbeat.errors import InputError, Interrupted, RunError
 from offbeat.records import Batch
-from offbeat.trainer import launch
-from offbeat.trainer.replay import LONGEST_WAIT, Replay
+from offbeat.trainer import launch, loop
+from offbeat.trainer.replay import LONGEST_WAIT, Replay, update_size
 
 
 def replayed(groups_by_step, size, reuse):
@@ -39,6 +39,28 @@ def test_no_group_is_used_too_often_too_late_or_in_a_small_batch(counts, reuse):
     for step, batches in enumerate(found):
         assert len(batches) < reuse
         assert all(len(set(batch)) == 4 and step - min(batch)[0] < LONGEST_WAIT for batch in batches)
+
+
+def test_a_large_batch_with_few_signals_is_reused_in_updates_of_eight(settings, fakes, monkeypatch):
+    sizes, learn_again = [], loop.learn_again
+
+    def counting(batches, *rest):
+        batches = list(batches)
+        sizes.extend(len(batch.groups) for batch in batches)
+        return learn_again(batches, *rest)
+
+    def three_groups_differ(completions, **columns):
+        return [float(at < 12 and at % 4 == 0) for at in range(len(completions))]
+
+    monkeypatch.setattr(loop, "learn_again", counting)
+    settings["rollout"]["prompts"] = 10
+    run = train(settings, reward=three_groups_differ, steps=3, schedule={"reuse": 3})
+    assert [row["updates"] for row in run.metrics] == [1, 1, 3] and sizes == [8, 8]
+
+
+@pytest.mark.parametrize(("fresh", "prompts", "size"), [(2, 32, 8), (20, 32, 20), (2, 4, 4), (0, 1, 1)])
+def test_a_further_update_is_never_smaller_than_the_steps_own(fresh, prompts, size):
+    assert update_size(fresh, prompts) == size
 
 
 def test_a_further_update_has_the_groups_own_advantages_and_old_logprobs(settings, fakes, monkeypatch):

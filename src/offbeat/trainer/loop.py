@@ -18,6 +18,7 @@ from offbeat.runs.best import best_key, evaluations_without_gain
 from offbeat.trainer.checkpointer import Checkpointer
 from offbeat.trainer.feeder import Feeder
 from offbeat.trainer.listeners import Listener
+from offbeat.trainer.replay import update_size
 from offbeat.trainer.setup import Setup
 from offbeat.trainer.state import TrainState
 from offbeat.trainer.update import learn, learn_again
@@ -74,9 +75,11 @@ class Trainer:
         metrics = learn(batch, self.policy.learner, method, config)
         if config.schedule.reuse > 1:
             started, self._in_mid_step = time.perf_counter(), True
-            replay.add(batch, [group for group in batch.groups if method.learns_from(group)])
+            fresh = [group for group in batch.groups if method.learns_from(group)]
+            replay.add(batch, fresh)
             with self.stop.deferred():
-                batches = replay.batches(batch.step, config.rollout.prompts, config.schedule.reuse)
+                size = update_size(len(fresh), config.rollout.prompts)
+                batches = replay.batches(batch.step, size, config.schedule.reuse)
                 metrics["updates"] += learn_again(batches, self.policy.learner, method, config)
             metrics["seconds/learning"] += time.perf_counter() - started
             self._in_mid_step = False

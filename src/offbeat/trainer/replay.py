@@ -8,6 +8,16 @@ from offbeat.formats.batches import StoredBatch, from_line, to_line
 from offbeat.records import Batch, Group
 
 LONGEST_WAIT = 8  # steps, after which the mask would remove most of what a group has to teach
+ENOUGH = 8  # different problems, so that no lucky answer decides an update
+
+
+def update_size(fresh: int, prompts: int) -> int:
+    """Say how many groups a further update takes: as many as the step's own did, but enough, or a whole batch.
+
+    >>> update_size(2, prompts=32), update_size(20, prompts=32), update_size(2, prompts=4)
+    (8, 20, 4)
+    """
+    return max(fresh, min(ENOUGH, prompts))
 
 
 class Kept(NamedTuple):
@@ -20,8 +30,8 @@ class Kept(NamedTuple):
 class Replay:
     """Groups wait in a line here, and go to its back after each use until they have had their last.
 
-    They leave only as full batches. Extra updates on the one or two groups of a hard batch that have a signal would
-    have the model learn those answers by heart.
+    They wait until there are enough for an update. Extra updates on the one or two groups of a hard batch that have a
+    signal would have the model learn those answers by heart.
     """
 
     def __init__(self, kept: Sequence[Kept] = ()) -> None:
