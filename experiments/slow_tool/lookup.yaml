@@ -1,7 +1,7 @@
 # The `lookup` recipe, with a tool that takes 2 s a call and four calls at a time.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: lookup, eval: lookup}
-tools: [lookup.py:lookup]
+tools: [experiments/slow_tool/lookup.py:lookup]
 reward: math
 algorithm: {name: rec-oneside-nois, eps_low: 0.6, eps_high: 2.0}
 rollout: {prompts: 4, group_size: 8, max_tokens: 80, max_turns: 2, cache_gib: 0.75, tool_threads: 4}

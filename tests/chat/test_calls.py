@@ -235,3 +235,20 @@ def test_any_text_gives_calls_that_can_be_written_as_json():
         for call in parse_reply(text, TOOLS).calls:
             assert (call.name is None) == (call.error is not None)
             json.dumps(call.arguments)
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("", ""),
+        ("a < b", "a < b"),
+        ("<![CDATA[a\n</param></function> & b]]>", "a\n</param></function> & b"),
+        ("a</function>b", None),
+        ("a</param>b", None),
+        ("<![CDATA[a", None),
+    ],
+)
+def test_a_value_of_minicpm5_arrives_whole_or_not_at_all(written, value):
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}]
+    [call] = parse_reply(f'<function name="f"><param name="a">{written}</param></function>', tools).calls
+    assert (call.name, call.arguments) == ((None, {}) if value is None else ("f", {"a": value}))

@@ -60,6 +60,8 @@ class Adapted:
         self._adapt_to_calls()
         if not self._shows((_USER, _CALL, _RESULT, _ANSWER, _USER)):
             self.prelude = prelude.RESULTS_AS_USER + self.prelude
+        if self._shows((_USER, _CALL, _RESULT)) and not self._shows((_SYSTEM, _USER, _CALL, _RESULT)):
+            self.prelude = prelude.SYSTEM_KEPT + self.prelude
         if f"{PROBE}_tool" not in self.probe(conversation((_USER,)), [TOOL]):
             self.prelude = prelude.tools_described(self._example()) + self.prelude
         self.most_calls = None if self._shows((_USER, ("assistant", 2), _RESULT, _RESULT)) else 1

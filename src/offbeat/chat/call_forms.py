@@ -39,10 +39,18 @@ _NAMED_PARAMETER = re.compile(
     rf"(?P<value>.*?)(?:</{_PREFIX}parameter>|\Z)",
     re.DOTALL,
 )
+# MiniCPM5's tags count only in its own calls, since C#'s comments have them too. A value with a < stands in CDATA.
+_CDATA = r"(?:(?!\]\]></param>|<!\[CDATA\[).)*+"
+_PARAM = re.compile(
+    r'<param name="(?P<key>[^"<]*+)">(?P<cdata><!\[CDATA\[)?+'
+    rf'(?P<value>(?(cdata){_CDATA}|(?:(?!</param>|<param name=").)*+))(?(cdata)\]\]>)</param>',
+    re.DOTALL,
+)
 _VALUE_OPENER = rf"<{_PREFIX}parameter[= ][^<>]*+>|<arg_value>"
 _VALUE_CLOSER = rf"</{_PREFIX}parameter>|</arg_value>"
 _VALUE = re.compile(
     rf"(?:{_VALUE_OPENER})(?:(?!{_VALUE_OPENER}|{_VALUE_CLOSER}).)*+(?:{_VALUE_CLOSER})"
+    rf'|(?<=">)<!\[CDATA\[{_CDATA}\]\]>'
     r'|(?<=[:\[,])<\|"\|>(?:(?!<\|"\|>).)*+<\|"\|>',
     re.DOTALL,
 )
@@ -201,6 +209,14 @@ def invoke_calls(body: str, schemas: Schemas) -> list[Call]:
     found = _elements(_INVOKE, '<invoke name="' + body)
     calls = [_with_bare_values(name, inside, _NAMED_PARAMETER, schemas) for name, inside in found]
     return calls or [unreadable("The call has no name.")]
+
+
+def minicpm_calls(body: str, schemas: Schemas) -> list[Call]:
+    """Reads what follows MiniCPM5's `<function name="`."""
+    name, ended, inside = body.partition('">')
+    return [
+        _with_bare_values(name, inside, _PARAM, schemas) if ended else unreadable("The call has no name.")
+    ]
 
 
 def olmo_calls(body: str, schemas: Schemas) -> list[Call]:

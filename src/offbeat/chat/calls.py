@@ -21,6 +21,7 @@ Forms = dict[str, tuple[str | None, Callable[[str, Schemas], list[Call]]]]
 FORMS: Forms = {
     "<tool_call>": ("</tool_call>", forms.tagged_calls),
     "<function=": ("</function>", forms.function_calls),
+    '<function name="': ("</function>", forms.minicpm_calls),
     "<|python_tag|>": (None, forms.literal_calls),
     "<|tool_call>": ("<tool_call|>", forms.gemma_calls),
     "[TOOL_CALLS]": (None, forms.mistral_calls),

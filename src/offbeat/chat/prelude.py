@@ -109,6 +109,22 @@ SYSTEM_AS_USER = (
 """
 )
 
+# Mistral's older templates write the system message before the newest user message, but only while that is the last.
+SYSTEM_KEPT = (
+    """{%- if messages[0].role == 'system' and messages[-1].role != 'user' -%}
+{%- set newest = namespace(at=0) -%}
+{%- for message in messages -%}
+{%- set newest.at = loop.index0 if message.role == 'user' else newest.at -%}
+{%- endfor -%}
+{%- if newest.at -%}
+{%- set messages = messages[1:newest.at] + [dict(messages[newest.at], content="""
+    + _joined("messages[0].content", r"'\n\n'", "messages[newest.at].content")
+    + """)] + messages[newest.at + 1:] -%}
+{%- endif -%}
+{%- endif -%}
+"""
+)
+
 # Many vision models' templates read only a list of parts, and silently drop a message that is plain text.
 TEXT_AS_PARTS = _for_each_message(
     """{%- if message.content is string -%}

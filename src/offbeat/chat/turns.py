@@ -63,7 +63,7 @@ def turns(
         found.append(Example(context, target + [stop] * (stop is not None), learned))
         if end is None:
             break
-        if template.adapted.moves_preamble:
+        if template.adapted.moves_preamble and any(one["role"] == "user" for one in following):
             context = template.encode_as_text(dataclasses.replace(problem, prompt=whole[:end]))
         else:  # without a template nothing closes a turn, so its stop token stays
             keeps_stop = not template.has_template and gap[:1] != [stop]
