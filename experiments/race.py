@@ -27,9 +27,8 @@ class Until:
 
 def accuracy(evaluation: dict[str, Any]) -> float:
     """Take the accuracy of sampled answers where the recipe asks for them, and otherwise that of greedy ones."""
-    sampled, greedy = (
-        [key for key in evaluation if re.search(end, key)] for end in (r"/avg@\d+$", "/accuracy$")
-    )
+    sampled = [key for key in evaluation if re.search(r"/avg@\d+$", key)]
+    greedy = [key for key in evaluation if key.endswith("/accuracy")]
     return evaluation[(sampled or greedy)[0]]
 
 

@@ -44,9 +44,8 @@ def main(data: Path, out: Path) -> None:
     gsm8k, geoquery = data / "gsm8k", data / "geoquery"
     write(out / "gsm8k.jsonl", with_shots(read(gsm8k / "train.jsonl"), read(gsm8k / "test.jsonl")))
     questions = with_rows(read(geoquery / "test.jsonl"), geoquery / "geography.sqlite")
-    random.Random(0).shuffle(
-        questions
-    )  # they are published by kind of query, so the first hundred are no sample
+    # They are published by kind of query, so the first hundred would be no fair sample.
+    random.Random(0).shuffle(questions)
     write(out / "geoquery.jsonl", questions)
 
 
