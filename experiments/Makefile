@@ -109,6 +109,8 @@ EACH_STEP := eval.every=1 log.kl_share=0 schedule.sync_interval=1
 REUSE := --ways schedule.reuse=1 schedule.reuse=4
 SLOW_TOOL := experiments/slow_tool/lookup.yaml
 OVERLAPPED := 'schedule.max_staleness=1 schedule.reuse=2'
+# No score reaches 2, so these runs take all of their steps.
+TIMED := $(RACE) $(SLOW_TOOL) 2 $(RACES)/slow-tool-timed --seeds 0
 .PHONY: reuse reuse-sql slow-tool race-trl
 
 reuse:
@@ -121,8 +123,8 @@ reuse-sql: | runs/granite/geoquery.jsonl
 # Episodes go on during an evaluation, so the first race counts the steps, and the second times them.
 slow-tool:
 	$(RACE) $(SLOW_TOOL) 0.85 $(RACES)/slow-tool --ways schedule.max_staleness=0 $(OVERLAPPED)
-	$(RACE) $(SLOW_TOOL) 1 $(RACES)/slow-tool-timed --ways schedule.max_staleness=0 $(OVERLAPPED) --seeds 0 \
-		--all eval.every=0 eval.limit=1 steps=11
+	$(TIMED) --ways schedule.max_staleness=0 --all eval.every=0 eval.limit=1 steps=11
+	$(TIMED) --ways $(OVERLAPPED) --all eval.every=0 eval.limit=1 steps=8
 
 race-trl:
 	$(RACE) quickstart 0.8 $(RACES)/ours --ways schedule.reuse=1 --all $(EACH_STEP) eval.limit=100 steps=30
