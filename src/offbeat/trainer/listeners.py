@@ -30,6 +30,9 @@ class Listener:
     def on_activity(self, text: str) -> None:
         """The run is now busy with this."""
 
+    def on_sampled(self, steps: int) -> None:
+        """The batches of the run's first `steps` steps have been sampled."""
+
     def on_logs(self, logs: Logs) -> None:
         """A step has these rollouts and other lines to store, and `on_step` follows."""
 

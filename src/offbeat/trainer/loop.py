@@ -61,6 +61,7 @@ class Trainer:
 
             state.history.append(metrics)
             state.step += 1
+            self.tell("on_sampled", state.buffer.first_unsampled)
             self.tell("on_logs", {"rollouts": rollout_lines(batch), **method.logs(batch)})
             self.tell("on_step", metrics)
             self.stop_if_diverged()
