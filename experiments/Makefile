@@ -73,7 +73,7 @@ $(PREMISE)/rollouts.jsonl: | runs/granite/geoquery.jsonl
 
 mel: lessons entropy runs/mel/kept/model
 	$(REPORT) runs/mel/lessons runs/mel/entropy -o $(FIGURES)/e.html --rows reward --columns model --smooth 3
-	.venv/bin/python experiments/mel/replays.py runs/mel/lessons
+	.venv/bin/python experiments/mel/replays.py runs/mel/lessons/*_seed?
 	.venv/bin/python experiments/mel/internalised.py runs/mel/kept
 
 # The sweep's first run again, with its weights kept.
@@ -185,7 +185,9 @@ doors: | $(TAUGHT)/doors/eval.jsonl
 GRANITE := runs/granite
 UNTRAINED := ibm-granite/granite-4.0-350m
 GEOQUERY := data.train=$(DATA)/geoquery/train.jsonl reward.database=$(DATA)/geoquery/geography.sqlite
-.PHONY: granite-card granite-sql granite-calls granite-code
+ANALYSED := mel.analyst=HuggingFaceTB/SmolLM3-3B mel.prompts=experiments/mel/sql_prompts.yaml mel.max_tokens=110 \
+	mel.control=true data.chat_template_kwargs.enable_thinking=false
+.PHONY: granite-card granite-sql granite-mel granite-calls granite-code
 
 $(GRANITE)/geoquery.jsonl:
 	.venv/bin/python experiments/granite/prepare.py $(DATA) $(GRANITE)
@@ -198,6 +200,9 @@ granite-card: | $(GRANITE)/geoquery.jsonl
 
 $(GRANITE)/sql-%/model:
 	$(call TRAIN,sql $(GEOQUERY) seed=$*)
+# Smaller passes and caches, and no checkpoints, leave room for the analyst in 24 GiB.
+$(GRANITE)/mel-%/model:
+	$(call TRAIN,sql $(GEOQUERY) seed=$* $(ANALYSED) optim.micro_batch_tokens=1024 rollout.cache_gib=0.75 checkpoint.every=0)
 $(GRANITE)/calls-%/model:
 	$(call TRAIN,calls data.train=$(DATA)/bfcl/BFCL_v4_parallel.json seed=$*)
 $(GRANITE)/code-%/model:
@@ -207,6 +212,10 @@ granite-sql: $(GRANITE)/sql-0/model $(GRANITE)/sql-1/model | $(GRANITE)/geoquery
 	$(OFFBEAT) eval $(<D) model=$(UNTRAINED) data.eval=$|
 	for run in $(^D); do $(OFFBEAT) eval $$run data.eval=$|; done
 	.venv/bin/python experiments/granite/partial_groups.py $(^D)
+
+granite-mel: $(GRANITE)/mel-0/model | $(GRANITE)/geoquery.jsonl
+	for run in $(^D); do $(OFFBEAT) eval $$run data.eval=$|; done
+	.venv/bin/python experiments/mel/replays.py $(^D)
 
 granite-calls: $(GRANITE)/calls-0/model $(GRANITE)/calls-1/model
 

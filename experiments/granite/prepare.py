@@ -4,22 +4,19 @@ python experiments/granite/prepare.py DATA OUT
 """
 
 import csv
-import json
 import random
 import re
 import sqlite3
 import sys
 from pathlib import Path
 
+from offbeat.runs.files import read_lines, write_lines
+
 SHOTS, SHORT, BANKING = 8, 350, 400
 
 
 def read(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def write(path: Path, rows: list[dict]) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return list(read_lines(path.resolve(strict=True)))
 
 
 def with_shots(train: list[dict], test: list[dict]) -> list[dict]:
@@ -47,25 +44,26 @@ def write_banking(test: Path, out: Path) -> None:
     listed = "\n".join(sorted({row["category"] for row in rows}))
     system = f"These are the categories:\n{listed}\nReply with one of them, and nothing else."
     rows = random.Random(0).sample(rows, BANKING)
-    write(out / "banking77.jsonl", rows)
+    write_lines(out / "banking77.jsonl", rows)
     asked = [
         {"system": system, "prompt": f"Name the category: {row['text']}", "answer": row["category"]}
         for row in rows
     ]
-    write(out / "banking77-listed.jsonl", asked)
+    write_lines(out / "banking77-listed.jsonl", asked)
 
 
 def main(data: Path, out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
     gsm8k, geoquery = data / "gsm8k", data / "geoquery"
-    write(out / "gsm8k.jsonl", with_shots(read(gsm8k / "train.jsonl"), read(gsm8k / "test.jsonl")))
+    write_lines(out / "gsm8k.jsonl", with_shots(read(gsm8k / "train.jsonl"), read(gsm8k / "test.jsonl")))
     database = geoquery / "geography.sqlite"
     questions = with_rows(read(geoquery / "test.jsonl"), database)
     # They are published by kind of query, so the first hundred would be no fair sample.
     random.Random(0).shuffle(questions)
-    write(out / "geoquery-train.jsonl", with_rows(read(geoquery / "train.jsonl"), database))
+    write_lines(out / "geoquery-train.jsonl", with_rows(read(geoquery / "train.jsonl"), database))
     write_banking(data / "banking77" / "test.csv", out)
-    write(out / "geoquery.jsonl", questions)  # last, since make takes it as the sign that all are written
+    write_lines(
+        out / "geoquery.jsonl", questions
+    )  # last, since make takes it as the sign that all are written
 
 
 if __name__ == "__main__":

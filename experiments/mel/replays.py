@@ -1,6 +1,7 @@
-"""Pool a sweep's lessons, and compare replays with their control: `python experiments/mel/replays.py SWEEP`."""
+"""Pool the lessons of each setting's seeds, and compare replays with their control: `replays.py RUN...`."""
 
 import statistics
+import string
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -32,9 +33,9 @@ def mean_by_version(runs: list[offbeat.Run], key: str) -> str:
 
 if __name__ == "__main__":
     settings = defaultdict(list)
-    for folder in sorted(Path(sys.argv[1]).glob("*_seed*")):
+    for folder in map(Path, sys.argv[1:]):
         if (run := offbeat.Run(folder)).status == "finished":
-            settings[folder.name.rpartition("_seed")[0]].append(run)
+            settings[folder.name.rstrip(string.digits)].append(run)
     for name, runs in settings.items():
         lessons = [lesson for run in runs for lesson in run.lessons()]
         print(f"{name}, {len(runs)} seeds")

@@ -4,7 +4,6 @@ SVAMP was made by varying ASDiv's problems, and MAWPS shares problems with both.
 when their words mostly are, whatever their numbers.
 """
 
-import json
 import random
 import re
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 from offbeat.config import Data
 from offbeat.data import load_problems, prompt_identity
 from offbeat.records import Problem
+from offbeat.runs.files import write_lines
 
 SAME_ABOVE = 0.8  # shared words, over the words in either
 # Left to itself the model rambles: it runs out of tokens, and few groups hold a right answer to learn from.
@@ -59,9 +59,8 @@ def prepare(data: Path, folder: Path) -> None:
         f"{everything - len(sets['mawps'])} of MAWPS's {everything} problems overlap an eval set.",
         file=sys.stderr,
     )
-    folder.mkdir(parents=True, exist_ok=True)
     for name, problems in sets.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row(one)) + "\n" for one in problems))
+        write_lines(folder / f"{name}.jsonl", map(row, problems))
 
 
 if __name__ == "__main__":
