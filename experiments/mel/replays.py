@@ -1,7 +1,7 @@
 """Pool the lessons of each setting's seeds, and compare replays with their control: `replays.py RUN...`."""
 
+import re
 import statistics
-import string
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     settings = defaultdict(list)
     for folder in map(Path, sys.argv[1:]):
         if (run := offbeat.Run(folder)).status == "finished":
-            settings[folder.name.rstrip(string.digits)].append(run)
+            settings[re.sub(r"(_seed|-)\d+$", "", folder.name)].append(run)
     for name, runs in settings.items():
         lessons = [lesson for run in runs for lesson in run.lessons()]
         print(f"{name}, {len(runs)} seeds")
