@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 GSM8K ?= hub
 
-.PHONY: demo test test-kernels lint test-avx2 quick test-readme test-cluster test-vllm test-examples gpu gpu-wheels bench bench-quick study study-quick stale mel reverse premise
+.PHONY: demo test test-kernels lint test-avx2 quick test-readme test-cluster test-vllm test-examples gpu gpu-wheels bench bench-quick study study-quick stale mel reverse premise granite-mel
 
 demo: .venv/.installed
 	$(BIN)/offbeat demo
@@ -107,7 +107,7 @@ bench-quick: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.speed $(GSM8K) quick --dtypes $(DTYPES)
 
 # The experiments in docs/results.md and docs/mel.md. Each can be stopped and started again.
-study stale mel reverse premise: .venv/.installed
+study stale mel reverse premise granite-mel: .venv/.installed
 	$(MAKE) -j2 -f experiments/Makefile $@
 
 # This has three equal parts, and two at a time would leave a core idle for the last.

@@ -161,7 +161,8 @@ def test_the_live_display(monkeypatch, capsys, reward, loss, expected):
     monkeypatch.setenv("COLUMNS", "120")
     display = Display()
     display.on_start(0, 4)
-    display.on_step({"step": 0, "reward": reward, "loss": loss, "tokens": 300, "seconds": 2.0})
+    times = {"seconds": 2.0, "seconds/learning": 1.0}
+    display.on_step({"step": 0, "reward": reward, "loss": loss, "tokens": 300} | times)
     display.close()
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("1/4", expected, "150 tokens/s", "left"))
