@@ -187,6 +187,7 @@ UNTRAINED := ibm-granite/granite-4.0-350m
 GEOQUERY := data.train=$(DATA)/geoquery/train.jsonl reward.database=$(DATA)/geoquery/geography.sqlite
 ANALYSED := mel.analyst=HuggingFaceTB/SmolLM3-3B mel.prompts=experiments/mel/sql_prompts.yaml mel.max_tokens=110 \
 	mel.control=true data.chat_template_kwargs.enable_thinking=false
+SCORE_EACH = for run in $(^D); do $(OFFBEAT) eval $$run data.eval=$|; done
 .PHONY: granite-card granite-sql granite-mel granite-calls granite-code
 
 $(GRANITE)/geoquery.jsonl:
@@ -210,11 +211,11 @@ $(GRANITE)/code-%/model:
 
 granite-sql: $(GRANITE)/sql-0/model $(GRANITE)/sql-1/model | $(GRANITE)/geoquery.jsonl
 	$(OFFBEAT) eval $(<D) model=$(UNTRAINED) data.eval=$|
-	for run in $(^D); do $(OFFBEAT) eval $$run data.eval=$|; done
+	$(SCORE_EACH)
 	.venv/bin/python experiments/granite/partial_groups.py $(^D)
 
 granite-mel: $(GRANITE)/mel-0/model | $(GRANITE)/geoquery.jsonl
-	for run in $(^D); do $(OFFBEAT) eval $$run data.eval=$|; done
+	$(SCORE_EACH)
 	.venv/bin/python experiments/mel/replays.py $(^D)
 
 granite-calls: $(GRANITE)/calls-0/model $(GRANITE)/calls-1/model

@@ -61,9 +61,8 @@ def main(data: Path, out: Path) -> None:
     random.Random(0).shuffle(questions)
     write_lines(out / "geoquery-train.jsonl", with_rows(read(geoquery / "train.jsonl"), database))
     write_banking(data / "banking77" / "test.csv", out)
-    write_lines(
-        out / "geoquery.jsonl", questions
-    )  # last, since make takes it as the sign that all are written
+    # This comes last, since make takes it as the sign that all are written.
+    write_lines(out / "geoquery.jsonl", questions)
 
 
 if __name__ == "__main__":
